@@ -10,8 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo lint format interop conformance bench soak fuzz test-systemd docs lock clean
 
+# The second run repeats, with the task-free path off, the tests in which a call could take it.
 test: $(READY)
 	$(PYTEST) -n $(JOBS)
+	$(PYTEST) -n $(JOBS) --tasks-only tests/daemon/calls tests/daemon/matrix -k "calls or stdio"
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -27,26 +29,26 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 interop: $(READY)
-	$(PYTEST) -n 2 tests/interop
+	$(PYTEST) -n 2 tests/outside/interop
 
 conformance: $(READY)
-	$(PYTEST) -n 2 -rP tests/conformance
+	$(PYTEST) -n 2 -rP tests/outside/conformance
 
 test-systemd: $(READY)
-	$(PYTEST) -s tests/boot
+	$(PYTEST) -s tests/outside/boot
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
 
 soak: $(READY)
-	$(BIN)/python -m tests.soak
+	$(BIN)/python -m tests.stress.soak
 
 fuzz: $(READY)
 	$(BIN)/pip install -q atheris==3.0.0
-	$(BIN)/python -m tests.fuzz
+	$(BIN)/python -m tests.stress.fuzz
 
 docs: $(READY)
-	$(BIN)/python -m tests.toolsets.reference
+	$(BIN)/python -m tests.unit.agent.toolsets.reference
 
 lock: $(READY)
 	$(BIN)/pip install -q uv

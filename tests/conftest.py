@@ -1,11 +1,26 @@
 import contextlib
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.support.daemon import Daemon
+from tests.support.family import Family
+from tests.support.oauth_provider import ProtectedServer, Provider
+from tests.support.standin import StandIn
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tasks-only", action="store_true", help="turn off the task-free path")
+
+
+def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, which the tests of Ctrl-C would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if config.getoption("tasks_only"):
+        Daemon.patches = ("tasks-only",)
 
 
 @pytest.fixture
@@ -35,3 +50,33 @@ def daemon(start_daemon):
 @pytest.fixture(params=["bridge", "http"])
 def face(request):
     return request.param
+
+
+@pytest.fixture
+def family(scratch):
+    return Family(scratch / "witness")
+
+
+@pytest.fixture
+def stand_in():
+    with StandIn() as server:
+        yield server
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def site(provider):
+    with ProtectedServer(provider) as site:
+        yield site
+
+
+@pytest.fixture
+def no_inherited_proxy(monkeypatch):
+    for scheme in ("http", "https", "all", "no"):
+        monkeypatch.delenv(f"{scheme}_proxy", raising=False)
+        monkeypatch.delenv(f"{scheme.upper()}_PROXY", raising=False)

@@ -1,6 +1,6 @@
 """A message of one era, restated for the other. What needs no change keeps its bytes."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Final
 
 from msgspec import Raw
@@ -88,6 +88,20 @@ def with_text_block(result: Raw) -> Raw:
         return result
     block = {"type": "text", "text": bytes(fields["structuredContent"]).decode()}
     return rawjson.raw({**fields, "content": [block]})
+
+
+def with_questions_rewritten(result: Raw, rewrite: Callable[[str, Members], Members]) -> Raw:
+    """An `input_required` result, each of whose requests has been given to `rewrite`."""
+    fields = rawjson.members(result)
+    requests = rawjson.members_or_none(fields.get("inputRequests"))
+    changed: dict[str, object] = {}
+    for key, source in requests.items():
+        request = rawjson.members_or_none(source)
+        params = rawjson.members_or_none(request.get("params"))
+        rewritten = rewrite(rawjson.get_text(request, "method") or "", params)
+        if rewritten != params:
+            changed[key] = {**request, "params": rewritten}
+    return rawjson.raw({**fields, "inputRequests": {**requests, **changed}}) if changed else result
 
 
 def _visits(request: Request, reply: Reply, client: Client) -> dict[str, object]:

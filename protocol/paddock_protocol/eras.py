@@ -37,6 +37,8 @@ LIST_METHODS: Final = frozenset(
 )
 # The requests that may need input, each with the parameter that names its subject.
 SUBJECT_OF: Final = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+# What a modern client adds to a request that it repeats for `input_required`.
+INPUT_PARAMS: Final = ("inputResponses", "requestState")
 # A capability with a list, its notification, and the key of a `subscriptions/listen` filter.
 LISTS: Final = tuple(
     (kind, f"notifications/{kind}/list_changed", f"{kind}ListChanged")
@@ -110,6 +112,14 @@ class Peer(NamedTuple):
 
 def meta_of(params: Members) -> Members:
     return rawjson.members_or_none(params.get("_meta"))
+
+
+def needs_input(result: Members) -> bool:
+    return rawjson.get_text(result, "resultType") == "input_required"
+
+
+def without_input(params: Members) -> Members:
+    return {key: value for key, value in params.items() if key not in INPUT_PARAMS}
 
 
 def claims_modern(meta: Members) -> bool:

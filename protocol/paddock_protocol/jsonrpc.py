@@ -30,6 +30,10 @@ class Notification(Struct, gc=False):
     method: str
     params: Members
 
+    @property
+    def is_request_in_disguise(self) -> bool:
+        return not self.method.startswith("notifications/")
+
 
 class Reply(Struct, gc=False):
     """What a request came to: exactly one of the two is present."""
@@ -71,6 +75,11 @@ class Malformed(RpcError):
     def __init__(self, code: int, message: str, request_id: Raw = NULL_ID) -> None:
         super().__init__(code, message)
         self.id = request_id
+
+
+def id_missing() -> RpcError:
+    """What is wrong with a request that comes as a notification, though nobody can be told."""
+    return RpcError(INVALID_REQUEST, "a request needs an id")
 
 
 def normalized(data: bytes) -> bytes:

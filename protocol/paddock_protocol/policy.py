@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Final
 
 from paddock_protocol import rawjson
-from paddock_protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
+from paddock_protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError, ToolDenied
 from paddock_protocol.rawjson import Members
 from paddock_protocol.servers import ToolPolicy
 
@@ -22,10 +22,25 @@ def unmatched_names(policy: ToolPolicy, offered: Collection[str]) -> list[str]:
     return [] if policy.mode == "all" else [name for name in policy.tools if name not in offered]
 
 
-def refuse_lookalike_method(method: str) -> None:
-    """Keep a spelling that a lax server could take for a gated method from going round the gate."""
+def denial(tool: str, server_name: str) -> ToolDenied:
+    return ToolDenied(f"tool {tool!r:.130} is not allowed by the policy of server {server_name}")
+
+
+def tool_of(method: str, params: Members) -> str | None:
+    """The tool that a request calls; None if it is no tool call. Raises for one in disguise."""
+    if method == "tools/call":
+        return called_tool(params)
+    # A lax server could take another spelling for a gated method, and so go round the gate.
     if _GATED_METHODS.get(_skeleton(method), method) != method:
         raise RpcError(METHOD_NOT_FOUND, "method not found")
+    return None
+
+
+def attempted_tool(method: str, params: Members) -> str | None:
+    """For the record of a refused message: the name that it gave, if it looks like a tool call."""
+    if _GATED_METHODS.get(_skeleton(method)) != "tools/call":
+        return None
+    return rawjson.get_text(params, "name") or ""
 
 
 def called_tool(params: Members) -> str:

@@ -14,6 +14,7 @@ from tests.support.waiting import eventually
 
 BIN = Path(sys.executable).parent
 SERVERS = Path(__file__).parents[1] / "servers"
+PATCHED_DAEMON = Path(__file__).with_name("patched_daemon.py")
 ALL_TOOLS = {"mode": "all", "tools": []}
 
 
@@ -42,9 +43,16 @@ def error(response, status, code):
 
 
 class Daemon:
-    """`api` is a client whose relative paths start at the Environment: `api.get("status")`."""
+    """`api` is a client whose relative paths start at the Environment: `api.get("status")`.
 
-    def __init__(self, home, *flags, env=None, launcher=()):
+    `patches` are those of patched_daemon.py. The class has those that the whole run asks for.
+    """
+
+    patches = ()
+    expects_traceback = False
+
+    def __init__(self, home, *flags, env=None, launcher=(), patches=()):
+        self.patches = [*self.patches, *patches]
         self.home = Path(home)
         self.home.mkdir(exist_ok=True)
         self.runtime_dir = self.home / "run"
@@ -63,13 +71,15 @@ class Daemon:
         self._resources.close()
         if self.process.poll() is None:
             assert self.stop() == 0, self.log
-        assert "Traceback" not in self.log, self.log
+        assert self.expects_traceback or "Traceback" not in self.log, self.log
 
     @property
     def command(self):
+        patched = [sys.executable, "-P", str(PATCHED_DAEMON), ",".join(self.patches)]
         return [
             *self.launcher,
-            *(str(BIN / "paddock"), "serve", "--mcp-listen", "127.0.0.1:0"),
+            *(patched if self.patches else [str(BIN / "paddock")]),
+            *("serve", "--mcp-listen", "127.0.0.1:0"),
             *("--runtime-dir", str(self.runtime_dir), "--state-dir", str(self.state_dir)),
             *(("--server-user", "root") if os.geteuid() == 0 else ()),
             *self.flags,

@@ -9,7 +9,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-CACHE = Path(__file__).parents[2] / ".cache"
+from tests.support.paths import CHECKOUT
+
+CACHE = CHECKOUT / ".cache"
 OLDEST_NODE = 22
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from paddock_protocol.errors import ControlError
 from paddock_protocol.servers import AuthorizationCallback, Material, ServerSpec, Settings
 from paddock_supervisor.oauth.authorizer import Authorizer
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.records import ServerRecord
 from tests.support.daemon import definition
 from tests.support.oauth_provider import callback_of, consent, query_of
 from tests.support.waiting import PATIENCE

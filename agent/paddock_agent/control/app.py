@@ -136,7 +136,7 @@ def _error_response(error: Exception, handlers: Handlers) -> Response:
             failure = ControlError("internal_error", "the daemon's log has the details")
     if failure.code == "unauthorized":
         headers["WWW-Authenticate"] = "Bearer"
-    message = handlers.environment.services.redactor.text(failure.message)
+    message = handlers.environment.redactor.text(failure.message)
     envelope = ErrorEnvelope(ErrorBody(failure.code, message, _request_id(), failure.details))
     return Response(msgspec.json.encode(envelope), failure.status, headers, content_type=_JSON)
 

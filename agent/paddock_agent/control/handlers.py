@@ -33,11 +33,11 @@ from paddock_protocol.servers import (
     ToolListing,
 )
 from paddock_protocol.status import FeedQuery, Health, ServerStatus, Status
-from paddock_supervisor import inspection, metrics
-from paddock_supervisor.environment import Environment
-from paddock_supervisor.feed import Feed
-from paddock_supervisor.leases import LeaseRecord
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.base.feed import Feed
+from paddock_supervisor.environment.environment import Environment
+from paddock_supervisor.observe import metrics
+from paddock_supervisor.state.leases import LeaseRecord
+from paddock_supervisor.state.records import ServerRecord
 
 
 class Following:
@@ -101,13 +101,13 @@ class Handlers:
         return _settings(await self.environment.update_settings(server_id, body))
 
     async def list_tools(self, server_id: str) -> ToolListing:
-        return await inspection.list_tools(self._registry.get(server_id).revision)
+        return await self.environment.inspect(server_id).list_tools()
 
     async def get_pins(self, server_id: str) -> Pins:
-        return await inspection.pending_pins(self._registry.get(server_id).revision)
+        return await self.environment.inspect(server_id).pending_pins()
 
     async def approve_pins(self, server_id: str, body: PinApproval) -> Pins:
-        return await inspection.approve_pins(self._registry.get(server_id).revision, body.digest)
+        return await self.environment.inspect(server_id).approve_pins(body.digest)
 
     async def restart_server(self, server_id: str) -> ServerStatus:
         return await (await self.environment.restart(server_id)).status()
@@ -119,7 +119,7 @@ class Handlers:
         return await (await self.environment.set_suspended(server_id, False)).status()
 
     async def get_logs(self, server_id: str, query: FeedQuery) -> Sequence[object] | Following:
-        return _read(self._registry.get(server_id).context.log.feed, query)
+        return _read(self._registry.get(server_id).monitor.log.feed, query)
 
     async def start_run(self, body: LeaseRequest) -> Run:
         return self._run(await self.environment.lock.acquire("run", body.ttl_seconds))
@@ -171,17 +171,17 @@ class Handlers:
         )
 
     async def get_events(self, query: FeedQuery) -> Sequence[object] | Following:
-        return _read(self.environment.services.audit.feed, query)
+        return _read(self.environment.audit.feed, query)
 
     async def get_health(self) -> Health:
         return Health("ok", __version__)
 
     async def get_metrics(self) -> str:
         servers = self._registry.servers.values()
-        by_name = {server.record.spec.name: server.context.metrics for server in servers}
+        by_name = {server.record.spec.name: server.monitor.metrics for server in servers}
         tasks = trio.lowlevel.current_statistics().tasks_living
         descriptors = len(os.listdir("/proc/self/fd"))
-        return metrics.render(by_name, self.environment.services.budget.used, tasks, descriptors)
+        return metrics.render(by_name, self.environment.budget.used, tasks, descriptors)
 
     async def get_openapi(self) -> str:
         return json.dumps(openapi.document())

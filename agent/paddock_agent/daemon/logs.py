@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Final
 
-from paddock_supervisor.redaction import Redactor
+from paddock_supervisor.base.redaction import Redactor
 
 _EXTRA_FIELDS: Final = ("event", "server", "revision", "requestId")
 _BACKLOG_LINES: Final = 2048

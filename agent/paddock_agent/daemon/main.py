@@ -24,14 +24,14 @@ from paddock_agent.gateway.http import HttpFace
 from paddock_agent.gateway.unix import UnixFace
 from paddock_protocol import __version__, shapes
 from paddock_protocol.errors import ControlError
-from paddock_supervisor.context import Services
-from paddock_supervisor.environment import Environment, open_environment
-from paddock_supervisor.files import CannotServe
-from paddock_supervisor.mirror import Mirror
+from paddock_supervisor.base.files import CannotServe
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.environment.environment import Environment, open_environment
+from paddock_supervisor.environment.services import Services
 from paddock_supervisor.process import CannotStart, Launcher
-from paddock_supervisor.redaction import Redactor
-from paddock_supervisor.startup import open_state
-from paddock_supervisor.store import Contents, Store
+from paddock_supervisor.state.mirror import Mirror
+from paddock_supervisor.state.startup import open_state
+from paddock_supervisor.state.store import Contents, Store
 
 __all__ = ["CannotServe", "run"]
 
@@ -83,6 +83,8 @@ class _Daemon:
     ) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             async with open_environment(services, store, mirror, contents) as environment:
+                if refusal := services.launcher.refusal:
+                    _log.warning(refusal)
                 await self._serve_faces(environment, signals)
         _log.info("stopped")
 
@@ -115,8 +117,6 @@ class _Daemon:
         environment_id = environment.identity.environment_id
         _log.info("Paddock %s serves Environment %s at %s", __version__, environment_id, places)
         _log.info("the mirror is %s", self._options.mirror or "off")
-        if refusal := environment.services.launcher.refusal:
-            _log.warning(refusal)
 
 
 def _control_handler(handlers: Handlers) -> Handler:

@@ -10,8 +10,8 @@ from typing import Final
 from paddock_agent import runtime
 from paddock_agent.daemon import systemd
 from paddock_agent.daemon.options import Address, Options
-from paddock_supervisor.files import CannotServe, claim_directory, write_atomically
-from paddock_supervisor.identity import Identity
+from paddock_supervisor.base.files import CannotServe, claim_directory, write_atomically
+from paddock_supervisor.state.identity import Identity
 
 _BACKLOG: Final = 2048
 

@@ -9,7 +9,7 @@ from msgspec import Raw
 from paddock_protocol import jsonrpc, limits
 from paddock_protocol.errors import INVALID_REQUEST, RpcError
 from paddock_protocol.framing import EDGE_BYTES
-from paddock_supervisor.buffers import Budget, Outbox, no_room, too_large
+from paddock_supervisor.base.buffers import Budget, Outbox, no_room, too_large
 
 Event: TypeAlias = dict[str, Any]
 Headers: TypeAlias = Iterable[tuple[bytes, bytes]]
@@ -56,7 +56,6 @@ class Http:
             # Joined as HTTP says, so that a repeated header cannot agree with the body.
             self.headers[key] = f"{self.headers[key]}, {text}" if key in self.headers else text
         self.extra_headers: list[tuple[bytes, bytes]] = []
-        self.streaming = False
         self._receive = receive
         self._send = send
         self._more_body = True
@@ -103,7 +102,6 @@ class Http:
         await self._send({"type": "http.response.body", "body": body})
 
     async def open_stream(self) -> None:
-        self.streaming = True
         await self._start(200, _STREAM_HEADERS)
 
     async def stream(self, outbox: Outbox, finished: Callable[[], bool] = lambda: False) -> None:

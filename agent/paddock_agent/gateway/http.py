@@ -13,16 +13,16 @@ from msgspec import Raw
 
 from paddock_agent.gateway.asgi import Disconnected, Event, Http, HttpFailure
 from paddock_agent.gateway.guard import guard
-from paddock_agent.gateway.intake import Job, read
+from paddock_agent.gateway.intake import read
 from paddock_agent.gateway.responder import Responder
 from paddock_protocol import eras, headers, jsonrpc, rawjson
-from paddock_protocol.errors import INVALID_PARAMS, Refusal, RpcError
-from paddock_protocol.jsonrpc import Malformed, Message, Request
+from paddock_protocol.errors import INVALID_PARAMS, Refusal, RpcError, Unavailable
+from paddock_protocol.jsonrpc import Malformed, Message, Notification, Request
 from paddock_protocol.shapes import RevisionNumber
-from paddock_supervisor.buffers import Outbox
-from paddock_supervisor.environment import Environment
-from paddock_supervisor.session import Session, SessionOptions
-from paddock_supervisor.sessions import UnknownServer
+from paddock_supervisor.base.buffers import Outbox
+from paddock_supervisor.downstream.session import Session, SessionOptions
+from paddock_supervisor.environment.environment import Environment
+from paddock_supervisor.environment.sessions import UnknownServer
 
 _PREFIX: Final = "/mcp/"
 _SESSION_HEADER: Final = "mcp-session-id"
@@ -48,7 +48,7 @@ class HttpFace:
 
     def __init__(self, environment: Environment, *, open_to_local: bool) -> None:
         self._environment = environment
-        self._budget = environment.services.budget
+        self._budget = environment.budget
         self._open_to_local = open_to_local
         self._sessions: dict[str, _HttpSession] = {}
 
@@ -67,7 +67,7 @@ class HttpFace:
                 await self._route(http)
             except HttpFailure as failure:
                 if entry := self._sessions.get(http.headers.get(_SESSION_HEADER, "")):
-                    entry.session.inquiries.fail(failure.request_id, failure.error)
+                    entry.session.questions.fail(failure.request_id, failure.error)
                 await http.discard_body()
                 body = jsonrpc.encode_error(failure.request_id, failure.error)
                 await http.respond(failure.status, body)
@@ -94,13 +94,27 @@ class HttpFace:
         guard(http, self._environment.identity.harness_token, open_to_local=self._open_to_local)
 
     async def _post(self, http: Http, server: str) -> None:
+        given = None
+        try:
+            given = await self._read(http)
+            await self._answer(http, server, given)
+        except HttpFailure as failure:
+            message = given if isinstance(given, Request | Notification) else None
+            # A session that has ended is routine, and no fault of the request.
+            error = Unavailable(failure.error.message) if failure.status == 404 else failure.error
+            self._environment.sessions.turn_away(server, message, error)
+            raise
+
+    async def _read(self, http: Http) -> Message | list[Raw]:
         media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type != "application/json":
             raise HttpFailure(415, "Content-Type must be application/json")
         try:
-            given = read(await http.read_body(self._budget))
+            return read(await http.read_body(self._budget))
         except Malformed as error:
             raise HttpFailure(400, error, error.id) from None
+
+    async def _answer(self, http: Http, server: str, given: Message | list[Raw]) -> None:
         # The body may have been arriving since before a fork changed the token.
         self._guard(http)
         request_id = given.id if isinstance(given, Request) else jsonrpc.NULL_ID
@@ -115,13 +129,14 @@ class HttpFace:
             with _refusing(request_id):
                 headers.verify_standard(http.headers, given.method, given.params, required=False)
         with self._busy(entry):
-            responder = Responder(http, self._budget, modern=False)
-            await responder.respond(Job(entry.session, given, responder))
+            await Responder(http, self._budget, modern=False).respond(entry.session, given)
 
     async def _post_stateless(self, http: Http, server: str, given: Message | list[Raw]) -> None:
         if isinstance(given, list):
             raise HttpFailure(400, f"protocol revision {eras.MODERN_VERSION} has no batches")
         if not isinstance(given, Request):
+            if isinstance(given, Notification):
+                self._environment.sessions.turn_away(server, given, jsonrpc.id_missing())
             await http.respond(202)
             return
         with _refusing(given.id):
@@ -133,8 +148,7 @@ class HttpFace:
             options = _options(http.scope["query_string"])._replace(stateless=True)
             session = self._environment.sessions.open(server, options)
         with closing(session):
-            responder = Responder(http, self._budget, modern=True)
-            await responder.respond(Job(session, given, responder, http.headers))
+            await Responder(http, self._budget, modern=True).respond(session, given)
 
     async def _initialize(self, http: Http, server: str, request: Request) -> None:
         with _refusing(request.id):
@@ -152,7 +166,8 @@ class HttpFace:
 
         with self._busy(entry):
             responder = Responder(http, self._budget, modern=False)
-            await responder.respond(Job(session, request, responder), close_unless_initialized)
+            await responder.respond(session, request, close_unless_initialized)
+            close_unless_initialized()
 
     async def _stream(self, http: Http, entry: _HttpSession) -> None:
         if not http.accepts("text/event-stream"):

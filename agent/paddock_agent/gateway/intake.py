@@ -1,17 +1,17 @@
 """What both faces do with a harness's bytes: one message, or a batch of them."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Final
 
-import trio
 from msgspec import Raw
 
 from paddock_protocol import eras, jsonrpc
 from paddock_protocol.errors import INVALID_REQUEST, LimitExceeded, RpcError
 from paddock_protocol.jsonrpc import Malformed, Message, Reply, Request
-from paddock_supervisor.buffers import Outbox, no_room
-from paddock_supervisor.exchange import Channel, Exchange
-from paddock_supervisor.session import Session
+from paddock_supervisor.base.buffers import Outbox, no_room
+from paddock_supervisor.downstream.session import Session
+from paddock_supervisor.pipeline.exchange import Channel, Exchange
 
 _LARGEST_BATCH: Final = 1024
 
@@ -23,60 +23,43 @@ def read(data: bytes) -> Message | list[Raw]:
     return jsonrpc.parse(data) if parts is None else parts
 
 
-class Job:
-    """The requests of one line or body. They are admitted at once; `finish` must follow."""
+class Submission:
+    """The requests of one line or body. `on_done` is called once, when each has ended.
 
-    __slots__ = ("_batch", "_exchanges", "_session", "answers")
+    That may be before this has been made, and is inside whatever ended the last: it must not block.
+    """
+
+    __slots__ = ("_batch", "_exchanges", "_on_done", "_open", "answers")
 
     def __init__(
         self,
         session: Session,
         given: Message | list[Raw],
         channel: Channel,
+        on_done: Callable[["Submission"], None],
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._session = session
         self._exchanges: list[Exchange] = []
+        self._on_done = on_done
         self._batch = False
+        self._open = 1
         self.answers: list[tuple[Raw, Reply]] = []
         if not isinstance(given, list):
-            self._admit(given, channel, headers)
-        elif problem := self._objection(given):
-            self.answers.append((jsonrpc.NULL_ID, Reply.failure(problem)))
+            self._submit(session, given, channel, headers)
+        elif problem := _objection(given, session.client.version):
+            self._refuse(session, jsonrpc.NULL_ID, problem)
         else:
             self._batch = True
             for part in given:
                 try:
-                    self._admit(jsonrpc.parse(part), channel, headers)
+                    self._submit(session, jsonrpc.parse(part), channel, headers)
                 except Malformed as error:
-                    self.answers.append((error.id, Reply.failure(error)))
+                    self._refuse(session, error.id, error)
+        self._close_one()
 
     @property
-    def has_requests(self) -> bool:
-        return bool(self._exchanges)
-
-    def start_at_once(self, answered: Callable[[], None], detour: Callable[[], None]) -> bool:
-        """Try to get the answer with no task. Until it is `answered`, `finish` may take over.
-
-        If `detour` is called, `finish` must.
-        """
-        if self._batch or not self._exchanges:
-            return False
-        (exchange,) = self._exchanges
-
-        def deliver(reply: Reply) -> None:
-            self.answers.append((exchange.request.id, reply))
-            answered()
-
-        return self._session.answer_at_once(exchange, deliver, detour)
-
-    async def finish(self) -> None:
-        if len(self._exchanges) == 1:
-            await self._answer(self._exchanges[0])
-            return
-        async with trio.open_nursery() as nursery:
-            for exchange in self._exchanges:
-                nursery.start_soon(self._answer, exchange)
+    def needs_answer(self) -> bool:
+        return bool(self._exchanges or self.answers)
 
     def cancel(self) -> None:
         for exchange in self._exchanges:
@@ -94,23 +77,38 @@ class Job:
             return jsonrpc.encode_response(*self.answers[0])
         return b"[%b]" % b",".join(jsonrpc.encode_response(*answer) for answer in self.answers)
 
-    def _objection(self, batch: list[Raw]) -> RpcError | None:
-        version = self._session.client.version
-        if version not in eras.BATCHING_VERSIONS:
-            return RpcError(INVALID_REQUEST, f"protocol revision {version} has no batches")
-        if len(batch) > _LARGEST_BATCH:
-            return LimitExceeded(f"a batch may hold {_LARGEST_BATCH} messages")
-        return None if batch else RpcError(INVALID_REQUEST, "the batch is empty")
+    def _submit(
+        self,
+        session: Session,
+        message: Message,
+        channel: Channel,
+        headers: Mapping[str, str] | None,
+    ) -> None:
+        if isinstance(message, Request):
+            self._open += 1
+            deliver = partial(self._take_answer, message.id)
+            self._exchanges.append(session.submit(message, channel, headers, deliver))
+        else:
+            session.accept(message)
 
-    def _admit(self, message: Message, channel: Channel, headers: Mapping[str, str] | None) -> None:
-        if not isinstance(message, Request):
-            self._session.accept(message)
-            return
-        try:
-            self._exchanges.append(self._session.begin(message, channel, headers))
-        except RpcError as error:
-            self.answers.append((message.id, Reply.failure(error)))
+    def _refuse(self, session: Session, request_id: Raw, error: RpcError) -> None:
+        session.turn_away(None, error)
+        self.answers.append((request_id, Reply.failure(error)))
 
-    async def _answer(self, exchange: Exchange) -> None:
-        if (reply := await self._session.answer(exchange)) is not None:
-            self.answers.append((exchange.request.id, reply))
+    def _take_answer(self, request_id: Raw, reply: Reply | None) -> None:
+        if reply is not None:
+            self.answers.append((request_id, reply))
+        self._close_one()
+
+    def _close_one(self) -> None:
+        self._open -= 1
+        if not self._open:
+            self._on_done(self)
+
+
+def _objection(batch: list[Raw], version: str) -> RpcError | None:
+    if version not in eras.BATCHING_VERSIONS:
+        return RpcError(INVALID_REQUEST, f"protocol revision {version} has no batches")
+    if len(batch) > _LARGEST_BATCH:
+        return LimitExceeded(f"a batch may hold {_LARGEST_BATCH} messages")
+    return None if batch else RpcError(INVALID_REQUEST, "the batch is empty")

@@ -1,14 +1,19 @@
 """Answers a POST: as JSON if that is quick, and as a stream if there is more to say or to wait."""
 
+import math
 from collections.abc import Callable
 from typing import Final
 
 import trio
+from msgspec import Raw
 
 from paddock_agent.gateway.asgi import Http
-from paddock_agent.gateway.intake import Job
+from paddock_agent.gateway.intake import Submission
 from paddock_protocol import errors
-from paddock_supervisor.buffers import Budget, Outbox
+from paddock_protocol.jsonrpc import Message
+from paddock_supervisor.base.buffers import Budget, Outbox
+from paddock_supervisor.base.tasks import do_nothing
+from paddock_supervisor.downstream.session import Session
 
 _QUICK_SECONDS: Final = 0.05
 _JSON_SECONDS: Final = 3.0
@@ -28,73 +33,65 @@ class Responder:
         self._modern = modern
         self._outbox = Outbox(budget)
         self._may_stream = http.accepts("text/event-stream")
-        self._finished = False
+        self._done = False
+        self._only_answers = False
 
     def offer(self, data: bytes) -> bool:
-        return self._may_stream and not self._finished and self._outbox.offer(data)
+        return self._may_stream and not self._done and self._outbox.offer(data)
 
     def offer_expendable(self, data: bytes) -> bool:
-        return self._may_stream and not self._finished and self._outbox.offer_expendable(data)
+        return self._may_stream and not self._done and self._outbox.offer_expendable(data)
 
-    async def respond(self, job: Job, on_finish: Callable[[], None] = lambda: None) -> None:
-        """`on_finish` is the last chance to change the headers of a JSON answer."""
+    async def respond(
+        self,
+        session: Session,
+        given: Message | list[Raw],
+        before_whole: Callable[[], None] = do_nothing,
+    ) -> None:
+        """`before_whole` may still change the headers, if all is answered before they go out."""
+        headers = self._http.headers if self._modern else None
+        submission = Submission(session, given, self, self._post, headers)
         try:
-            if not job.has_requests and not job.answers:
+            if not submission.needs_answer:
                 await self._http.respond(202)
                 return
-            if not await self._is_answered_at_once(job):
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._attend, job, nursery)
-                    await job.finish()
-                    on_finish()
-                    if self._http.streaming:
-                        self._post(job)
-                        return
-                    nursery.cancel_scope.cancel()
-            await self._respond_whole(job)
+            # Most are answered so soon that a task to watch the client would be most of their cost.
+            await self._wait_for_news(_QUICK_SECONDS)
+            if self._done:
+                await self._write(submission, before_whole)
+                return
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._cancel_on_disconnect, submission)
+                await self._wait_for_news(_JSON_SECONDS if self._may_stream else math.inf)
+                await self._write(submission, before_whole)
+                nursery.cancel_scope.cancel()
         finally:
+            submission.cancel()
             self._outbox.close()
 
-    async def _is_answered_at_once(self, job: Job) -> bool:
-        if not job.start_at_once(self._outbox.nudge, self._outbox.nudge):
-            return False
-        # Shielded, because a job that has started must be finished.
-        with trio.move_on_after(_QUICK_SECONDS, shield=True):
-            await self._outbox.wait_for_news()
-        return bool(job.answers)
-
-    def _post(self, job: Job) -> None:
-        self._finished = True
-        job.post(self._outbox)
+    def _post(self, submission: Submission) -> None:
+        self._done = True
+        self._only_answers = bool(submission.answers) and not self._outbox.has_messages
+        submission.post(self._outbox)
         self._outbox.nudge()
 
-    async def _respond_whole(self, job: Job) -> None:
-        only_answers = bool(job.answers) and not self._outbox.has_messages
-        self._post(job)
-        if only_answers and (self._http.accepts("application/json") or not self._may_stream):
-            code = job.answers[0][1].error_code if self._modern else None
+    async def _wait_for_news(self, seconds: float) -> None:
+        if not self._done and not self._outbox.has_messages:
+            with trio.move_on_after(seconds):
+                await self._outbox.wait_for_news()
+
+    async def _write(self, submission: Submission, before_whole: Callable[[], None]) -> None:
+        if self._done:
+            before_whole()
+        if self._only_answers and (self._http.accepts("application/json") or not self._may_stream):
+            code = submission.answers[0][1].error_code if self._modern else None
             status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
             await self._outbox.write_some(lambda body: self._http.respond(status, body), b"", b"")
         else:
             await self._http.open_stream()
-            await self._http.stream(self._outbox, lambda: True)
+            await self._http.stream(self._outbox, lambda: self._done)
 
-    async def _attend(self, job: Job, nursery: trio.Nursery) -> None:
-        """Runs beside the job. Most end before this has had to do anything."""
-        await self._wait_for_message(_QUICK_SECONDS)
-        nursery.start_soon(self._cancel_on_disconnect, job)
-        await self._wait_for_message(_JSON_SECONDS if self._may_stream else float("inf"))
-        await trio.lowlevel.checkpoint_if_cancelled()
-        await self._http.open_stream()
-        await self._http.stream(self._outbox, lambda: self._finished)
-        nursery.cancel_scope.cancel()
-
-    async def _wait_for_message(self, seconds: float) -> None:
-        if not self._outbox.has_messages:
-            with trio.move_on_after(seconds):
-                await self._outbox.wait_for_news()
-
-    async def _cancel_on_disconnect(self, job: Job) -> None:
+    async def _cancel_on_disconnect(self, submission: Submission) -> None:
         # No stream can be resumed, so nobody could ever get the answer.
         await self._http.disconnected()
-        job.cancel()
+        submission.cancel()

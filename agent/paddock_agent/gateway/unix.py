@@ -1,23 +1,21 @@
 """`mcp.sock`: one line of greeting each way, and then MCP lines."""
 
 import math
-from collections import deque
-from functools import partial
 from typing import Final
 
 import msgspec
 import trio
 
-from paddock_agent.gateway.intake import Job, read
+from paddock_agent.gateway.intake import Submission, read
 from paddock_agent.runtime import HELLO_VERSION
 from paddock_protocol import jsonrpc
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from paddock_protocol.hello import Hello, ListedServer, Welcome
 from paddock_protocol.jsonrpc import Malformed
-from paddock_supervisor.buffers import Outbox
-from paddock_supervisor.environment import Environment
-from paddock_supervisor.lines import read_lines
-from paddock_supervisor.session import Session, SessionOptions
+from paddock_supervisor.base.buffers import Outbox
+from paddock_supervisor.base.lines import read_lines
+from paddock_supervisor.downstream.session import Session, SessionOptions
+from paddock_supervisor.environment.environment import Environment
 
 _GREETING_SECONDS: Final = 30
 _PARTING_SECONDS: Final = 5
@@ -28,7 +26,7 @@ class UnixFace:
         self._environment = environment
 
     async def serve(self, stream: trio.SocketStream) -> None:
-        budget = self._environment.services.budget
+        budget = self._environment.budget
         outbox = Outbox(budget)
 
         async with trio.open_nursery() as nursery:
@@ -37,7 +35,7 @@ class UnixFace:
                 await outbox.write_lines(stream)
                 nursery.cancel_scope.cancel()
 
-            peer = _Peer(self._environment, outbox, nursery)
+            peer = _Peer(self._environment, outbox)
             nursery.start_soon(write)
             try:
                 with peer.reading:
@@ -50,12 +48,10 @@ class UnixFace:
 
 
 class _Peer:
-    def __init__(self, environment: Environment, outbox: Outbox, nursery: trio.Nursery) -> None:
+    def __init__(self, environment: Environment, outbox: Outbox) -> None:
         self._environment = environment
         self._outbox = outbox
-        self._nursery = nursery
         self._session: Session | None = None
-        self._jobs: deque[Job] = deque()
         self._refused_head: bytes | None = None
         self.reading = trio.CancelScope(relative_deadline=_GREETING_SECONDS)
 
@@ -66,16 +62,9 @@ class _Peer:
             self._greet(data)
             return
         try:
-            job = Job(self._session, read(data), self._outbox)
+            Submission(self._session, read(data), self._outbox, self._post)
         except Malformed as error:
             self._refuse(error.id, error)
-            return
-        post, give_task = partial(job.post, self._outbox), partial(self._give_task, job)
-        would_overtake = bool(self._jobs)
-        if not job.has_requests:
-            post()
-        elif would_overtake or not job.start_at_once(post, give_task):
-            give_task()
 
     def receive_dropped(self, head: bytes, tail: bytes, failure: Refusal) -> None:
         request_id = jsonrpc.salvage_id(head, tail)
@@ -88,19 +77,14 @@ class _Peer:
         if self._session:
             self._session.close()
 
+    def _post(self, submission: Submission) -> None:
+        submission.post(self._outbox)
+
     def _refuse(self, request_id: msgspec.Raw, error: RpcError) -> None:
-        if not (self._session and self._session.inquiries.fail(request_id, error)):
+        if self._session:
+            self._session.turn_away(None, error)
+        if not (self._session and self._session.questions.fail(request_id, error)):
             self._outbox.insist(jsonrpc.encode_error(request_id, error))
-
-    def _give_task(self, job: Job) -> None:
-        self._jobs.append(job)
-        self._nursery.start_soon(self._finish_next)
-
-    async def _finish_next(self) -> None:
-        # Trio starts tasks in any order. Each takes the oldest job, so requests keep theirs.
-        job = self._jobs.popleft()
-        await job.finish()
-        job.post(self._outbox)
 
     def _greet(self, line: bytes) -> None:
         try:
@@ -121,7 +105,12 @@ class _Peer:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
             return Welcome(servers=[ListedServer(r.id, r.spec.name, r.revision) for r in enabled])
         options = SessionOptions(hello.revision, hello.follow, hello.text)
-        self._session = self._environment.sessions.open(hello.server, options)
+        try:
+            self._session = self._environment.sessions.open(hello.server, options)
+        except RpcError as error:
+            # The bridge answers its requests with this, and they come no nearer.
+            self._environment.sessions.turn_away(hello.server, None, error)
+            raise
         self._session.open_outlet(self._outbox)
         record = self._session.revision.record
         return Welcome(record.id, record.spec.name, record.revision)

@@ -1,1 +1,11 @@
-"""The harnesses' own configuration files: read for `import`, edited for `harness`."""
+"""The harnesses' own configuration files: read for `import`, edited for `harness`.
+
+Each layer imports only those below it:
+
+    importing, registering   the two directions; they know no harness by name
+    table                    the list of dialects
+    dialects                 a module for each harness, with all that is particular to it
+    interface                what a dialect can be asked
+    common                   what dialects are built from: fields, variables, tool rules
+    formats                  JSONC and TOML, and files that are replaced in one step
+"""

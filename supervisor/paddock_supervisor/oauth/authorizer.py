@@ -21,9 +21,9 @@ from paddock_supervisor.oauth.failures import OAuthFailure, Refused, shown
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
 from paddock_supervisor.oauth.refresher import Refresher
 from paddock_supervisor.oauth.states import STATE_SECONDS, Pending, States
-from paddock_supervisor.oauth.stored import Client, OAuthCredentials, Terms
 from paddock_supervisor.oauth.vault import Vault
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.oauth import Client, OAuthCredentials, Terms
+from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports import web
 from paddock_supervisor.transports.base import Credentials
 

@@ -6,9 +6,9 @@ from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.demands import Demands
 from paddock_supervisor.oauth.failures import quoted
 from paddock_supervisor.oauth.refresher import Refresher, grant_ended, login_needed
-from paddock_supervisor.oauth.stored import Grant
 from paddock_supervisor.oauth.vault import Vault
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.oauth import Grant
+from paddock_supervisor.state.records import ServerRecord
 
 
 class Bearer:

@@ -10,8 +10,8 @@ from paddock_supervisor.oauth.addresses import literal_zone, parse_url
 from paddock_supervisor.oauth.discovery import Discovered
 from paddock_supervisor.oauth.failures import OAuthFailure, shown
 from paddock_supervisor.oauth.fetcher import Fetcher
-from paddock_supervisor.oauth.stored import Client, OAuthCredentials, Registration
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.oauth import Client, OAuthCredentials, Registration
+from paddock_supervisor.state.records import ServerRecord
 
 SECRET_METHODS: Final = ("client_secret_basic", "client_secret_post")
 

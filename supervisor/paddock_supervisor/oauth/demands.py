@@ -4,7 +4,7 @@ from typing import Final
 
 from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.discovery import Discovered
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.records import ServerRecord
 
 OFFLINE_ACCESS: Final = "offline_access"
 

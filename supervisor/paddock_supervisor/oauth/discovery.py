@@ -10,6 +10,7 @@ from paddock_supervisor.oauth.addresses import parse_url, same_origin
 from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.failures import OAuthFailure, quoted, shown
 from paddock_supervisor.oauth.fetcher import Fetcher
+from paddock_supervisor.transports.traits import traits_of
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class _NotFound(OAuthFailure):
 
 async def probe(fetcher: Fetcher) -> Challenge | None:
     """Ask the server something without a token. None if it does not object."""
-    if fetcher.record.spec.transport == "sse":
+    if traits_of(fetcher.record.spec).opens_with_get:
         method, headers, body = "GET", {"Accept": "text/event-stream"}, None
     else:
         method, headers, body = "POST", _PROBE_HEADERS, _PROBE

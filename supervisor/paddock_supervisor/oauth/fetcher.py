@@ -12,7 +12,7 @@ import trio
 from paddock_protocol.servers import OAuthOverrides
 from paddock_supervisor.oauth.addresses import AddressGuard, parse_url, same_origin
 from paddock_supervisor.oauth.failures import OAuthFailure, Refused, quoted, shown
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports import web
 
 T = TypeVar("T")

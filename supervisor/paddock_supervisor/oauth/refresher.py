@@ -18,9 +18,9 @@ from paddock_supervisor.oauth import tokens
 from paddock_supervisor.oauth.clients import without_client
 from paddock_supervisor.oauth.failures import OAuthFailure, Refused
 from paddock_supervisor.oauth.fetcher import Fetchers
-from paddock_supervisor.oauth.stored import Grant, OAuthCredentials
 from paddock_supervisor.oauth.vault import Vault
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.oauth import Grant, OAuthCredentials
+from paddock_supervisor.state.records import ServerRecord
 
 _STOP_GRACE_SECONDS: Final = 4
 _EARLY_RETRY_SECONDS: Final = 10

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from paddock_protocol.errors import ControlError
-from paddock_supervisor.oauth.stored import Terms
+from paddock_supervisor.state.oauth import Terms
 
 STATE_SECONDS: Final = 600
 

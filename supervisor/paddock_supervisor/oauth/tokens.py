@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, ValidationError, convert
 from paddock_supervisor.oauth.clients import SECRET_METHODS
 from paddock_supervisor.oauth.failures import OAuthFailure
 from paddock_supervisor.oauth.fetcher import Fetcher
-from paddock_supervisor.oauth.stored import Grant, Terms
+from paddock_supervisor.state.oauth import Grant, Terms
 
 _FIT_FOR_HEADER: Final = re.compile(r"[\x21-\x7e]+")
 _LONGEST_MARGIN_SECONDS: Final = 60

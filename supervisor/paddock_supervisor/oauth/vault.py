@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from paddock_supervisor.oauth.stored import OAuthCredentials
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.state.oauth import OAuthCredentials
+from paddock_supervisor.state.records import ServerRecord
 
 
 class Vault(Protocol):

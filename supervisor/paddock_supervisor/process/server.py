@@ -92,8 +92,8 @@ class ServerProcess:
 
     def kill(self) -> None:
         """SIGKILL the whole tree, before any of it can act again."""
+        # The keeper sweeps up by itself. A signal now could reach it before it reports the exit.
         tree.kill(self.keeper.descendants())
-        self._keeper.terminate()
 
     def usage(self) -> tuple[int, float]:
         """PSS bytes and CPU seconds of the keeper and all below it. Blocks."""

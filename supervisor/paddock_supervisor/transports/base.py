@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
+from paddock_supervisor.process import ServerProcess
 
 
 class SessionExpired(Unavailable):
@@ -48,6 +49,17 @@ class Receiver(Protocol):
 
 
 class Transport(Protocol):
+    @property
+    def process(self) -> ServerProcess | None:
+        """The process at the other end, while there is one."""
+
+    @property
+    def takes_at_once(self) -> bool:
+        """Whether a request needs no wait for room, and there is no session that could expire."""
+
+    def last_words(self) -> str:
+        """What the server last said beside its messages, to append to a failure."""
+
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         """Carry messages until cancelled. Raises a `Refusal` if the link fails or is lost.
 

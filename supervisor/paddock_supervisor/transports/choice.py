@@ -1,9 +1,11 @@
 """Makes the transport that a definition asks for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from paddock_supervisor.context import ServerContext
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.process import Launcher
+from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports.base import Credentials, Transport
 from paddock_supervisor.transports.stdio import StdioTransport
 
@@ -22,19 +24,34 @@ class FixedHeaders:
         return False
 
 
-def transport_for(context: ServerContext, record: ServerRecord) -> Transport:
-    spec = record.spec
-    if spec.url is None:
-        return StdioTransport(context, record)
+class Transports:
+    """Makes one server's transports. `oauth_credentials` is asked only if it uses OAuth."""
 
-    # Only a daemon that has a remote server pays for importing httpx.
-    from paddock_supervisor.transports.http import HttpTransport
-    from paddock_supervisor.transports.sse import SseTransport
+    def __init__(
+        self,
+        launcher: Launcher,
+        budget: Budget,
+        monitor: Monitor,
+        oauth_credentials: Callable[[ServerRecord], Credentials],
+    ) -> None:
+        self._launcher = launcher
+        self._budget = budget
+        self._monitor = monitor
+        self._oauth_credentials = oauth_credentials
 
-    credentials: Credentials = (
-        context.authorizer.credentials(record)
-        if spec.authentication == "oauth"
-        else FixedHeaders(record.material.headers or {})
-    )
-    kind = HttpTransport if spec.transport == "http" else SseTransport
-    return kind(spec.url, credentials, context.services.budget)
+    def new(self, record: ServerRecord) -> Transport:
+        spec = record.spec
+        if spec.url is None:
+            return StdioTransport(record, self._launcher, self._budget, self._monitor)
+
+        # Only a daemon that has a remote server pays for importing httpx.
+        from paddock_supervisor.transports.http import HttpTransport
+        from paddock_supervisor.transports.sse import SseTransport
+
+        credentials: Credentials = (
+            self._oauth_credentials(record)
+            if spec.authentication == "oauth"
+            else FixedHeaders(record.material.headers or {})
+        )
+        kind = HttpTransport if spec.transport == "http" else SseTransport
+        return kind(spec.url, credentials, self._budget)

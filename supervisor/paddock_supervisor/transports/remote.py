@@ -9,7 +9,7 @@ import trio
 
 from paddock_protocol import limits
 from paddock_protocol.errors import Refusal, Unavailable
-from paddock_supervisor.buffers import Budget, no_room
+from paddock_supervisor.base.buffers import Budget, no_room
 from paddock_supervisor.transports.base import Credentials, Outgoing, Receiver, Rejected
 from paddock_supervisor.transports.endpoint import Endpoint
 
@@ -23,6 +23,8 @@ Post = Callable[[Outgoing], Awaitable[None]]
 
 
 class RemoteTransport:
+    process = None
+    takes_at_once = False
     _receiver: Receiver
 
     def __init__(self, url: str, credentials: Credentials, budget: Budget) -> None:
@@ -34,6 +36,9 @@ class RemoteTransport:
         self._notice_slots = trio.CapacityLimiter(_NOTICES_AT_ONCE)
         self._notices_done = trio.lowlevel.ParkingLot()
         self._handshake_failure: Refusal | None = None
+
+    def last_words(self) -> str:
+        return ""
 
     async def wait_for_room(self) -> None:
         """No request queues behind another here."""

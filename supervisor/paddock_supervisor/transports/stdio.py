@@ -7,11 +7,11 @@ from typing import Final
 import trio
 
 from paddock_protocol.errors import Unavailable
-from paddock_supervisor.buffers import Outbox, no_room
-from paddock_supervisor.context import ServerContext
-from paddock_supervisor.lines import FLOOD_PAUSE_SECONDS, read_lines
-from paddock_supervisor.process import CannotStart, ServerProcess
-from paddock_supervisor.records import ServerRecord
+from paddock_supervisor.base.buffers import Budget, Outbox, no_room
+from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.process import CannotStart, Launcher, ServerProcess
+from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports.base import Outgoing, Receiver
 
 _STDERR_CHUNK_BYTES: Final = 32 * 1024
@@ -20,19 +20,23 @@ _EXIT_SECONDS: Final = 1.0
 
 
 class StdioTransport:
-    def __init__(self, context: ServerContext, record: ServerRecord) -> None:
-        self._context = context
+    def __init__(
+        self, record: ServerRecord, launcher: Launcher, budget: Budget, monitor: Monitor
+    ) -> None:
         self._record = record
-        self._outbox = Outbox(context.services.budget)
-        self._stderr = context.log.stderr()
+        self._launcher = launcher
+        self._budget = budget
+        self._monitor = monitor
+        self._outbox = Outbox(budget)
+        self._stderr = monitor.log.stderr()
         self._drained = trio.Event()
         self.process: ServerProcess | None = None
 
     @property
-    def has_room(self) -> bool:
+    def takes_at_once(self) -> bool:
         return not self._outbox.congested
 
-    def stderr_tail(self) -> str:
+    def last_words(self) -> str:
         return self._stderr.tail()
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
@@ -40,7 +44,7 @@ class StdioTransport:
         assert spec.command is not None
         launch = (spec.command, spec.args or (), self._record.material.env or {})
         try:
-            async with self._context.services.launcher.running(
+            async with self._launcher.running(
                 *launch, self._record.settings.cwd or None
             ) as self.process:
                 self._report("process.started", f"started process {self.process.pid}")
@@ -73,7 +77,7 @@ class StdioTransport:
         await self._outbox.wait_until_empty()
 
     def _report(self, event_type: str, message: str) -> None:
-        self._context.report(event_type, message, self._record)
+        self._monitor.report(event_type, message, self._record)
 
     async def _supervise(
         self, process: ServerProcess, receiver: Receiver, started: Callable[[], None]
@@ -89,7 +93,7 @@ class StdioTransport:
                 with trio.move_on_after(_LAST_WORDS_SECONDS):
                     await self._drained.wait()
                 name = self._record.spec.name
-                receiver.close(Unavailable(f"server {name} {ending}{self.stderr_tail()}"))
+                receiver.close(Unavailable(f"server {name} {ending}{self.last_words()}"))
             finally:
                 with trio.CancelScope(shield=True):
                     await process.stop()
@@ -124,7 +128,7 @@ class StdioTransport:
         with scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read_stderr, process.stderr)
-                await read_lines(process.stdout, self._context.services.budget, receiver)
+                await read_lines(process.stdout, self._budget, receiver)
                 stdout_ended()
         self._drained.set()
 

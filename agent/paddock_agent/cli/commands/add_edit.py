@@ -1,0 +1,110 @@
+"""`add` and `edit`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from paddock_agent.cli.support import output, wording
+from paddock_agent.cli.support.completers import server_argument
+from paddock_agent.cli.support.credentials import SOURCES, drops_credentials
+from paddock_agent.cli.support.draft import Draft, DraftCommand, draft_options
+from paddock_agent.cli.support.invocation import Invocation, command, confirm, yes_option
+from paddock_agent.cli.support.policies import exactly, refuse_lists
+from paddock_agent.cli.support.revising import revise
+from paddock_protocol.operations import CREATE_SERVER
+from paddock_protocol.servers import Definition, Server, ServerSpec, SettingsAtRevision, ToolPolicy
+
+
+@command(
+    "add",
+    f"{CREATE_SERVER.summary}\n\n{SOURCES}",
+    examples=[
+        "paddock add git --deny git_reset -- uvx mcp-server-git",
+        "paddock add search --env SEARCH_API_KEY -- npx -y search-server",
+        "paddock add docs https://docs.example.com/mcp --bearer file:token.txt",
+        "paddock add tracker https://tracker.example.com/mcp --auth oauth",
+    ],
+    cls=DraftCommand,
+)
+@click.argument("name")
+@draft_options
+@click.option("--allow", multiple=True, metavar="TOOL", help="Allow only the tools so named.")
+@click.option("--deny", multiple=True, metavar="TOOL", help="Allow all but the tools so named.")
+@click.option("--disabled", is_flag=True, help="Do not offer it to harnesses yet.")
+def add(
+    cli: Invocation,
+    name: str,
+    allow: Sequence[str],
+    deny: Sequence[str],
+    disabled: bool,
+    **options: Any,
+) -> None:
+    draft = Draft(**options)
+    if not draft.target:
+        raise click.UsageError("Give a URL, or -- and a command.")
+    if allow and deny:
+        raise click.UsageError("Give --allow or --deny, not both.")
+    refuse_lists(allow or deny)
+    policy = exactly("allow" if allow else "deny", allow or deny)
+    blank = ServerSpec(
+        name=name,
+        transport="stdio",
+        enabled=not disabled,
+        authentication="none",
+        tool_policy=policy if policy.tools else ToolPolicy("all", []),
+    )
+    spec = draft.definition(blank)
+    defaults = SettingsAtRevision(revision=1)
+    settings = draft.settings(defaults)
+    server = cli.client.create_server(Definition(**spec.spec_fields(), material=draft.material()))
+    if settings != defaults:
+        cli.client.update_settings(server.id, settings)
+        server = cli.client.get_server(server.id)
+    cli.report(server, f"Added {name} ({server.transport}, {wording.policy(server.tool_policy)}).")
+    if not cli.as_json:
+        step = "login" if server.authentication == "oauth" else "check"
+        output.note(f"Next: `paddock {step} {name}`")
+
+
+@command(
+    "edit",
+    "Change a server's definition, secrets or settings.\n\n"
+    "What is not named stays. Stored variables and headers cannot be read back, so giving one "
+    f"replaces them all. Open sessions are fenced.\n\n{SOURCES}",
+    examples=[
+        "paddock edit git -- uvx mcp-server-git --repository /workspace",
+        "paddock edit search --env SEARCH_API_KEY=file:key.txt",
+        "paddock edit browser --isolation session --pin-tools",
+        "paddock edit tracker --oauth-override authorizationParams.audience=tracker",
+    ],
+    cls=DraftCommand,
+)
+@server_argument
+@click.option("--name", metavar="NAME", help="A new name.")
+@draft_options
+@yes_option
+def edit(cli: Invocation, server: str, name: str | None, yes: bool, **options: Any) -> None:
+    if name is None and all(value in (None, ()) for value in options.values()):
+        raise click.UsageError("Say what to change.")
+    draft = Draft(**options)
+    before = cli.server(server)
+    settings = cli.client.get_settings(before.id)
+    changes_settings = draft.settings(settings) != settings
+    material = draft.material()
+
+    def change(current: Server) -> ServerSpec:
+        wanted = draft.definition(replace(current, name=current.name if name is None else name))
+        if material and current.credential_configured:
+            confirm(f"replaces all the stored secrets of {current.name} with the given ones", yes)
+        elif drops_credentials(current, wanted):
+            confirm(f"drops the stored credentials of {current.name}, as their use changes", yes)
+        return wanted
+
+    after = revise(cli, before, change, material)
+    if changes_settings:
+        cli.client.update_settings(after.id, draft.settings(cli.client.get_settings(after.id)))
+        after = cli.client.get_server(after.id)
+    outcome = "is unchanged" if after is before else f"is now at revision {after.revision}"
+    cli.report(after, f"{after.name} {outcome}.")

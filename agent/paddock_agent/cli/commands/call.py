@@ -1,0 +1,97 @@
+"""`call`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+import click
+import trio
+from msgspec import Raw
+
+from paddock_agent.cli.support import arguments, output
+from paddock_agent.cli.support.completers import allowed_tool_names, argument_names, server_argument
+from paddock_agent.cli.support.invocation import Invocation, command, guess
+from paddock_agent.cli.support.output import Spinner
+from paddock_agent.client import gateway
+from paddock_protocol import rawjson
+
+
+@command(
+    "call",
+    examples=[
+        "paddock call time get_current_time timezone=Asia/Tokyo",
+        "paddock call git git_add repo_path=/workspace files=a.py files=b.py",
+        """paddock call git git_log '{"repo_path": "/workspace", "max_count": 3}'""",
+        "paddock call git git_log --input arguments.json --json",
+    ],
+)
+@server_argument
+@click.argument("tool", shell_complete=allowed_tool_names)
+@click.argument("words", nargs=-1, metavar="[KEY=VALUE]...", shell_complete=argument_names)
+@click.option(
+    "--input", "file", type=click.File("rb"), help="A JSON object of arguments; - for stdin."
+)
+def call(
+    cli: Invocation, server: str, tool: str, words: Sequence[str], file: BinaryIO | None
+) -> int:
+    """Call a tool as a harness would, through the policy.
+
+    KEY=VALUE takes the type that the tool's schema gives; repeat a KEY for an array. KEY:=JSON and
+    a whole JSON object are sent as they are. There is no time limit, and Ctrl-C cancels the call.
+    --json prints the result exactly.
+    """
+    base = arguments.json_object(file.read(), "--input") if file else {}
+
+    async def attempt(spinner: Spinner) -> Raw:
+        async with gateway.open_session(cli.runtime_dir, server) as session:
+            schemas = {each["name"]: each.get("inputSchema") for each in await session.list_tools()}
+            given = base | arguments.parse(words, schemas.get(tool))
+            if not cli.as_json:
+                _warn_of_misspelling(tool, given, schemas)
+            return await session.call_tool(tool, given, functools.partial(_show, spinner, tool))
+
+    with output.spinner(f"Calling {tool}") as spinner:
+        result = trio.run(attempt, spinner)
+    fields = rawjson.members_or_none(result)
+    failed = rawjson.get(fields, "isError") is True
+    if cli.as_json:
+        output.say_json(result, indent=0)
+        return int(failed)
+    blocks = rawjson.get(fields, "content")
+    for block in blocks if isinstance(blocks, list) else []:
+        output.say(_readable(block))
+    if not blocks and "structuredContent" in fields:
+        output.say_json(rawjson.get(fields, "structuredContent"))
+    if failed:
+        output.error(f"the tool failed; `paddock tools {server} {tool}` describes it")
+    return int(failed)
+
+
+def _warn_of_misspelling(tool: str, given: dict[str, Raw], schemas: dict[str, Any]) -> None:
+    """Only a warning, since a server may take more than it lists."""
+    if tool not in schemas and (question := guess(tool, schemas)):
+        output.warn(f"`{tool}` is not among the allowed tools; {question}")
+    if declared := arguments.properties(schemas.get(tool)):
+        for key in sorted(given.keys() - declared.keys()):
+            advice = guess(key, declared) or f"it has {', '.join(declared)}"
+            output.warn(f"{tool} lists no argument `{key}`; {advice}")
+
+
+def _show(spinner: Spinner, tool: str, progress: dict[str, Any]) -> None:
+    amount = "/".join(
+        f"{value:g}" if isinstance(value, float) else str(value)
+        for value in (progress.get("progress"), progress.get("total"))
+        if value is not None
+    )
+    spinner.update(f"{tool}: {amount} {progress.get('message') or ''}")
+
+
+def _readable(block: object) -> str:
+    match block:
+        case {"text": str(text)} | {"resource": {"text": str(text)}}:
+            return text.removesuffix("\n")
+        case {"type": "resource_link", "uri": uri}:
+            return f"[link: {uri}]"
+        case {"mimeType": kind} | {"resource": {"mimeType": kind}} | {"type": kind}:
+            return f"[{kind}; --json gives the data]"
+    return "[unknown content; --json gives it]"

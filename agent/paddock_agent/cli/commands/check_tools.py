@@ -1,0 +1,149 @@
+"""`check` and `tools`."""
+
+from typing import Any
+
+import click
+import msgspec
+import trio
+
+from paddock_agent.cli.support import arguments, output, wording
+from paddock_agent.cli.support.completers import allowed_tool_names, server_argument
+from paddock_agent.cli.support.invocation import Failure, Invocation, command, guess
+from paddock_agent.cli.support.output import Cell, Styled
+from paddock_agent.client import PaddockError, gateway
+from paddock_agent.client.errors import UNREACHABLE
+from paddock_protocol.operations import CHECK_SERVER
+from paddock_protocol.servers import CheckStatus, Server, ToolListing
+
+Tool = dict[str, Any]
+
+
+@command("check", CHECK_SERVER.summary, examples=["paddock check git"])
+@server_argument
+def check(cli: Invocation, server: str) -> int:
+    """If that fails, says why, and exits with 1. Works on a disabled server too."""
+    found = cli.server(server)
+    with output.spinner(_waiting_for(found.name)):
+        result = cli.client.check_server(found.id)
+    connected = result.status == "connected"
+    if cli.as_json:
+        output.say_json(result)
+    elif connected:
+        allowed = wording.count(len(result.tools), "tool")
+        output.say(f"{found.name}: ", wording.state(result.status), f", {allowed} allowed")
+        if result.message:
+            output.say(Styled("Warning: ", "yellow"), result.message)
+        _table(msgspec.to_builtins(result.tools))
+    else:
+        output.say(f"{found.name}: ", wording.state(result.status))
+        output.say(result.message or "")
+        output.say(f"Next: {_next_step(found, result.status)}")
+    return int(not connected)
+
+
+@command(
+    "tools", examples=["paddock tools git", "paddock tools git --all", "paddock tools git git_log"]
+)
+@server_argument
+@click.argument("tool", required=False, shell_complete=allowed_tool_names)
+@click.option("-a", "--all", "every", is_flag=True, help="Denied tools too; needs control access.")
+def tools(cli: Invocation, server: str, tool: str | None, every: bool) -> None:
+    """List the tools that a harness sees, or describe one."""
+    with output.spinner(_waiting_for(server)):
+        listing = _listing(cli, server) if every else None
+        listed = msgspec.to_builtins(listing.tools) if listing else _allowed(cli, server)
+    by_name = {each["name"]: each for each in listed}
+    if tool and tool not in by_name:
+        scope = "" if every else "allowed "
+        advice = guess(tool, by_name) or f"see `paddock tools {server} --all`"
+        raise Failure(
+            f"cannot describe `{tool}`: it is not among the {scope}tools of {server}; {advice}"
+        )
+    if cli.as_json:
+        output.say_json(by_name[tool] if tool else listing or listed)
+    elif tool:
+        _describe(by_name[tool])
+    else:
+        _table(listed, verdicts=every)
+        if not listed:
+            output.note("No tools." if every else "No tools are allowed; --all shows denied ones.")
+        if listing and listing.message:
+            output.warn(listing.message)
+
+
+def _waiting_for(server: str) -> str:
+    return f"Asking {server} (a first start can take a while)"
+
+
+def _next_step(server: Server, status: CheckStatus) -> str:
+    name = server.name
+    if status == "unavailable":
+        return f"`paddock logs {name}` may say more; `paddock edit {name}` changes the definition"
+    return {
+        "oauth": f"`paddock login {name}`",
+        "headers": f"give the right key with `paddock edit {name} --bearer -` or --header",
+        "none": f"`paddock edit {name}` with --bearer, --header or --auth oauth",
+    }[server.authentication]
+
+
+def _listing(cli: Invocation, server: str) -> ToolListing:
+    found = cli.server(server)
+    listing = cli.client.list_tools(found.id)
+    if listing.status != "connected":
+        advice = _next_step(found, listing.status)
+        raise Failure(f"cannot list the tools of {found.name}: {listing.message}; {advice}")
+    return listing
+
+
+def _allowed(cli: Invocation, server: str) -> list[Tool]:
+    """Asked as a harness would; an operator without harness access asks the control API."""
+    try:
+        return trio.run(gateway.list_tools, cli.runtime_dir, server)
+    except PaddockError as as_harness:
+        if as_harness.code != UNREACHABLE:
+            raise
+        try:
+            listing = _listing(cli, server)
+        except PaddockError as as_operator:
+            raise (as_harness if as_operator.code == UNREACHABLE else as_operator) from None
+    return [msgspec.to_builtins(tool) for tool in listing.tools if tool.allowed]
+
+
+def _table(listed: list[Tool], *, verdicts: bool = False) -> None:
+    def row(tool: Tool) -> list[Cell]:
+        verdict = [wording.state(tool["verdict"])] if verdicts else []
+        return [tool["name"], *verdict, str(tool.get("description") or "")]
+
+    if listed:
+        output.table(["TOOL", *(["VERDICT"] if verdicts else []), "DESCRIPTION"], map(row, listed))
+
+
+def _describe(tool: Tool) -> None:
+    output.say(Styled(output.one_line(tool["name"]), "bold"))
+    if description := tool.get("description"):
+        output.say(str(description).strip())
+    schema = tool.get("inputSchema")
+    required = schema.get("required") if isinstance(schema, dict) else None
+    rows = [
+        [
+            name,
+            " or ".join(arguments.types_of(declared, schema)) or "any",
+            "yes" if isinstance(required, list) and name in required else "no",
+            _remarks(declared),
+        ]
+        for name, declared in arguments.properties(schema).items()
+    ]
+    if rows:
+        output.say()
+        output.table(["ARGUMENT", "TYPE", "REQUIRED", "DESCRIPTION"], rows, wrap=True)
+
+
+def _remarks(declared: object) -> str:
+    if not isinstance(declared, dict):
+        return ""
+    values = [
+        f"[{label}: {msgspec.json.encode(declared[key]).decode()}]"
+        for key, label in (("enum", "one of"), ("default", "default"))
+        if declared.get(key) is not None
+    ]
+    return " ".join([str(declared.get("description") or ""), *values])

@@ -1,0 +1,99 @@
+"""`import`."""
+
+import os
+from pathlib import Path
+from typing import Final
+
+import click
+
+from paddock_agent import runtime
+from paddock_agent.cli.support import output
+from paddock_agent.cli.support.invocation import Failure, Invocation, command
+from paddock_agent.cli.support.output import Styled
+from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.importing.sources import read_source
+from paddock_agent.harnesses.importing.steps import Step, create_all, plan
+from paddock_protocol.servers import Definition
+
+_STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid": "red"}
+
+
+@command(
+    "import",
+    examples=[
+        "paddock import ~/.claude.json",
+        "paddock import .vscode/mcp.json --dry-run",
+        "GITHUB_TOKEN=... paddock import ~/.codex/config.toml --skip-invalid",
+    ],
+)
+@click.argument("file", type=click.Path(readable=False, path_type=Path))
+@click.option("--skip-invalid", is_flag=True, help="Go on without the entries that are unusable.")
+@click.option("--dry-run", is_flag=True, help="Only tell what would be imported.")
+@click.option(
+    "--project",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="DIR",
+    help="The project whose servers to take, and where relative paths start.",
+)
+def import_(
+    cli: Invocation, file: Path, skip_invalid: bool, dry_run: bool, project: Path | None
+) -> None:
+    """Add the servers of a harness's own configuration.
+
+    FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. Variables and headers
+    become credentials, tool lists become the policy, and ${NAME} is filled from the environment.
+    A server that is already there is left as it is.
+    """
+    try:
+        source = read_source(file, os.environ, project)
+    except ConfigError as error:
+        raise Failure(str(error)) from None
+    existing = cli.client.list_servers()
+    steps = plan(source, existing, runtime.read_endpoints(cli.runtime_dir).get("mcpUrl"))
+    unusable = [f"`{step.entry}`: {step.notes[0]}" for step in steps if step.outcome == "invalid"]
+    if unusable and not skip_invalid:
+        raise Failure(
+            f"cannot import {'. Cannot import '.join(unusable)}. "
+            "Nothing was imported; --skip-invalid imports the rest"
+        )
+    candidates = [step.candidate for step in steps if step.candidate]
+    if not dry_run:
+        create_all(cli.client, candidates)
+    if cli.as_json:
+        output.say_json({"servers": list(map(_as_json, steps)), "notes": source.notes})
+        return
+    for step in steps:
+        _say(step)
+    for note in source.notes:
+        output.warn(output.one_line(note))
+    verb = "Would import" if dry_run else "Imported"
+    advice = " Try one with `paddock check NAME`." if candidates and not dry_run else ""
+    output.say(f"{verb} {len(candidates)} of {len(steps)}.{advice}")
+
+
+def _as_json(step: Step) -> dict[str, object]:
+    return {"entry": step.entry, "name": step.name, "outcome": step.outcome, "notes": step.notes}
+
+
+def _say(step: Step) -> None:
+    named = step.outcome in ("new", "present")
+    output.say(
+        Styled(step.outcome.ljust(9), _STYLES[step.outcome]),
+        step.name if named else output.one_line(step.entry),
+        f" ({_outline(step.candidate.definition)})" if step.candidate else "",
+    )
+    renamed = [f'renamed from "{step.entry}"'] if named and step.name != step.entry else []
+    for note in renamed + step.notes:
+        output.say(" " * 11, output.one_line(note))
+
+
+def _outline(definition: Definition) -> str:
+    policy = definition.tool_policy
+    tools = output.one_line(", ".join(policy.tools)) or "no tool"
+    parts = [
+        definition.transport,
+        not definition.enabled and "disabled",
+        definition.authentication == "oauth" and "needs `paddock login`",
+        policy.mode != "all" and f"{'allows' if policy.mode == 'allow' else 'denies'} {tools}",
+    ]
+    return "; ".join(part for part in parts if part)

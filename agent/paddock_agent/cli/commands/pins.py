@@ -1,0 +1,118 @@
+"""`pins`: what changed in a pinned server's tools, and its approval."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import msgspec
+
+from paddock_agent.cli.support import output, wording
+from paddock_agent.cli.support.completers import server_argument
+from paddock_agent.cli.support.invocation import Failure, Invocation, command, confirm, yes_option
+from paddock_agent.cli.support.output import Cell, Styled
+from paddock_protocol.operations import GET_PINS
+from paddock_protocol.pins import PinChange, Pins
+
+Path = tuple[str, ...]
+
+
+@command(
+    "pins",
+    GET_PINS.summary,
+    examples=[
+        "paddock edit git --pin-tools",
+        "paddock pins git",
+        "paddock pins git git_log --approve",
+        "paddock pins git --digest sha256:...",
+    ],
+)
+@server_argument
+@click.argument("tool", required=False)
+@click.option("--approve", is_flag=True, help="Show the changes, ask, and approve those shown.")
+@click.option("--digest", metavar="DIGEST", help="Approve the change that has this digest.")
+@yes_option
+def pins(
+    cli: Invocation, server: str, tool: str | None, approve: bool, digest: str | None, yes: bool
+) -> None:
+    """A new or changed tool is hidden and refused until it is approved. TOOL picks one change."""
+    if digest and tool:
+        raise click.UsageError("A digest names its change: give no TOOL with it.")
+    found = cli.server(server)
+    if not digest:
+        with output.spinner(f"Asking {found.name}"):
+            pending = cli.client.get_pins(found.id)
+        if pending.message:
+            advice = f"see `paddock check {found.name}`"
+            raise Failure(f"cannot compare the tools of {found.name}: {pending.message}; {advice}")
+        pending = _narrowed(pending, tool)
+        if not cli.as_json:
+            _show(pending, found.name)
+        if not (approve and pending.changes):
+            if cli.as_json:
+                output.say_json(pending)
+            elif pending.changes:
+                output.say(f"To approve: `paddock pins {found.name} --digest {pending.digest}`")
+            return
+        confirm(f"approves {wording.count(len(pending.changes), 'change')}", yes)
+        digest = pending.digest
+    left = cli.client.approve_pins(found.id, digest)
+    cli.report(left, f"Approved. {wording.count(len(left.changes), 'change')} left to review.")
+
+
+def _narrowed(pending: Pins, tool: str | None) -> Pins:
+    if tool is None:
+        return pending
+    for change in pending.changes:
+        if change.name == tool:
+            return msgspec.structs.replace(pending, changes=[change], digest=change.digest)
+    raise Failure(f"cannot review `{tool}`: no change of it is pending; leave it out to see all")
+
+
+def _show(pending: Pins, server: str) -> None:
+    if not pending.pin_tools:
+        output.say(
+            f"The tools of {server} are not pinned. `paddock edit {server} --pin-tools` does."
+        )
+    elif not pending.changes:
+        output.say(f"No tool of {server} awaits approval.")
+    for change in pending.changes:
+        output.say(Styled(output.one_line(change.name), "bold"), ": ", wording.state(change.change))
+        lines = list(_difference(change)) or [["  in a part that is redacted here"]]
+        for line in lines:
+            output.say(*line)
+        output.say()
+
+
+def _difference(change: PinChange) -> Iterator[list[Cell]]:
+    old, new = dict(_leaves(change.old or {})), dict(_leaves(change.new or {}))
+    for path in old | new:
+        before, after = old.get(path), new.get(path)
+        if path and before != after and path != ("name",):
+            yield ["  ", Styled(output.one_line(".".join(path)), "cyan")]
+            if before is not None:
+                yield _marked("-", "red", before, after or before)
+            if after is not None:
+                yield _marked("+", "green", after, before or after)
+
+
+def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
+    """Each value as JSON, so that `"1"` differs from `1`, and blank lines hide nothing."""
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves(item, (*path, key))
+    else:
+        yield path, msgspec.json.encode(value).decode()
+
+
+def _marked(sign: str, colour: str, text: str, other: str) -> list[Cell]:
+    """`text`, with the words that `other` lacks standing out."""
+    words, others = re.split(r"\b", text), re.split(r"\b", other)
+    return [
+        Styled(f"    {sign} ", colour),
+        *(
+            Styled("".join(words[start:end]), colour if tag == "equal" else f"reverse {colour}")
+            for tag, start, end, _, _ in difflib.SequenceMatcher(None, words, others).get_opcodes()
+        ),
+    ]

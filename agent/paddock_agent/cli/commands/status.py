@@ -1,0 +1,93 @@
+"""`status`: the state of everything, and then whatever needs an operator."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from paddock_agent.cli.support import output, wording
+from paddock_agent.cli.support.invocation import Invocation, command
+from paddock_agent.cli.support.output import Cell, Styled
+from paddock_protocol.operations import GET_STATUS
+from paddock_protocol.shapes import now
+from paddock_protocol.status import Lock, ServerStatus, Status
+
+_HEADINGS: Final = ["NAME", "STATE", "REV", "PID", "MEMORY", "CPU", "RESTARTS", "SESSIONS", "CALLS"]
+_NEXT_STEP: Final = {
+    "failed": "See `paddock logs {name}`; `paddock check {name}` tries again.",
+    "authentication-required": "See `paddock check {name}`.",
+    "suspended": "Let it back with `paddock resume {name}`.",
+}
+
+
+@command("status", GET_STATUS.summary, examples=["paddock status", "paddock status --json"])
+def status(cli: Invocation) -> None:
+    """An idle server is well: its process starts at first need."""
+    report = cli.client.get_status()
+    if cli.as_json:
+        output.say_json(report)
+        return
+    output.fields([("Daemon", _daemon(report)), ("Mirror", _mirror(report)), *_lock(report.lock)])
+    output.say()
+    if not report.servers:
+        output.say(wording.NO_SERVERS)
+        return
+    output.table(_HEADINGS, map(_row, report.servers))
+    for server in report.servers:
+        _explain(server)
+
+
+def _daemon(report: Status) -> str:
+    return (
+        f"Paddock {report.version} for environment {report.environment_id}, pid {report.pid}, "
+        f"up {wording.span(now() - report.started_at)}, {wording.memory(report.memory_bytes)}"
+    )
+
+
+def _mirror(report: Status) -> Cell:
+    text = report.mirror
+    if report.seeded_from_mirror:
+        text += " (the servers were seeded from it, without credentials)"
+    if report.mirror_stale:
+        return Styled(f"{text} is stale: it cannot be written; see the daemon's log", "yellow")
+    return text
+
+
+def _lock(lock: Lock) -> Iterator[tuple[str, Cell]]:
+    if not lock.holders:
+        yield "Lock", "free"
+        return
+    yield "Lock", Styled("held, so changes and checks are refused", "yellow")
+    for holder in lock.holders:
+        held, left = (
+            wording.span(now() - holder.acquired_at),
+            wording.span(holder.expires_at - now()),
+        )
+        yield "", f"{holder.kind} {holder.id}: held for {held}, expires in {left}"
+    lease = lock.holders[0].id if len(lock.holders) == 1 else "LEASE"
+    yield "", f"If its holder is gone: `paddock release {lease}`"
+
+
+def _row(server: ServerStatus) -> list[Cell]:
+    return [
+        server.name,
+        wording.state(server.state),
+        str(server.revision),
+        str(server.pid) if server.pid else wording.NOTHING,
+        wording.memory(server.memory_bytes) if server.memory_bytes else wording.NOTHING,
+        wording.NOTHING if server.cpu_seconds is None else f"{server.cpu_seconds:.1f} s",
+        str(server.restarts),
+        str(server.sessions),
+        str(server.calls_in_flight),
+    ]
+
+
+def _explain(server: ServerStatus) -> None:
+    next_step = _NEXT_STEP.get(server.state)
+    if not (next_step or server.last_error):
+        return
+    cause = server.last_error or server.state
+    if server.last_error and server.state not in ("failed", "authentication-required"):
+        cause = f"{server.state} now; last error: {cause}"
+    output.say()
+    output.say(Styled(f"{server.name}: ", "bold"), cause.replace("\n", "\n  "))
+    if next_step:
+        output.say("  ", next_step.format(name=server.name))

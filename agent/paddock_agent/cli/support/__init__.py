@@ -1,0 +1,1 @@
+"""What commands are built from. Nothing here declares a command."""

@@ -1,0 +1,144 @@
+"""A tool's arguments from `key=value` words, typed by its input schema.
+
+The schema comes from a server, so any part of it may be missing or of the wrong kind.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Final
+
+import click
+import msgspec
+from msgspec import Raw
+
+from paddock_agent.cli.support import output
+from paddock_protocol import rawjson
+
+Schema = dict[str, Any]
+
+_JSON_TYPES: Final[dict[type, set[str]]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+
+
+def properties(schema: object) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for branch in _branches(schema, schema):
+        if isinstance(declared := branch.get("properties"), dict):
+            found = declared | found
+    return found
+
+
+def types_of(schema: object, root: object) -> list[str]:
+    """The JSON types that the schema names; none if it says nothing of types."""
+    names: list[Any] = []
+    for branch in _branches(schema, root):
+        declared = branch.get("type")
+        names += declared if isinstance(declared, list) else [declared]
+        values = [branch["const"]] if "const" in branch else branch.get("enum")
+        if declared is None and isinstance(values, list):
+            names += [min(_JSON_TYPES[type(value)]) for value in values]
+    return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def json_object(data: bytes, source: str) -> dict[str, Raw]:
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Raw])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise click.UsageError(f"{source} is not a JSON object: {error}.") from None
+
+
+def parse(words: Sequence[str], schema: object) -> dict[str, Raw]:
+    """Each word is a JSON object, `key:=JSON` or `key=value`. A repeated key makes an array."""
+    arguments: dict[str, Raw] = {}
+    values: dict[str, list[str]] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not _is_utf8(word):
+            raise click.UsageError("An argument is not UTF-8 text.")
+        if word.lstrip().startswith("{"):
+            arguments |= json_object(word.encode(), "An argument that starts with {")
+        elif not (key and equals):
+            raise click.UsageError(f"{word!r} is not key=value, key:=JSON or a JSON object.")
+        elif key.endswith(":"):
+            if not _json_types(value):
+                raise click.UsageError(f"{key[:-1]!r} takes JSON after :=, not {value!r}.")
+            arguments[key[:-1]] = Raw(value.encode())
+        else:
+            values.setdefault(key, []).append(value)
+    declared = properties(schema)
+    for key, texts in values.items():
+        arguments[key] = _value(key, texts, declared.get(key), schema)
+    return arguments
+
+
+def _value(key: str, texts: list[str], schema: object, root: object) -> Raw:
+    types = types_of(schema, root)
+    if len(texts) == 1:
+        if (whole := _typed(texts[0], types)) is not None:
+            return whole
+        if "array" not in types or texts[0].lstrip().startswith("["):
+            raise _mismatch(key, types, texts[0])
+    elif types and "array" not in types:
+        raise click.UsageError(f"{key!r} is given twice, and is no array.")
+    item_types = [
+        name for branch in _branches(schema, root) for name in types_of(branch.get("items"), root)
+    ]
+    items = [_typed(text, item_types) for text in texts]
+    if None in items:
+        raise _mismatch(key, item_types, texts[items.index(None)])
+    return rawjson.raw(items)
+
+
+def _typed(text: str, types: list[str]) -> Raw | None:
+    """Text wherever a string is welcome, so `007` and `1.10` stay as they were typed."""
+    if "string" in types:
+        return rawjson.raw(text)
+    fits = _json_types(text)
+    if fits.intersection(types) or (fits and not types):
+        return Raw(text.encode())
+    return None if types else rawjson.raw(text)
+
+
+def _json_types(text: str) -> set[str]:
+    try:
+        return _JSON_TYPES[type(msgspec.json.decode(text))]
+    except (msgspec.DecodeError, RecursionError):
+        return set()
+
+
+def _mismatch(key: str, types: list[str], text: str) -> click.UsageError:
+    wanted = output.one_line(" or ".join(types).replace("boolean", "true or false"))
+    return click.UsageError(f"{key!r} takes {wanted}, not {text!r}. key:=JSON is sent unchecked.")
+
+
+def _is_utf8(word: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in word)
+
+
+def _branches(schema: object, root: object) -> Iterator[Schema]:
+    """The schema, and all that it includes by `$ref`, `anyOf`, `oneOf` and `allOf`."""
+    waiting, seen = [schema], set()
+    for branch in waiting:
+        if not isinstance(branch, dict) or id(branch) in seen:
+            continue
+        seen.add(id(branch))
+        yield branch
+        waiting.append(_referenced(branch.get("$ref"), root))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(parts := branch.get(keyword), list):
+                waiting.extend(parts)
+
+
+def _referenced(reference: object, root: object) -> object:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
+    for step in reference.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        root = root.get(key) if isinstance(root, dict) else None
+    return root

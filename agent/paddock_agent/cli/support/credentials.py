@@ -1,0 +1,91 @@
+"""Secrets on their way in, and the changes that would lose stored ones."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+import click
+
+from paddock_agent.cli.support import output, stdin
+from paddock_agent.cli.support.invocation import Failure
+from paddock_protocol.servers import Material, Server, ServerSpec
+from paddock_protocol.validation import HEADER_NAME, origin
+
+SOURCES: Final = (
+    "A secret is never an argument. SOURCE is env:VARIABLE, file:PATH, or - to be asked at a "
+    "terminal and otherwise to read a line of standard input. With no SOURCE, --env takes the "
+    "variable of that name if it is set; else it is -."
+)
+
+_SOURCE: Final = re.compile(r"-|(env|file):.+", re.DOTALL)
+
+
+def read_material(
+    env: Sequence[str], header: Sequence[str], bearer: str | None, client_secret: str | None
+) -> Material | None:
+    """What the secret options give; None if none is used."""
+    variables = dict(_named("--env", given) for given in env)
+    headers = dict(_named("--header", given) for given in header)
+    for option, source in (("--bearer", bearer), ("--client-secret", client_secret)):
+        if source is not None and not _SOURCE.fullmatch(source):
+            raise _not_a_source(option, "SOURCE")
+    variables = {name: _read(name, source) for name, source in variables.items()}
+    headers = {name: _read(name, source) for name, source in headers.items()}
+    if bearer:
+        headers["Authorization"] = "Bearer " + _read("the bearer token", bearer)
+    secret = client_secret and _read("the client secret", client_secret)
+    return Material(headers or None, variables or None, secret) or None
+
+
+def drops_credentials(server: Server, wanted: ServerSpec) -> bool:
+    """Whether the daemon would refuse to carry what is stored over to `wanted`."""
+    return server.credential_configured and _destination(server) != _destination(wanted)
+
+
+def _destination(spec: ServerSpec) -> object:
+    if spec.authentication == "oauth":
+        return spec.authentication, spec.url, spec.oauth
+    return spec.authentication, spec.url and origin(spec.url), spec.command, spec.args or []
+
+
+def _named(option: str, given: str) -> tuple[str, str]:
+    name, equals, source = given.partition("=")
+    if not equals:
+        source = f"env:{name}" if option == "--env" and name in os.environ else "-"
+    if not (HEADER_NAME.fullmatch(name) and _SOURCE.fullmatch(source)):
+        raise _not_a_source(option, "NAME or NAME=SOURCE")
+    return name, source
+
+
+def _not_a_source(option: str, form: str) -> click.UsageError:
+    return click.UsageError(
+        f"{option} takes {form}, where SOURCE is env:VARIABLE, file:PATH or -. "
+        "A secret in an argument would show in `ps` and in the shell's history."
+    )
+
+
+def _read(label: str, source: str) -> str:
+    kind, _, where = source.partition(":")
+    if kind == "env":
+        value, lack = os.environ.get(where), f"the variable {where} is unset or empty"
+    elif kind == "file":
+        value, lack = _file_text(label, where), f"{where} is empty"
+    elif sys.stdin.isatty():
+        return str(click.prompt(output.safe(f"Value of {label}"), hide_input=True, err=True))
+    else:
+        value, lack = stdin.read_line(), "standard input has no line for it"
+    if not value:
+        raise Failure(f"cannot read {label}: {lack}; give it as env:VARIABLE, file:PATH or -")
+    return value
+
+
+def _file_text(label: str, path: str) -> str:
+    try:
+        return Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig").rstrip("\n")
+    except OSError as error:
+        raise Failure(f"cannot read {label} from {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise Failure(f"cannot read {label} from {path}: it is not UTF-8 text") from None

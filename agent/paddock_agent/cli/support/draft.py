@@ -1,0 +1,193 @@
+"""The options that `add` and `edit` share, and what they make of a definition and its settings."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from paddock_agent.cli.support.credentials import read_material
+from paddock_protocol.servers import (
+    NAME_PATTERN,
+    Authentication,
+    Material,
+    OAuthClient,
+    OAuthOverrides,
+    ServerSpec,
+    SettingsAtRevision,
+    Transport,
+)
+from paddock_protocol.shapes import convert, invalid
+from paddock_protocol.validation import validate_settings, validate_spec
+
+T = TypeVar("T")
+
+_URL: Final = re.compile(r"[a-z]+://", re.IGNORECASE)
+_OVERRIDES: Final = msgspec.structs.fields(OAuthOverrides)
+_OVERRIDE_KEYS: Final = ", ".join(
+    field.encode_name + (".NAME" if field.name.endswith("_params") else "") for field in _OVERRIDES
+)
+_OPTIONS: Final = (
+    click.argument("target", nargs=-1, metavar="[URL | -- COMMAND...]"),
+    click.option(
+        "--transport",
+        type=click.Choice(["http", "sse"]),
+        help="For a URL.  [default: sse if its path ends in /sse, else http]",
+    ),
+    click.option("-e", "--env", multiple=True, metavar="NAME[=SOURCE]", help="A variable to set."),
+    click.option(
+        "-H", "--header", multiple=True, metavar="NAME[=SOURCE]", help="A header to send."
+    ),
+    click.option("--bearer", metavar="SOURCE", help="A token for the Authorization header."),
+    click.option(
+        "--auth",
+        type=click.Choice(["none", "headers", "oauth"]),
+        help="The authentication.  [default: what the other options imply]",
+    ),
+    click.option("--client-id", metavar="ID", help="A registered OAuth client; '' for none."),
+    click.option("--client-secret", metavar="SOURCE", help="That client's secret."),
+    click.option("--scope", multiple=True, metavar="SCOPE", help="An OAuth scope; '' for none."),
+    click.option(
+        "--oauth-override",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help=f"For a provider that bends the standard; KEY= undoes it. Keys: {_OVERRIDE_KEYS}.",
+    ),
+    click.option(
+        "--isolation",
+        type=click.Choice(["shared", "session"]),
+        help="One connection for all sessions, or one for each.",
+    ),
+    click.option(
+        "--cwd",
+        type=click.Path(readable=False),
+        metavar="DIR",
+        help="Where the command starts; '' for the daemon's --workdir.",
+    ),
+    click.option(
+        "--pin-tools/--no-pin-tools", default=None, help="Hold back changed tools until approved."
+    ),
+)
+
+
+class DraftCommand(click.Command):
+    """Insists on `--` before a command, or the `-y` of `npx -y` would be taken for our own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        advice = "Put -- before a command, and http:// or https:// before a URL."
+        after_dashes = args[args.index("--") + 1 :] if "--" in args else []
+        try:
+            rest = super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            ctx.fail(f"{error.format_message()} {advice}")
+        target = ctx.params["target"]
+        if not (ctx.resilient_parsing or len(target) <= len(after_dashes) or _URL.match(target[0])):
+            ctx.fail(advice)
+        return rest
+
+
+def draft_options(function: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The values of `draft_options`. What is not given leaves things as they are."""
+
+    target: Sequence[str]
+    transport: Transport | None
+    env: Sequence[str]
+    header: Sequence[str]
+    bearer: str | None
+    auth: Authentication | None
+    client_id: str | None
+    client_secret: str | None
+    scope: Sequence[str]
+    oauth_override: Sequence[str]
+    isolation: str | None
+    cwd: str | None
+    pin_tools: bool | None
+
+    def material(self) -> Material | None:
+        return read_material(self.env, self.header, self.bearer, self.client_secret)
+
+    def definition(self, spec: ServerSpec) -> ServerSpec:
+        if not re.fullmatch(NAME_PATTERN, spec.name):
+            raise invalid("name", "must be a-z, and then up to 47 of a-z, 0-9, _ and -")
+        spec = self._authenticated(self._located(ServerSpec(**spec.spec_fields())))
+        validate_spec(_converted(msgspec.to_builtins(spec), ServerSpec))
+        return spec
+
+    def settings(self, settings: SettingsAtRevision) -> SettingsAtRevision:
+        given = {
+            "isolation": self.isolation,
+            "pinTools": self.pin_tools,
+            "cwd": self.cwd and os.path.abspath(self.cwd),
+        }
+        fields = msgspec.to_builtins(settings)
+        fields |= {key: value for key, value in given.items() if value is not None}
+        for override in self.oauth_override:
+            _override(fields.setdefault("oauth", {}), override)
+        kept = {key: value for key, value in fields.items() if value not in ("", {})}
+        result = _converted(kept, SettingsAtRevision)
+        validate_settings(result)
+        return result
+
+    def _located(self, spec: ServerSpec) -> ServerSpec:
+        if self.target and _URL.match(self.target[0]):
+            if len(self.target) > 1:
+                raise click.UsageError("A URL takes no arguments. For headers, see --header.")
+            url = self.target[0]
+            usual: Transport = "sse" if url.split("?")[0].rstrip("/").endswith("/sse") else "http"
+            transport = spec.transport if url == spec.url else usual
+            spec = replace(spec, transport=transport, url=url, command=None, args=None)
+        elif self.target:
+            program, *args = self.target
+            # The daemon starts the command elsewhere, where a relative path would find nothing.
+            if "/" in program and not self.cwd:
+                program = os.path.join(os.getcwd(), program.removeprefix("./"))
+            spec = replace(spec, transport="stdio", url=None, command=program, args=args or None)
+            spec = replace(spec, authentication="none")
+        if self.transport and not spec.url:
+            raise click.UsageError("--transport is for a URL, such as https://HOST/mcp.")
+        return replace(spec, transport=self.transport or spec.transport)
+
+    def _authenticated(self, spec: ServerSpec) -> ServerSpec:
+        authentication, oauth = spec.authentication, spec.oauth
+        if self.header or self.bearer:
+            authentication = "headers"
+        if self.client_id is not None or self.scope:
+            authentication, oauth = "oauth", oauth or OAuthClient()
+            if self.client_id is not None:
+                oauth = replace(oauth, client_id=self.client_id or None)
+            if self.scope:
+                oauth = replace(oauth, scopes=" ".join(self.scope).split() or None)
+        authentication = self.auth or authentication
+        if authentication != spec.authentication and authentication != "oauth":
+            oauth = None
+        return replace(spec, authentication=authentication, oauth=oauth)
+
+
+def _override(overrides: dict[str, Any], given: str) -> None:
+    key, equals, value = given.partition("=")
+    field, dot, parameter = key.partition(".")
+    known = field in (each.encode_name for each in _OVERRIDES)
+    if not (equals and known and bool(dot) == field.endswith("Params")):
+        raise click.UsageError(f"--oauth-override takes KEY=VALUE. Keys: {_OVERRIDE_KEYS}.")
+    holder, name = (overrides.setdefault(field, {}), parameter) if dot else (overrides, field)
+    holder[name] = value
+    if not value:
+        del holder[name]
+    if overrides.get(field) == {}:
+        del overrides[field]
+
+
+def _converted(fields: object, shape: type[T]) -> T:
+    """Checked here as the daemon would, so that a change of two requests is not left half made."""
+    return convert(fields, shape, strict=False)

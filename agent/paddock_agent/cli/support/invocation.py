@@ -1,0 +1,166 @@
+"""What every command shares: its options, its way to the daemon, and how it fails."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Final
+
+import click
+
+from paddock_agent import runtime
+from paddock_agent.cli.support import output
+from paddock_agent.client import Client, PaddockError
+from paddock_agent.client.errors import reaching_daemon
+from paddock_protocol.errors import ControlError
+from paddock_protocol.servers import Server
+
+# Longer than any sensible --connect-timeout, which bounds the slow operations.
+_PATIENCE_SECONDS: Final = 600
+_INTERRUPTED: Final = 130
+
+_ADVICE: Final = {
+    "unauthorized": "see that --runtime-dir is this daemon's",
+    "environment_busy": "wait, or see `paddock status` and end a lease with `paddock release`",
+    "lease_not_found": "see `paddock status` for the leases",
+    "mcp_revision_conflict": "it changed meanwhile, so look at it and try again",
+    "mcp_server_name_taken": "choose another name, or use `paddock edit {server}`",
+    "mcp_oauth_not_configured": "turn OAuth on with `paddock edit {server} --auth oauth`",
+    "mcp_oauth_state_invalid": "run `paddock login {server}` again",
+    "mcp_oauth_failed": "see --oauth-override in `paddock edit --help`",
+    "mcp_tool_denied": "see `paddock tools {server} --all`, and `paddock allow` to change that",
+    "mcp_tool_changed": "review it with `paddock pins {server}`",
+    "mcp_unavailable": "see `paddock status` and `paddock logs {server}`",
+    "mcp_authentication_required": "see `paddock check {server}`",
+    "mcp_server_error": "see what it offers with `paddock tools {server}`",
+    "limit_exceeded": "see `paddock status` for what is in use",
+    "storage_failed": "see that the state directory is writable and has room",
+    "internal_error": "see the daemon's log",
+}
+
+
+class Failure(PaddockError):
+    """A command cannot go on. The message reads "cannot X: why; what to do"."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("command_failed", message)
+
+
+class Invocation:
+    """One run of one command."""
+
+    def __init__(self, runtime_dir: str | None, as_json: bool) -> None:
+        self.runtime_dir = runtime.find_dir(runtime_dir)
+        self.as_json = as_json
+        self.resources = contextlib.ExitStack()
+
+    @functools.cached_property
+    def client(self) -> Client:
+        return self.resources.enter_context(Client(self.runtime_dir, timeout=_PATIENCE_SECONDS))
+
+    def server(self, name_or_id: str) -> Server:
+        servers = self.client.list_servers()
+        for server in servers:
+            if name_or_id in (server.name, server.id):
+                return server
+        advice = guess(name_or_id, [server.name for server in servers]) or "see `paddock list`"
+        raise PaddockError("mcp_server_not_found", f"no server is called `{name_or_id}`; {advice}")
+
+    def report(self, data: object, summary: str) -> None:
+        """Print `data` for --json, else `summary`."""
+        if self.as_json:
+            output.say_json(data)
+        else:
+            output.say(summary)
+
+
+def command(
+    name: str, summary: str | None = None, *, examples: Sequence[str], **attributes: Any
+) -> Callable[[Callable[..., int | None]], click.Command]:
+    """Make a command of a function that takes an `Invocation` first, and may return an exit status.
+
+    Its help is `summary`, if given, and then the docstring. A `PaddockError`, `ControlError` or
+    `DaemonUnreachable` ends it with one line and status 1.
+    """
+
+    def decorate(function: Callable[..., int | None]) -> click.Command:
+        @functools.wraps(function)
+        def callback(runtime_dir: str | None, as_json: bool, **params: Any) -> None:
+            cli = Invocation(runtime_dir, as_json)
+            click.get_current_context().exit(_exit_status(cli, function, params))
+
+        made: click.Command = click.command(
+            name,
+            help="\n\n".join(filter(None, [summary, inspect.getdoc(function)])),
+            epilog="\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples),
+            **attributes,
+        )(callback)
+        made.params += [
+            click.Option(["--json", "as_json"], is_flag=True, help="Print JSON, for programs."),
+            click.Option(
+                ["--runtime-dir"],
+                type=click.Path(readable=False),
+                metavar="DIR",
+                help=f"The daemon's runtime directory.  [env: {runtime.RUNTIME_DIR_VARIABLE}]",
+            ),
+        ]
+        return made
+
+    return decorate
+
+
+yes_option: Final = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+def confirm(consequence: str, yes: bool) -> None:
+    """Go on only with --yes, or with consent at a terminal."""
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise Failure(f"cannot go on unasked: this {consequence}; give --yes to confirm")
+    if not click.confirm(output.safe(f"This {consequence}. Go on?"), err=True):
+        raise Failure("nothing was changed")
+
+
+def guess(word: str, known: Collection[str]) -> str:
+    """A question that names the nearest of `known`, or "" if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
+
+
+def _exit_status(
+    cli: Invocation, function: Callable[..., int | None], params: dict[str, Any]
+) -> int:
+    try:
+        with cli.resources, reaching_daemon():
+            return function(cli, **params) or 0
+    except KeyboardInterrupt:
+        output.note("\nInterrupted.")
+        return _INTERRUPTED
+    except ControlError as error:
+        failure = PaddockError(error.code, error.message, details=error.details)
+    except PaddockError as error:
+        failure = error
+    except BrokenPipeError:
+        raise  # Click ends quietly.
+    except OSError as error:
+        failure = Failure(f"cannot go on: {error}")
+    if cli.as_json:
+        output.say_json(failure.as_json(), indent=0, err=True)
+    else:
+        server = params.get("server") or params.get("name") or "SERVER"
+        output.error(_explained(failure, server))
+    return 1
+
+
+def _explained(error: PaddockError, server: str) -> str:
+    message = output.one_line(error.message)
+    advice = _ADVICE.get(error.code, "").format(server=server)
+    if error.code == "invalid_request":
+        advice = f"see `paddock {click.get_current_context().info_name} --help`"
+    if error.code == "internal_error":
+        advice += f" for request {error.request_id}"
+    return f"{message}; {advice}" if advice and "`paddock " not in message else message

@@ -1,0 +1,109 @@
+"""Waits for a provider's redirect: at a loopback listener, or pasted on standard input."""
+
+import contextlib
+import queue
+import select
+import socket
+import socketserver
+import sys
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler
+from typing import Any, Final
+from urllib.parse import parse_qsl, urlsplit
+
+from paddock_agent.cli.support import output, stdin
+from paddock_agent.cli.support.invocation import Failure
+from paddock_protocol.servers import AuthorizationStart
+from paddock_protocol.shapes import now
+
+_LOOPBACK: Final = {"127.0.0.1": "127.0.0.1", "localhost": "127.0.0.1", "::1": "::1"}
+_POLL_SECONDS: Final = 0.1
+
+
+def query_of(url: str) -> dict[str, str]:
+    return dict(parse_qsl(url.partition("?")[2].partition("#")[0], keep_blank_values=True))
+
+
+class Redirect:
+    def __init__(self, start: AuthorizationStart) -> None:
+        self._start = start
+        self._arrived = queue.SimpleQueue[dict[str, str]]()
+        self.listening = False
+
+    @contextlib.contextmanager
+    def listen(self) -> Iterator[None]:
+        """Serve the redirect URI, if it is one of this machine's."""
+        uri = urlsplit(query_of(self._start.authorization_url).get("redirect_uri", ""))
+        with contextlib.ExitStack() as stack:
+            if uri.scheme == "http" and uri.hostname in _LOOPBACK:
+                try:
+                    listener = _Listener(_LOOPBACK[uri.hostname], uri.port or 80, self)
+                except OSError as error:
+                    output.warn(f"cannot listen at {uri.netloc}: {error.strerror}")
+                else:
+                    stack.enter_context(listener)
+                    threading.Thread(target=listener.serve_forever, args=[_POLL_SECONDS]).start()
+                    stack.callback(listener.shutdown)
+                    self.listening = True
+            yield
+
+    def belongs(self, url: str) -> bool:
+        """Anything on the machine can call the listener; only this login's redirect counts."""
+        query = query_of(url)
+        return query.get("state") == self._start.state and bool(query.keys() & {"code", "error"})
+
+    def take(self, url: str) -> None:
+        self._arrived.put(query_of(url))
+
+    def wait(self) -> dict[str, str]:
+        """The redirect's parameters."""
+        inputs = [sys.stdin]
+        while self._arrived.empty():
+            if now() > self._start.expires_at:
+                raise Failure("cannot log in: no redirect came in time; run `paddock login` again")
+            if not (inputs or self.listening):
+                raise Failure("cannot log in: no address was pasted; run `paddock login` again")
+            if not select.select(inputs, [], [], _POLL_SECONDS)[0]:
+                continue
+            line = stdin.read_line()
+            if line is None:
+                inputs = []
+            elif self.belongs(line.strip()):
+                self.take(line.strip())
+            elif line.strip():
+                output.warn("that is not this login's redirect; paste the whole address")
+        return self._arrived.get()
+
+
+class _Listener(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int, redirect: Redirect) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.redirect = redirect
+        super().__init__((host, port), _Page)
+
+    def handle_error(self, *_: Any) -> None:
+        """Browsers open connections ahead of need, and reset them."""
+
+
+class _Page(BaseHTTPRequestHandler):
+    server: _Listener
+
+    def do_GET(self) -> None:
+        ours = self.server.redirect.belongs(self.path)
+        text = b"Done. See the terminal.\n" if ours else b"Paddock awaits another redirect.\n"
+        try:
+            self.send_response(200 if ours else 400)
+            self.send_header("Content-Type", "text/plain")
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text)
+        finally:
+            if ours:
+                self.server.redirect.take(self.path)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """The request line holds the authorization code."""

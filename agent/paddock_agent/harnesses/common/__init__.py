@@ -1,0 +1,1 @@
+"""What dialects are built from, and what they are handed."""

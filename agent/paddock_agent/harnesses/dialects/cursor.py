@@ -1,0 +1,33 @@
+"""Cursor. It takes a whole command line as `command`."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Final
+
+from paddock_agent.harnesses.common.entry import Entry
+from paddock_agent.harnesses.common.variables import BRACED
+from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.interface import Dialect, Spellings
+
+# A path may have spaces in it, so only a bare program with more after it counts.
+_COMMAND_LINE: Final = re.compile(r"[\w.-]+ +\S")
+
+
+class Cursor(Dialect):
+    project_folders = (".cursor",)
+    spellings = Spellings(
+        oauth=("auth",), client_id=("CLIENT_ID",), client_secret=("CLIENT_SECRET",)
+    )
+    references = (BRACED,)
+
+    def command(self, entry: Entry, args: Sequence[str]) -> list[str] | None:
+        line = entry.fields.peek("command")
+        if args or not isinstance(line, str) or not _COMMAND_LINE.match(line.strip()):
+            return None
+        entry.fields.take(str, "command")
+        entry.notes.append("`command` was split into words")
+        try:
+            return shlex.split(line.strip())
+        except ValueError:
+            raise ConfigError("`command` has an open quote; put its arguments in `args`") from None

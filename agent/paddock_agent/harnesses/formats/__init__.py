@@ -1,0 +1,1 @@
+"""Files and their syntaxes. Nothing here knows what a server is."""

@@ -1,0 +1,87 @@
+"""The two syntaxes of harness files, behind one way to read and to edit them."""
+
+import json
+import tomllib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from paddock_agent.harnesses.formats import jsonc, toml_edits
+from paddock_agent.harnesses.formats.files import BOM, ConfigError, read_text
+
+
+class Document(ABC):
+    """`data` is what the file held when it was read, and `text` what the edits have made of it."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self.repeated_keys: list[str] = []
+        self._bom = BOM if text.startswith(BOM) else ""
+        self._body = text.removeprefix(BOM)
+        try:
+            data = self._parse()
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"cannot parse {path}: {error}; correct the file") from None
+        if not isinstance(data, dict):
+            raise ConfigError(f"cannot use {path}: it holds no object")
+        self.data: dict[str, Any] = data
+
+    @property
+    def text(self) -> str:
+        return self._bom + self._body
+
+    @abstractmethod
+    def put(self, path: Sequence[str], value: object) -> None:
+        """Set the value at `path`, and make the parents that it lacks."""
+
+    @abstractmethod
+    def remove(self, path: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _parse(self) -> object: ...
+
+
+class JsonDocument(Document):
+    def put(self, path: Sequence[str], value: object) -> None:
+        if jsonc.is_blank(self._body):
+            self._body += "\n{}\n" if self._body.strip() else "{}\n"
+        self._body = jsonc.put(self._body, path, value)
+
+    def remove(self, path: Sequence[str]) -> None:
+        self._body = jsonc.remove(self._body, path)
+
+    def _parse(self) -> object:
+        try:
+            return {} if jsonc.is_blank(self._body) else jsonc.loads(self._body, self._object_of)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{error.msg} (at line {error.lineno}, column {error.colno})"
+            ) from None
+
+    def _object_of(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = Counter(key for key, _ in pairs)
+        self.repeated_keys += [key for key, count in counts.items() if count > 1]
+        return dict(pairs)
+
+
+class TomlDocument(Document):
+    def put(self, path: Sequence[str], value: object) -> None:
+        self._body = toml_edits.put(self._body, path, value)
+
+    def remove(self, path: Sequence[str]) -> None:
+        self._body = toml_edits.remove(self._body, path)
+
+    def _parse(self) -> object:
+        return tomllib.loads(self._body)
+
+
+def read_document(path: Path) -> Document:
+    """In the syntax that the file's name or its first character suggests."""
+    text = read_text(path)
+    is_json = path.suffix in (".json", ".jsonc") or text.lstrip(BOM + " \t\r\n")[:1] in "{/"
+    return JsonDocument(path, text) if is_json else TomlDocument(path, text)
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return JsonDocument(path, read_text(path, missing_ok=True)).data

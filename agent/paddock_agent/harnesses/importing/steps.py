@@ -1,0 +1,127 @@
+"""Bringing a file's servers in: all of them or none, and never over one that exists."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Final, Literal
+from urllib.parse import urlsplit
+
+from paddock_agent.client import Client, PaddockError
+from paddock_agent.client.errors import NO_REPLY
+from paddock_agent.harnesses.common.launchers import runs_paddock
+from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.importing.entries import URL_KEYS, Candidate, read_entry
+from paddock_agent.harnesses.importing.names import assign_names
+from paddock_agent.harnesses.importing.sources import Source
+from paddock_protocol.servers import Server, ServerSpec, Settings, SettingsAtRevision
+
+_DEFAULT_MCP_PORT: Final = 7421
+_LOCAL_FACE: Final = re.compile(r"(?i)http://(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)/mcp/.")
+
+Outcome = Literal["new", "present", "skipped", "invalid"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """What becomes of one entry. Only a `new` one has a candidate."""
+
+    entry: str
+    name: str
+    outcome: Outcome
+    notes: list[str]
+    candidate: Candidate | None = field(default=None, repr=False)
+
+
+def plan(source: Source, existing: Sequence[Server], mcp_url: str | None) -> list[Step]:
+    by_name = {server.name: server for server in existing}
+    names = assign_names(source.entries)
+    steps = []
+    for given, entry in source.entries.items():
+        name = names[given]
+        if runs_paddock(entry) or _is_own_face(entry, mcp_url):
+            steps.append(Step(given, name, "skipped", ["it points at Paddock itself"]))
+            continue
+        try:
+            candidate = read_entry(source, given, name)
+            if name in by_name:
+                steps.append(Step(given, name, "present", _compare(by_name[name], candidate)))
+            else:
+                steps.append(Step(given, name, "new", candidate.notes, candidate))
+        except ConfigError as error:
+            steps.append(Step(given, name, "invalid", [str(error)]))
+    return steps
+
+
+def create_all(client: Client, candidates: Sequence[Candidate]) -> None:
+    """If a request fails, or the user interrupts, the servers made so far are deleted again."""
+    made: list[str] = []
+    try:
+        for candidate in candidates:
+            # The name goes first: a request can take effect though its reply never comes.
+            made.append(candidate.definition.name)
+            try:
+                server = client.create_server(candidate.definition)
+            except PaddockError as error:
+                if error.code != NO_REPLY:
+                    made.pop()
+                raise
+            if candidate.settings != Settings():
+                fields = candidate.settings.settings_fields()
+                client.update_settings(
+                    server.id, SettingsAtRevision(revision=server.revision, **fields)
+                )
+    except PaddockError as error:
+        message = f"cannot import `{candidate.definition.name}`: {error.message}"
+        raise PaddockError(
+            error.code, f"{message}; {_undo(client, made)}", error.request_id, details=error.details
+        ) from None
+    except KeyboardInterrupt:
+        _undo(client, made)
+        raise
+
+
+def _undo(client: Client, made: list[str]) -> str:
+    try:
+        for server in client.list_servers() if made else ():
+            if server.name in made:
+                client.delete_server(server.id)
+                made.remove(server.name)
+    except PaddockError:
+        return f"cannot undo the import of {', '.join(made)} either; use `paddock remove`"
+    return "nothing was imported"
+
+
+def _is_own_face(entry: object, mcp_url: str | None) -> bool:
+    if not isinstance(entry, dict):
+        return False
+    ports = (_DEFAULT_MCP_PORT, urlsplit(mcp_url or "").port)
+    return any(
+        (mcp_url and url.startswith(f"{mcp_url}/mcp/"))
+        or ((local := _LOCAL_FACE.match(url)) and int(local[1]) in ports)
+        for url in (str(entry.get(key)) for key in URL_KEYS)
+    )
+
+
+def _compare(server: Server, candidate: Candidate) -> list[str]:
+    """Notes on a server that an earlier import made, and that may have been changed since."""
+    wanted = candidate.definition
+    if _destination(server) != _destination(wanted):
+        raise ConfigError(f"another server is called `{server.name}`; rename or remove one of them")
+    kept = {
+        "its tool policy": server.tool_policy != wanted.tool_policy,
+        "whether it is enabled": server.enabled != wanted.enabled,
+        "its authentication": server.authentication != wanted.authentication,
+    }
+    notes = [
+        f"{what} differs from the file, and stays" for what, differs in kept.items() if differs
+    ]
+    if wanted.material:
+        state = (
+            "keeps its stored credentials" if server.credential_configured else "has no credentials"
+        )
+        notes.append(f"it {state}; `paddock edit {server.name}` sets them")
+    return notes
+
+
+def _destination(spec: ServerSpec) -> tuple[object, ...]:
+    return spec.transport, spec.url, spec.command, spec.args or []

@@ -1,0 +1,19 @@
+"""Every harness that Paddock knows."""
+
+from typing import Final
+
+from paddock_agent.harnesses.dialects import claude, codex, cursor, gemini, opencode, others, vscode
+from paddock_agent.harnesses.interface import Dialect, Harness
+
+# They are asked in this order, which shows only where a file mixes their spellings.
+DIALECTS: Final[tuple[Dialect, ...]] = (
+    vscode.VsCode(),
+    gemini.GeminiCli(),
+    codex.Codex(),
+    claude.ClaudeCode(),
+    opencode.Opencode(),
+    cursor.Cursor(),
+    others.Others(),
+)
+
+HARNESSES: Final = {each.name: each for each in DIALECTS if isinstance(each, Harness)}

@@ -1,0 +1,1 @@
+"""Bounded buffers, lines, files and masking. Nothing here knows of a server."""

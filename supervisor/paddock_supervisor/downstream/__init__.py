@@ -1,0 +1,1 @@
+"""A harness's side: its session, the session's set-up, and what it wants to be told."""

@@ -1,0 +1,47 @@
+"""The way from a session to its server."""
+
+from typing import TypeVar
+
+from paddock_protocol.eras import Client
+from paddock_protocol.errors import Fenced
+from paddock_supervisor.revision import Revision
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.links import Owner, Work
+
+T = TypeVar("T")
+
+
+class Route:
+    """`session` is None for a stateless one, which never has a connection of its own."""
+
+    __slots__ = ("_session", "revision")
+
+    def __init__(self, revision: Revision, session: Owner | None) -> None:
+        self.revision = revision
+        self._session = session
+
+    @property
+    def owner(self) -> Owner | None:
+        return self._session if self.revision.record.settings.isolation == "session" else None
+
+    def connect_at_once(self) -> tuple[Link, Connection] | None:
+        return self.revision.links.connect_at_once(self.owner)
+
+    async def use(self, client: Client, work: Work[T]) -> T:
+        return await self.revision.links.use(client, self.owner, work)
+
+    async def use_following(self, client: Client, work: Work[T]) -> T:
+        """For work that is safe to repeat: it follows the session to a new revision."""
+        while True:
+            revision = self.revision
+            try:
+                return await self.use(client, work)
+            except Fenced:
+                if self.revision is revision:
+                    raise
+
+    def release(self) -> None:
+        """End the session's own connections, if it has any."""
+        if self._session:
+            self.revision.links.release(self._session)

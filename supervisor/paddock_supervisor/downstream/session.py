@@ -1,0 +1,206 @@
+"""A harness's view of one server, whichever face and era it comes through.
+
+Theory of operation. A face hands each message to the session, and never waits for it. `submit`
+makes a request an `Exchange`, counts it against the limits, and takes it through the filters, all
+before the face reads on. A request that passes goes to `Setup` if it shapes the session, and else
+to a `Relay`. Its answer comes to the face's callback exactly once, perhaps before `submit` returns.
+
+A session belongs to one revision. A fence fails its requests and refuses all later ones, unless the
+session follows: then it moves to the successor.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from paddock_protocol import eras, jsonrpc
+from paddock_protocol.eras import Client
+from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
+from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.tasks import OrderedTasks, StartSoon
+from paddock_supervisor.downstream import setup
+from paddock_supervisor.downstream.questions import OpenQuestions
+from paddock_supervisor.downstream.relay import Relay
+from paddock_supervisor.downstream.route import Route
+from paddock_supervisor.pipeline.exchange import Channel, Exchange, tell
+from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.revision import Revision
+from paddock_supervisor.upstream.calls import Question
+
+
+class SessionOptions(NamedTuple):
+    """`stateless` is a session made for one modern HTTP request."""
+
+    revision: int | None = None
+    follow: bool = False
+    text: bool = False
+    stateless: bool = False
+
+
+class Session:
+    """`outlet` takes the messages that belong to no request."""
+
+    def __init__(
+        self, revision: Revision, options: SessionOptions, quota: Quota, start_soon: StartSoon
+    ) -> None:
+        self.stateless = options.stateless
+        self.wants_text = options.text
+        self.questions = OpenQuestions()
+        self.outlet: Channel | None = None
+        self.closed = False
+        self.on_close: list[Callable[[], object]] = []
+        self._follow = options.follow
+        self._quota = quota
+        self._tasks = OrderedTasks(start_soon)
+        self._route = Route(revision, None if options.stateless else self)
+        self._setup = setup.Setup(self._route, self._hear, follow=options.follow)
+        self._fenced: Refusal | None = None
+        self._exchanges: dict[object, Exchange] = {}
+        self._unasked: list[Question] = []
+
+    @property
+    def revision(self) -> Revision:
+        return self._route.revision
+
+    @property
+    def client(self) -> Client:
+        return self._setup.client
+
+    @property
+    def initialized(self) -> bool:
+        return self._setup.initialized
+
+    def submit(
+        self,
+        request: Request,
+        channel: Channel,
+        headers: Mapping[str, str] | None,
+        deliver: Callable[[Reply | None], None],
+    ) -> Exchange:
+        """`deliver` gets the answer, or None if the request is cancelled."""
+        chain, start_soon = self.revision.chain, self._tasks.start_soon
+        exchange = Exchange(
+            request, self, self.client, channel, headers, chain, start_soon, deliver
+        )
+        exchange.step(self._admit)
+        return exchange
+
+    def accept(self, message: Notification | Response) -> None:
+        """Take a message that needs no answer. One that is a request in disguise goes nowhere."""
+        if isinstance(message, Response):
+            self.questions.receive(message)
+        elif message.method == eras.CANCELLED:
+            if exchange := self._exchanges.get(jsonrpc.id_key(message.params.get("requestId"))):
+                exchange.cancel()
+        elif message.method == "notifications/initialized":
+            self._ask_unasked()
+        elif message.is_request_in_disguise:
+            self.turn_away(message, jsonrpc.id_missing())
+        elif self._is_for_server(message.method) and (link := self._setup.interest.link):
+            link.notify(message.method, message.params)
+
+    def turn_away(self, message: Request | Notification | None, error: RpcError) -> None:
+        """Account for a message that goes no further. None is one that could not be read."""
+        self.revision.chain.turn_away(message, error)
+
+    def ask(self, question: Question) -> None:
+        """A server may ask before the harness has finished its handshake, or opened a stream."""
+        if not question.suits(self.client, roots=True):
+            return
+        if (params := self.revision.chain.screen(question.method, question.params)) is None:
+            question.refuse("it could not be passed on")
+            return
+        question.params = params
+        self._unasked.append(question)
+        self._ask_unasked()
+
+    def open_outlet(self, outlet: Channel) -> None:
+        self.outlet = outlet
+        self._ask_unasked()
+
+    def reconnect(self) -> None:
+        if not self._fenced:
+            self._setup.reconnect()
+
+    def announce(self, method: str) -> None:
+        if not self._fenced:
+            self._setup.announce(method)
+
+    def fence(self, cause: Refusal, successor: Revision | None = None) -> None:
+        """Fail what is in flight. With `follow`, carry on at the `successor`."""
+        if self._fenced:
+            return
+        successor = successor if self._follow else None
+        for exchange in list(self._exchanges.values()):
+            if not (successor and exchange.request.method in setup.METHODS):
+                exchange.finish(cause)
+        self._setup.interest.leave()
+        if successor:
+            self._setup.move_to(successor)
+        else:
+            self._fenced = cause
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        for exchange in list(self._exchanges.values()):
+            exchange.cancel()
+        self.questions.close()
+        self._unasked.clear()
+        self._setup.close()
+        if not self.stateless:
+            self.revision.release(self)
+        while self.on_close:
+            self.on_close.pop()()
+
+    def _admit(self, exchange: Exchange) -> None:
+        request = exchange.request
+        exchange.client = self._setup.client_of(request)
+        key = jsonrpc.id_key(request.id)
+        if key in self._exchanges:
+            raise RpcError(INVALID_REQUEST, "a request with this id is in flight")
+        self._quota.take(request.size)
+        self._exchanges[key] = exchange
+        exchange.on_finish = partial(self._forget, key, request.size)
+        if self._fenced:
+            raise self._fenced.anew()
+        if self._unasked:
+            self._ask_unasked()
+        exchange.admit(self._serve)
+
+    def _serve(self, exchange: Exchange) -> None:
+        if exchange.request.method in setup.METHODS:
+            exchange.answer_later(partial(self._setup.answer, exchange))
+            return
+        relay = Relay(exchange, self._route, self.questions, self._setup.interest.join)
+        would_overtake = bool(self._tasks.waiting)
+        if would_overtake or not relay.start_without_task():
+            exchange.answer_later(relay.run)
+
+    def _forget(self, key: object, size: int) -> None:
+        del self._exchanges[key]
+        self._quota.give(size)
+
+    def _ask_unasked(self) -> None:
+        if self.initialized and (channel := self._channel()) is not None:
+            questions, self._unasked = self._unasked, []
+            for question in questions:
+                self.questions.put(question, channel)
+
+    def _hear(self, method: str, params: Members) -> None:
+        # A log message is most likely about a call in flight, and should come before its answer.
+        channel = self._channel(prefer_request=method == eras.LOG_MESSAGE)
+        if channel is not None:
+            tell(channel, self.client, method, params)
+
+    def _channel(self, *, prefer_request: bool = False) -> Channel | None:
+        if self._exchanges and (prefer_request or self.outlet is None):
+            return next(reversed(self._exchanges.values())).channel
+        return self.outlet
+
+    def _is_for_server(self, method: str) -> bool:
+        if method == "notifications/roots/list_changed":
+            return self._route.owner is not None
+        return method != eras.PROGRESS or bool(self.questions)

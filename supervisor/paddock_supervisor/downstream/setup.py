@@ -1,0 +1,173 @@
+"""The requests that shape a session, which the daemon answers itself, and what they leave behind.
+
+The daemon owns the handshake with a server, so a harness's greeting, log level and subscriptions
+are kept here, and put in force on whichever link serves the session. These requests are safe to
+repeat, so with `follow` they go on at a new revision instead of failing.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Final
+
+import trio
+
+from paddock_protocol import conversions, eras, jsonrpc, rawjson
+from paddock_protocol.eras import Client, Peer
+from paddock_protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, Refusal, RpcError
+from paddock_protocol.jsonrpc import Reply, Request
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.downstream.interest import Interest, Listen
+from paddock_supervisor.downstream.route import Route
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.revision import Revision
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.links import Work
+
+METHODS: Final = eras.LEGACY_ONLY_METHODS | eras.MODERN_ONLY_METHODS
+
+
+class Setup:
+    """`hear` takes the notifications of a legacy harness."""
+
+    def __init__(self, route: Route, hear: Callable[[str, Members], None], *, follow: bool) -> None:
+        self._route = route
+        self._hear = hear
+        self._follow = follow
+        self._peer: Peer | None = None
+        self._listens: set[Listen] = set()
+        self._closed = False
+        self.client = eras.UNINITIALIZED_CLIENT
+        self.interest = Interest(hear, eras.DEFAULT_LOG_LEVEL)
+
+    @property
+    def initialized(self) -> bool:
+        return self._peer is not None
+
+    def client_of(self, request: Request) -> Client:
+        """Who asks. An `initialize` settles that at once, for the requests close behind it."""
+        meta = eras.meta_of(request.params) if "_meta" in request.params else {}
+        if eras.claims_modern(meta) or request.method in eras.MODERN_ONLY_METHODS:
+            return eras.modern_client(meta)
+        if request.method == "initialize":
+            self.client = eras.legacy_client(request.params)
+        return self.client
+
+    async def answer(self, exchange: Exchange) -> Reply:
+        """For a request with one of `METHODS`."""
+        method, params = exchange.request.method, exchange.request.params
+        if method in eras.LEGACY_ONLY_METHODS and exchange.client.era != "legacy":
+            raise RpcError(METHOD_NOT_FOUND, f"{method} is not part of {eras.MODERN_VERSION}")
+        work: Work[Reply]
+        match method:
+            case "initialize":
+                # A connection made for an earlier `server/discover` has other capabilities.
+                self._route.release()
+                work = self._initialize
+            case "logging/setLevel":
+                self.interest.log_level = level = eras.log_level(params, "level")
+                self.client = self.client._replace(log_level=level)
+                work = partial(self._set_log_level, level)
+            case "resources/subscribe":
+                # Kept even if the server is down: a bridge replays this once, unseen.
+                self.interest.want(uri := _uri(params))
+                work = partial(self.interest.subscribe, uri)
+            case "resources/unsubscribe":
+                return await self.interest.unsubscribe(_uri(params))
+            case "server/discover":
+                work = partial(self._introduce, exchange.client)
+            case "subscriptions/listen":
+                return await self._listen(exchange)
+            case _:
+                assert method == "ping"
+                return jsonrpc.DONE
+        return await self._route.use_following(exchange.client, work)
+
+    def announce(self, method: str) -> None:
+        """Tell the harness of a change that the daemon made."""
+        if self.client is not eras.UNINITIALIZED_CLIENT:
+            self._hear(method, {})
+        for listen in self._listens:
+            listen.hear(method, {})
+
+    def reconnect(self) -> None:
+        """Bring the server back for a harness that only listens, and so makes no request."""
+        if self.interest.uris:
+            self._rejoin(self.interest, self.client)
+        for listen in self._listens:
+            self._rejoin(listen, listen.exchange.client)
+
+    def move_to(self, successor: Revision) -> None:
+        self._route.revision = successor
+        for listen in self._listens:
+            listen.leave()
+        self.reconnect()
+        for kind, method, _ in eras.LISTS:
+            if kind == "tools" or self._peer is None or kind in self._peer.capabilities:
+                self.announce(method)
+
+    def close(self) -> None:
+        self._closed = True
+        self.interest.close()
+
+    @property
+    def _changing_lists(self) -> tuple[str, ...]:
+        if self._follow:
+            return ("tools", "prompts", "resources")
+        return ("tools",) if self._route.revision.listings.pinned else ()
+
+    async def _initialize(self, link: Link, connection: Connection) -> Reply:
+        reply = await self._introduce(self.client, link, connection)
+        self._peer = connection.peer
+        await self._set_log_level(None, link, connection)
+        return reply
+
+    async def _introduce(self, client: Client, link: Link, connection: Connection) -> Reply:
+        assert connection.peer is not None
+        return conversions.introduction(connection.peer, client, self._changing_lists)
+
+    async def _set_log_level(self, level: str | None, link: Link, connection: Connection) -> Reply:
+        self.interest.join(link)
+        await link.set_log_level(connection, level)
+        return jsonrpc.DONE
+
+    async def _listen(self, exchange: Exchange) -> Reply:
+        listen = Listen(exchange)
+        try:
+            opening = partial(listen.open, self._changing_lists)
+            await self._route.use_following(exchange.client, opening)
+            self._listens.add(listen)
+            await trio.sleep_forever()
+        finally:
+            self._listens.discard(listen)
+            listen.close()
+
+    def _rejoin(self, interest: Interest, client: Client) -> None:
+        route, revision = self._route, self._route.revision
+
+        def wanted() -> bool:
+            held = interest is self.interest or interest in self._listens
+            return held and not self._closed and revision is route.revision
+
+        async def join(link: Link, connection: Connection) -> None:
+            if wanted():
+                interest.join(link)
+
+        async def rejoin() -> None:
+            with suppress(Refusal):
+                if wanted():
+                    await route.use(client, join)
+            # The session may have left meanwhile, before there was a connection to release.
+            if self._closed:
+                route.release()
+
+        with suppress(Refusal):
+            revision.spawn(rejoin)
+
+
+def _uri(params: Members) -> str:
+    uri = rawjson.get_text(params, "uri")
+    if uri is None:
+        raise RpcError(INVALID_PARAMS, "params.uri must be a string")
+    return uri

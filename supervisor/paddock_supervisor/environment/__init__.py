@@ -1,0 +1,1 @@
+"""The one door: changes, the lifecycle lock, and the table of servers."""

@@ -1,0 +1,269 @@
+"""The one door to an Environment's state: revisions, the lifecycle lock, and the fence."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import trio
+from msgspec.structs import replace
+
+from paddock_protocol import limits, shapes, validation
+from paddock_protocol.errors import ControlError, Unavailable
+from paddock_protocol.lifecycle import Applied, Configuration, validate_configuration
+from paddock_protocol.servers import (
+    AuthorizationCallback,
+    AuthorizationStart,
+    Check,
+    Definition,
+    Material,
+    Replacement,
+    SettingsAtRevision,
+)
+from paddock_supervisor.environment.inspection import Inspection
+from paddock_supervisor.environment.lifecycle import LifecycleLock
+from paddock_supervisor.environment.registry import Registry
+from paddock_supervisor.environment.server import ManagedServer
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.environment.sessions import SessionTable
+from paddock_supervisor.state.identity import Identity
+from paddock_supervisor.state.mirror import Mirror
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.store import Contents, Store
+from paddock_supervisor.upstream.states import StateMachine
+
+
+class Environment:
+    """Use `open_environment`. `on_fork` is told each new identity, and may block."""
+
+    def __init__(self, services: Services, registry: Registry, contents: Contents) -> None:
+        self.registry = registry
+        self.audit = services.audit
+        self.budget = services.budget
+        self.redactor = services.redactor
+        self.lock = LifecycleLock(registry, services.audit, contents.leases)
+        self.sessions = SessionTable(registry.find)
+        self.on_fork: Callable[[Identity], None] = lambda identity: None
+        self.started_at = shapes.now()
+        self._become(contents.identity, contents.servers)
+
+    async def create(self, definition: Definition) -> ServerRecord:
+        _validate(definition)
+        async with self._change():
+            if len(self.registry.servers) >= limits.SERVERS:
+                raise ControlError("limit_exceeded", f"there are {limits.SERVERS} servers already")
+            record = ServerRecord.new(definition, definition.material)
+            await self._commit("server.created", "added", record)
+        return record
+
+    async def update(self, server_id: str, replacement: Replacement) -> ServerRecord:
+        _validate(replacement)
+        async with self._change():
+            old = self._at_revision(server_id, replacement.revision)
+            record = old.redefined(replacement, replacement.material)
+            await self._commit("server.updated", "the definition was replaced", record)
+            self._report_dropped(old, record, material_given=replacement.material is not None)
+        return record
+
+    async def update_settings(self, server_id: str, settings: SettingsAtRevision) -> ServerRecord:
+        validation.validate_settings(settings)
+        async with self._change():
+            record = self._at_revision(server_id, settings.revision).resettled(settings)
+            await self._commit("settings.updated", "the settings were replaced", record)
+        return record
+
+    async def delete(self, server_id: str) -> None:
+        async with self._change():
+            server = self.registry.get(server_id)
+            await self.registry.commit(
+                [], [server_id], [("server.deleted", "removed", server.record)]
+            )
+        await server.revision.gone.wait()
+
+    async def remove_credentials(self, server_id: str) -> ServerRecord:
+        async with self._change():
+            record = self.registry.get(server_id).record.without_credentials()
+            await self._commit("credentials.removed", "all credentials were removed", record)
+        return record
+
+    def inspect(self, server_id: str) -> Inspection:
+        return Inspection(self.registry.get(server_id), self.redactor)
+
+    async def check(self, server_id: str) -> Check:
+        await self.lock.require_free()
+        server = self.registry.get(server_id)
+        revision = server.record.revision
+        check = await self.inspect(server_id).check()
+
+        def keep(record: ServerRecord) -> ServerRecord | None:
+            stands = record.revision == revision
+            return replace(record, last_check=check) if stands else None
+
+        if await self.registry.amend(server_id, keep):
+            server.monitor.report("server.checked", check.status)
+        return check
+
+    async def start_authorization(self, server_id: str) -> AuthorizationStart:
+        await self.lock.require_free()
+        return await self._with_oauth(server_id).vault.authorizer.begin()
+
+    async def complete_authorization(
+        self, server_id: str, callback: AuthorizationCallback
+    ) -> ServerRecord:
+        # The exchange keeps leases waiting, but not other changes.
+        async with self.lock.change():
+            authorizer = self._with_oauth(server_id).vault.authorizer
+            revision, credentials = await authorizer.complete(callback)
+            async with self.registry.writing():
+                record = self._at_revision(server_id, revision).authorized(credentials)
+                await self._commit("authorization.completed", "a grant was stored", record)
+        return record
+
+    async def restart(self, server_id: str) -> ManagedServer:
+        server = self.registry.get(server_id)
+        server.monitor.report("server.restarted", "restarted on request")
+        closed = server.restart()
+        for closing in closed:
+            await closing.wait_until_gone()
+        if server.record.settings.isolation == "shared" and not server.obstacle():
+            await Inspection(server, self.redactor).list_tools()
+        return server
+
+    async def set_suspended(self, server_id: str, suspended: bool) -> ManagedServer:
+        server = self.registry.get(server_id)
+        if server.record.suspended != suspended:
+            await self.registry.amend(server_id, lambda old: replace(old, suspended=suspended))
+            word = "suspended" if suspended else "resumed"
+            server.monitor.report(f"server.{word}", f"{word} on request")
+        return server
+
+    async def apply(self, configuration: Configuration) -> Applied:
+        validate_configuration(configuration)
+        async with self._change():
+            current = {record.spec.name: record for record in self.registry.records()}
+            applied = Applied([], [], [], [])
+            changed: list[tuple[ServerRecord | None, ServerRecord]] = []
+            for wanted in configuration.servers:
+                old = current.pop(wanted.name, None)
+                record = old.reconfigured(wanted) if old else ServerRecord.imported(wanted)
+                if record == old:
+                    applied.unchanged.append(wanted.name)
+                else:
+                    (applied.updated if old else applied.created).append(wanted.name)
+                    changed.append((old, record))
+            applied.deleted.extend(current)
+            why = "by applying a configuration"
+            await self.registry.commit(
+                [record for _, record in changed],
+                [record.id for record in current.values()],
+                [("server.deleted", why, record) for record in current.values()]
+                + [
+                    ("server.updated" if old else "server.created", why, new)
+                    for old, new in changed
+                ],
+            )
+            for old, record in changed:
+                self._report_dropped(old or record, record, material_given=False)
+        return applied
+
+    async def fork(self, environment_id: str) -> Identity:
+        shapes.validate_environment_id(environment_id)
+        parent = self.identity
+        async with self.registry.writing():
+            self._require_unforked(parent)
+            if environment_id in (self.identity.environment_id, *self.identity.ancestors):
+                raise shapes.invalid("environmentId", "is this Environment's, or an ancestor's")
+            identity = self.identity.forked(environment_id)
+            records = [ServerRecord.imported(old.exported()) for old in self.registry.records()]
+            await trio.to_thread.run_sync(self.registry.store.reset, identity, records)
+            parents = list(self.registry.servers.values())
+            for server in parents:
+                server.leave_to_parent()
+            self.sessions.leave_to_parent()
+            self.audit.restart()
+            self.lock.after_fork()
+            self._become(identity, records)
+            await trio.to_thread.run_sync(self.on_fork, identity)
+            await self.registry.write_mirror()
+            for server in parents:
+                await server.revision.gone.wait()
+        return identity
+
+    def interrupt(self) -> list[StateMachine]:
+        """Fail the calls in flight, and begin to stop every connection for good."""
+        cause, servers = Unavailable("the daemon is stopping"), self.registry.servers.values()
+        return [closing for server in servers for closing in server.revision.fence(cause)]
+
+    def _become(self, identity: Identity, records: list[ServerRecord]) -> None:
+        self.identity = identity
+        self.redactor.remember(self, [identity.control_token, identity.harness_token])
+        self.registry.replace_all(records)
+
+    @asynccontextmanager
+    async def _change(self) -> AsyncIterator[None]:
+        identity = self.identity
+        async with self.lock.change(), self.registry.writing():
+            self._require_unforked(identity)
+            yield
+
+    def _require_unforked(self, identity: Identity) -> None:
+        """A request that waited its turn through a fork was addressed to the parent."""
+        if self.identity is not identity:
+            raise ControlError("environment_not_found", "the Environment has been forked")
+
+    async def _commit(self, event_type: str, message: str, record: ServerRecord) -> None:
+        namesake = self.registry.find(record.spec.name)
+        if namesake and namesake.record.id != record.id:
+            raise ControlError(
+                "mcp_server_name_taken", f"a server named {record.spec.name} exists already"
+            )
+        await self.registry.commit([record], events=[(event_type, message, record)])
+
+    def _at_revision(self, server_id: str, revision: int) -> ServerRecord:
+        record = self.registry.get(server_id).record
+        if record.revision != revision:
+            raise ControlError(
+                "mcp_revision_conflict",
+                f"the server is at revision {record.revision}, not {revision}; read it again",
+                {"currentRevision": record.revision},
+            )
+        return record
+
+    def _with_oauth(self, server_id: str) -> ManagedServer:
+        server = self.registry.get(server_id)
+        if server.record.spec.authentication != "oauth":
+            raise ControlError("mcp_oauth_not_configured", "authentication is not `oauth`")
+        return server
+
+    def _report_dropped(
+        self, old: ServerRecord, new: ServerRecord, *, material_given: bool
+    ) -> None:
+        if old.material and not new.material and not material_given:
+            message = "the stored material was dropped, because its destination changed"
+            self.audit.record("credentials.dropped", message, new)
+        if old.oauth.grant and not new.oauth.grant:
+            message = "the OAuth grant was dropped, because url, authentication or oauth changed"
+            self.audit.record("credentials.dropped", message, new)
+
+
+@asynccontextmanager
+async def open_environment(
+    services: Services, store: Store, mirror: Mirror, contents: Contents
+) -> AsyncIterator[Environment]:
+    """On leaving, every process of every server is gone."""
+    async with trio.open_nursery() as outer:
+        await outer.start(services.launcher.run)
+        async with trio.open_nursery() as servers:
+            registry = Registry(services, store, mirror, servers.start_soon)
+            environment = Environment(services, registry, contents)
+            await registry.write_mirror()
+            servers.start_soon(environment.lock.expire_in_time)
+            servers.start_soon(environment.sessions.end_abandoned)
+            yield environment
+            for closing in environment.interrupt():
+                await closing.wait_until_silent()
+            servers.cancel_scope.cancel()
+        outer.cancel_scope.cancel()
+
+
+def _validate(definition: Definition) -> None:
+    validation.validate_spec(definition)
+    validation.validate_material(definition, definition.material or Material())

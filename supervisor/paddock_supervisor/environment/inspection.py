@@ -1,0 +1,159 @@
+"""What an operator or a control plane finds out by asking a server for its tools."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from paddock_protocol import eras, pins, policy, shapes
+from paddock_protocol.errors import (
+    METHOD_NOT_FOUND,
+    AuthenticationRequired,
+    ControlError,
+    Fenced,
+    Refusal,
+)
+from paddock_protocol.pins import Pin, PinChange, Pins
+from paddock_protocol.servers import Check, CheckedTool, CheckStatus, ToolListing, ToolVerdict
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.environment.server import ManagedServer
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.upstream.calls import Question
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.listing import Listing, ListingRefused, Tool
+
+
+class _Finding(NamedTuple):
+    status: CheckStatus
+    tools: list[Tool]
+    message: str | None
+
+
+class _Visitor:
+    """Owns the connection to a disabled server, which must not outlast the look."""
+
+    def ask(self, question: Question) -> None:
+        question.refuse("no harness is there to answer")
+
+
+class Inspection:
+    """One look at a server, at the revision at which it stands when this is made."""
+
+    def __init__(self, server: ManagedServer, redactor: Redactor) -> None:
+        revision = server.revision
+        self._record = revision.record
+        self._links = revision.links
+        self._listings = revision.listings
+        self._judge = revision.chain.judge_tool
+        self._stored = server.stored
+        self._monitor = server.monitor
+        self._redactor = redactor
+
+    async def check(self) -> Check:
+        status, tools, message = await self._look()
+        allowed = [tool for tool in tools if self._judge(tool) == "allowed"]
+        described = [CheckedTool(**self._described(tool)) for tool in allowed]
+        return Check(status, described, shapes.now(), message)
+
+    async def list_tools(self) -> ToolListing:
+        status, tools, message = await self._look()
+        verdicts = [(tool, self._judge(tool)) for tool in tools]
+        described = [
+            ToolVerdict(**self._described(tool), allowed=verdict == "allowed", verdict=verdict)
+            for tool, verdict in verdicts
+        ]
+        return ToolListing(status, described, message)
+
+    async def pending_pins(self) -> Pins:
+        current, problem = await self._current_pins() if self._listings.pinned else (None, None)
+        return self._report(current, problem)
+
+    async def approve_pins(self, digest: str) -> Pins:
+        if not self._listings.pinned:
+            raise shapes.invalid("digest", "there is nothing to approve while pinTools is off")
+        current, problem = await self._current_pins()
+        chosen: list[PinChange] = []
+
+        def approve(record: ServerRecord) -> ServerRecord:
+            if current is None or record.revision != self._record.revision:
+                raise _stale(record, problem or "the server has changed")
+            changes = pins.differences(record.pins or {}, current)
+            everything = digest == pins.digest_of_all(changes)
+            chosen.extend(change for change in changes if everything or change.digest == digest)
+            if not chosen and not everything:
+                raise _stale(record, "this digest is not that of the current changes")
+            names = {change.name for change in chosen}
+            kept = {name: pin for name, pin in (record.pins or {}).items() if name not in names}
+            return replace(record, pins=kept | {n: p for n, p in current.items() if n in names})
+
+        if not await self._stored.amend(approve):
+            raise ControlError("mcp_server_not_found", "the server has been removed")
+        if chosen:
+            names = ", ".join(change.name for change in chosen)
+            self._monitor.report("pins.approved", f"approved: {names}")
+        return self._report(current, None)
+
+    async def _look(self) -> _Finding:
+        redact = self._redactor.text
+        visitor = None if self._record.spec.enabled else _Visitor()
+        self._links.reset_backoff()
+        try:
+            listing = await self._links.use(
+                eras.SHARED_CLIENT, visitor, self._ask, even_if_disabled=True
+            )
+        except AuthenticationRequired as failure:
+            return _Finding("authentication-required", [], redact(failure.message))
+        except Fenced:
+            return _Finding("unavailable", [], "the server changed while it was asked; ask again")
+        except Refusal as failure:
+            return _Finding("unavailable", [], redact(failure.message))
+        finally:
+            if visitor:
+                self._links.release(visitor)
+        return _Finding("connected", listing.tools, redact(self._warnings(listing)) or None)
+
+    async def _ask(self, link: Link, connection: Connection) -> Listing:
+        try:
+            return await self._listings.fetch(connection)
+        except ListingRefused as refusal:
+            # A server of prompts or resources alone is in good order.
+            toolless = connection.peer is not None and "tools" not in connection.peer.capabilities
+            if toolless or refusal.reply.error_code == METHOD_NOT_FOUND:
+                return Listing()
+            raise
+
+    def _warnings(self, listing: Listing) -> str:
+        warnings = [f"tool {name} is left out: {why}" for name, why in listing.invalid.items()]
+        if unmatched := policy.unmatched_names(self._record.spec.tool_policy, listing.by_name):
+            warnings.append(f"these names in the policy match no tool: {', '.join(unmatched)}")
+        if changed := [tool.name for tool in listing.tools if self._judge(tool) == "changed"]:
+            warnings.append(f"these tools await approval: {', '.join(changed)}")
+        return "; ".join(warnings)
+
+    def _described(self, tool: Tool) -> dict[str, Any]:
+        definition = self._redactor.value(tool.definition())
+        description, schema = definition.get("description"), definition.get("inputSchema")
+        return {
+            "name": definition.get("name", tool.name),
+            "description": description if isinstance(description, str) else None,
+            "input_schema": schema if isinstance(schema, dict) else {"type": "object"},
+        }
+
+    async def _current_pins(self) -> tuple[dict[str, Pin] | None, str | None]:
+        status, tools, message = await self._look()
+        if status != "connected":
+            return None, message
+        # A server may show more tools to a session that has a connection of its own.
+        names = {tool.name for tool in tools}
+        listings = filter(None, (connection.tools.kept for connection in self._links.connections))
+        further = [tool for listing in listings for tool in listing.tools if tool.name not in names]
+        return self._listings.pins_of([*tools, *further]), None
+
+    def _report(self, current: dict[str, Pin] | None, problem: str | None) -> Pins:
+        changes = [] if current is None else pins.differences(self._listings.approved, current)
+        return Pins(self._listings.pinned, pins.digest_of_all(changes), changes, problem)
+
+
+def _stale(record: ServerRecord, why: str) -> ControlError:
+    message = f"cannot approve: {why}; read the pins again"
+    return ControlError("mcp_revision_conflict", message, {"currentRevision": record.revision})

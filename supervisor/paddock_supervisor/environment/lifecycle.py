@@ -1,0 +1,133 @@
+"""Keeps changes and leases apart: neither begins while the other is under way."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Final
+
+import trio
+
+from paddock_protocol.errors import ControlError
+from paddock_protocol.lifecycle import LeaseKind
+from paddock_protocol.shapes import now
+from paddock_supervisor.base.tasks import Job
+from paddock_supervisor.environment.registry import Registry
+from paddock_supervisor.observe.events import AuditTrail
+from paddock_supervisor.state.leases import LeaseRecord, Leases
+
+# The wall clock jumps when a sandbox is paused and resumed, and trio's clock does not.
+_LONGEST_NAP_SECONDS: Final = 5.0
+
+
+class LifecycleLock:
+    def __init__(
+        self, registry: Registry, audit: AuditTrail, stored: Iterable[LeaseRecord]
+    ) -> None:
+        self._registry = registry
+        self._audit = audit
+        # First come, first served: a stream of changes cannot keep a lease waiting for ever.
+        self._door = trio.StrictFIFOLock()
+        self._changes = 0
+        self._changes_ended = trio.Event()
+        self._leases_changed = trio.Event()
+        self._forks = 0
+        self._adopt(stored)
+
+    def after_fork(self) -> None:
+        self._forks += 1
+        self._adopt([])
+
+    def _adopt(self, records: Iterable[LeaseRecord]) -> None:
+        self.leases = Leases(records)
+        self._registry.rolling_back = self.leases.held_for("rollback")
+        self._leases_changed.set()
+
+    async def require_free(self) -> None:
+        async with self._door:
+            await self._release_expired()
+            self.leases.require_free()
+
+    @asynccontextmanager
+    async def change(self) -> AsyncIterator[None]:
+        """Refused while the lock is held; and while it lasts, no lease is granted."""
+        await self.require_free()
+        self._changes += 1
+        try:
+            yield
+        finally:
+            self._changes -= 1
+            self._changes_ended.set()
+
+    async def acquire(self, kind: LeaseKind, ttl_seconds: int | None) -> LeaseRecord:
+        forks = self._forks
+        async with self._door:
+            while self._changes:
+                self._changes_ended = trio.Event()
+                await self._changes_ended.wait()
+            await self._release_expired()
+            async with self._registry.writing():
+                if forks != self._forks:
+                    raise ControlError("environment_not_found", "the Environment has been forked")
+                lease = self.leases.grant(kind, ttl_seconds, now())
+                await self._store(self.leases.including(lease))
+                self._audit.record("lease.acquired", f"{kind} {lease.id} holds the lock")
+                stopping = self._stop_processes() if kind == "rollback" else []
+        for wait_until_gone in stopping:
+            await wait_until_gone()
+        return lease
+
+    async def renew(self, kind: LeaseKind, lease_id: str, ttl_seconds: int | None) -> LeaseRecord:
+        await self._release_expired()
+        async with self._registry.writing():
+            lease = self.leases.renew(kind, lease_id, ttl_seconds, now())
+            await self._store(self.leases.including(lease))
+        return lease
+
+    async def release(self, kind: LeaseKind, lease_id: str) -> None:
+        await self._release_expired()
+        async with self._registry.writing():
+            lease = self.leases.find(kind, lease_id)
+            await self._store(self.leases.excluding(lease))
+            await self._ended(lease, "released")
+
+    async def expire_in_time(self) -> None:
+        while True:
+            self._leases_changed = trio.Event()
+            await self._release_expired()
+            left = [(r.expires_at - now()).total_seconds() for r in self.leases.records.values()]
+            nap = max(0, min(*left, _LONGEST_NAP_SECONDS)) if left else float("inf")
+            with trio.move_on_after(nap):
+                await self._leases_changed.wait()
+
+    async def _release_expired(self) -> None:
+        if not self.leases.expired(now()):
+            return
+        async with self._registry.writing():
+            expired = self.leases.expired(now())
+            remaining = self.leases.excluding(*expired)
+            # A row that a full disk keeps is harmless: it has expired at any later start too.
+            with suppress(ControlError):
+                await self._store(remaining)
+            self._adopt(remaining.records.values())
+            for lease in expired:
+                await self._ended(lease, "expired")
+
+    async def _store(self, leases: Leases) -> None:
+        await trio.to_thread.run_sync(self._registry.store.save_leases, leases.records.values())
+        self._adopt(leases.records.values())
+
+    async def _ended(self, lease: LeaseRecord, how: str) -> None:
+        self._audit.record(f"lease.{how}", f"{lease.kind} {lease.id} is {how}")
+        if lease.kind == "rollback":
+            await self._registry.write_mirror()
+            for server in self._registry.servers.values():
+                server.reconnect_listeners()
+
+    def _stop_processes(self) -> list[Job]:
+        """Returns what waits until each is gone, those of earlier revisions included."""
+        stopping: list[Job] = [gone.wait for gone in self._registry.departing()]
+        for server in self._registry.servers.values():
+            if obstacle := server.obstacle(even_if_disabled=True):
+                stopping += [each.wait_until_gone for each in server.interrupt(obstacle)]
+            if server.revision.predecessor_gone is not None:
+                stopping.append(server.revision.predecessor_gone.wait)
+        return stopping

@@ -1,0 +1,125 @@
+"""The configured servers. A change goes to the database first, then to the running server."""
+
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+
+import trio
+
+from paddock_protocol.errors import ControlError, Fenced
+from paddock_protocol.lifecycle import CONFIGURATION_VERSION, Configuration
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.environment.server import ManagedServer
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.state.mirror import Mirror
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.store import Store
+from paddock_supervisor.state.stored import Amendment, StoredServer
+from paddock_supervisor.upstream.states import StateMachine
+
+
+class Registry:
+    def __init__(
+        self, services: Services, store: Store, mirror: Mirror, start_soon: StartSoon
+    ) -> None:
+        self.store = store
+        self.mirror = mirror
+        self.servers: dict[str, ManagedServer] = {}
+        self.rolling_back = False
+        self._services = services
+        self._start_soon = start_soon
+        self._by_name: dict[str, ManagedServer] = {}
+        self._departing: dict[str, trio.Event] = {}
+        self._writer = trio.Lock()
+
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """The right to write. Once it is had, the work ends even if its caller hangs up."""
+        async with self._writer:
+            with trio.CancelScope(shield=True):
+                yield
+
+    def find(self, name_or_id: str) -> ManagedServer | None:
+        return self.servers.get(name_or_id) or self._by_name.get(name_or_id)
+
+    def get(self, server_id: str) -> ManagedServer:
+        if server_id not in self.servers:
+            raise ControlError("mcp_server_not_found", "there is no server with this id")
+        return self.servers[server_id]
+
+    def records(self) -> list[ServerRecord]:
+        return [server.record for server in self.servers.values()]
+
+    def departing(self) -> list[trio.Event]:
+        """What tells when the processes of deleted servers are gone."""
+        return list(self._departing.values())
+
+    def configuration(self) -> Configuration:
+        records = sorted(self.records(), key=lambda record: record.spec.name)
+        return Configuration(CONFIGURATION_VERSION, [record.exported() for record in records])
+
+    def replace_all(self, records: Iterable[ServerRecord]) -> None:
+        """Take up records that are stored already. Any servers there were must be retired."""
+        self.servers = {}
+        for record in records:
+            self._add(record)
+        self._index()
+
+    async def commit(
+        self,
+        changed: Sequence[ServerRecord],
+        deleted: Sequence[str] = (),
+        events: Sequence[tuple[str, str, ServerRecord]] = (),
+    ) -> None:
+        """Store a change, record its `events` and put it in force. The caller is `writing`.
+
+        On return, nothing more goes out on a connection that the change closed.
+        """
+        pins = [self.servers[each.id].record.pins for each in changed if each.id in self.servers]
+        await trio.to_thread.run_sync(self.store.save_servers, changed, deleted)
+        for event in events:
+            self._services.audit.record(*event)
+        closed: list[StateMachine] = []
+        for server_id in deleted:
+            server = self.servers.pop(server_id)
+            name = server.record.spec.name
+            closed += server.retire(Fenced.because(f"server {name} has been removed"))
+            self._departing[name] = server.revision.gone
+        for record in changed:
+            if record.id in self.servers:
+                closed += self.servers[record.id].adopt(record)
+            else:
+                self._add(record)
+        self._index()
+        # A check or a token refresh, which has no event here, alters nothing that is exported.
+        if events or self.mirror.stale or pins != [record.pins for record in changed]:
+            await self.write_mirror()
+        for closing in closed:
+            await closing.wait_until_silent()
+
+    async def amend(self, server_id: str, amendment: Amendment) -> bool:
+        """A change that raises no revision, and so needs no leave of the lifecycle lock."""
+        async with self.writing():
+            server = self.servers.get(server_id)
+            record = amendment(server.record) if server else None
+            if record is not None:
+                await self.commit([record])
+        return record is not None
+
+    async def write_mirror(self) -> None:
+        if self.mirror.path:
+            await trio.to_thread.run_sync(self.mirror.write, self.configuration())
+
+    def _add(self, record: ServerRecord) -> None:
+        # A server that takes a deleted one's name probably wants its ports and files too.
+        predecessor_gone = self._departing.get(record.spec.name)
+        self.servers[record.id] = ManagedServer(
+            StoredServer(record, self.amend),
+            self._services,
+            self._start_soon,
+            lambda: self.rolling_back,
+            predecessor_gone,
+        )
+
+    def _index(self) -> None:
+        self._by_name = {server.record.spec.name: server for server in self.servers.values()}
+        self._departing = {k: gone for k, gone in self._departing.items() if not gone.is_set()}

@@ -1,0 +1,186 @@
+"""A configured server across its revisions. Its parts are put together here."""
+
+from collections.abc import Callable
+
+import trio
+
+from paddock_protocol import eras
+from paddock_protocol.errors import AuthenticationRequired, Fenced, Refusal, Unavailable
+from paddock_protocol.status import ServerState, ServerStatus
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.downstream.session import Session, SessionOptions
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.environment.vault import ServerVault
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.revision import Revision
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
+from paddock_supervisor.transports.choice import Transports
+from paddock_supervisor.transports.traits import traits_of
+from paddock_supervisor.upstream.states import STARTING, State, StateMachine
+
+
+class ManagedServer:
+    """Its methods that close connections return what tells how far each has come with its end."""
+
+    def __init__(
+        self,
+        stored: StoredServer,
+        services: Services,
+        start_soon: StartSoon,
+        rolling_back: Callable[[], bool],
+        predecessor_gone: trio.Event | None,
+    ) -> None:
+        self.stored = stored
+        self.monitor = Monitor(stored, services.audit, services.redactor)
+        self.vault = ServerVault(stored, self.monitor, services, start_soon)
+        self._services = services
+        self._start_soon = start_soon
+        self._rolling_back = rolling_back
+        self._quota = Quota(services.calls, services.budget, self.monitor.metrics)
+        self._transports = Transports(
+            services.launcher, services.budget, self.monitor, self.vault.oauth_credentials
+        )
+        self._sessions: set[Session] = set()
+        self.revision = self._start_revision(predecessor_gone)
+
+    @property
+    def record(self) -> ServerRecord:
+        return self.stored.record
+
+    def obstacle(self, *, even_if_disabled: bool = False) -> Unavailable | None:
+        """Why the server may not be spoken to now, if there is a reason."""
+        record = self.stored.record
+        spec = record.spec
+        if record.suspended:
+            return Unavailable(f"server {spec.name} is suspended; `paddock resume` lets it back")
+        if self._rolling_back() and traits_of(spec).runs_process:
+            return Unavailable(f"server {spec.name} is stopped until the rollback ends")
+        if not spec.enabled and not even_if_disabled:
+            return Unavailable(f"server {spec.name} is disabled; `paddock enable` turns it on")
+        return None
+
+    def open_session(self, options: SessionOptions) -> Session:
+        session = Session(self.revision, options, self._quota, self._start_soon)
+        self._sessions.add(session)
+        session.on_close.append(lambda: self._sessions.discard(session))
+        return session
+
+    def adopt(self, record: ServerRecord) -> list[StateMachine]:
+        """Make a stored record the current one."""
+        old, self.stored.record = self.record, record
+        self.vault.changed_from(old)
+        if record.revision != old.revision:
+            self.monitor.begin_revision()
+            fenced, self.revision = self.revision, self._start_revision(self.revision.gone)
+            change = f"server {record.spec.name} has changed to revision {record.revision}"
+            return self._fence(fenced, Fenced.because(change), self.revision)
+        if record.pins != old.pins and old.pins is not None:
+            for session in self._sessions:
+                session.announce(eras.TOOLS_CHANGED)
+        if record.suspended and (obstacle := self.obstacle()):
+            return self.interrupt(obstacle)
+        if old.suspended:
+            self.reconnect_listeners()
+        return []
+
+    def reconnect_listeners(self) -> None:
+        for session in self._sessions:
+            session.reconnect()
+
+    def interrupt(self, cause: Refusal) -> list[StateMachine]:
+        """Fail the calls in flight and close the connections. The sessions go on."""
+        return self.revision.links.interrupt(cause)
+
+    def restart(self) -> list[StateMachine]:
+        self.monitor.clear_failure()
+        self.revision.links.reset_backoff()
+        return self.interrupt(Unavailable(f"server {self.record.spec.name} was restarted"))
+
+    def retire(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
+        """Fence the last revision. `revision.gone` tells when nothing is left of it."""
+        self._start_soon(self._forget_when_gone)
+        return self._fence(self.revision, cause, None, farewell=farewell)
+
+    def leave_to_parent(self) -> None:
+        """After a fork. The parent still uses the remote sessions, so none may hear a goodbye."""
+        self.monitor.mute()
+        self.vault.cut_off()
+        self.retire(Fenced.because("the Environment has been forked"), farewell=False)
+
+    async def status(self) -> ServerStatus:
+        connections = sorted(
+            self.revision.links.connections, key=lambda each: each.state is not State.READY
+        )
+        processes = [each.process for each in connections if each.process]
+        usages = [await trio.to_thread.run_sync(process.usage) for process in processes]
+        peer = connections[0].peer if connections else None
+        record, metrics = self.record, self.monitor.metrics
+        return ServerStatus(
+            id=record.id,
+            name=record.spec.name,
+            transport=record.spec.transport,
+            state=self._state(),
+            revision=record.revision,
+            protocol_version=peer.version if peer else None,
+            pid=processes[0].pid if processes else None,
+            memory_bytes=sum(memory for memory, _ in usages) if usages else None,
+            cpu_seconds=round(sum(cpu for _, cpu in usages), 2) if usages else None,
+            restarts=metrics.restarts,
+            sessions=metrics.sessions,
+            calls_in_flight=metrics.calls_in_flight,
+            last_error=self.monitor.last_error,
+        )
+
+    def _state(self) -> ServerState:
+        if self.record.suspended:
+            return "suspended"
+        if not self.record.spec.enabled:
+            return "disabled"
+        if self.obstacle():
+            return "paused"
+        states = {connection.state for connection in self.revision.links.connections}
+        if states.intersection(STARTING):
+            return "starting"
+        if isinstance(self.monitor.failure, AuthenticationRequired):
+            return "authentication-required"
+        if self.monitor.failure:
+            return "failed"
+        return "running" if State.READY in states else "idle"
+
+    def _start_revision(self, predecessor_gone: trio.Event | None) -> Revision:
+        revision = Revision(
+            self.stored,
+            monitor=self.monitor,
+            redactor=self._services.redactor,
+            quota=self._quota,
+            transports=self._transports,
+            connect_timeout=self._services.connect_timeout,
+            obstacle=self.obstacle,
+            predecessor_gone=predecessor_gone,
+        )
+        self._start_soon(revision.run)
+        return revision
+
+    def _fence(
+        self,
+        revision: Revision,
+        cause: Refusal,
+        successor: Revision | None,
+        *,
+        farewell: bool = True,
+    ) -> list[StateMachine]:
+        closed = revision.fence(cause, farewell=farewell)
+        affected = [session for session in self._sessions if session.revision is revision]
+        for session in affected:
+            session.fence(cause, successor)
+        if closed or affected:
+            message = f"sessions affected: {len(affected)}; connections ended: {len(closed)}"
+            self.monitor.report("server.fenced", message, revision.record)
+        return closed
+
+    async def _forget_when_gone(self) -> None:
+        await self.revision.gone.wait()
+        self.monitor.log.feed.close()
+        self.vault.forget()

@@ -1,0 +1,23 @@
+"""What all servers of the daemon share. Only this floor has it, and hands out its parts."""
+
+from dataclasses import dataclass, field
+
+from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.events import AuditTrail
+from paddock_supervisor.pipeline.quota import CallCount
+from paddock_supervisor.process import Launcher
+
+
+@dataclass
+class Services:
+    launcher: Launcher
+    redactor: Redactor
+    connect_timeout: float
+    oauth_redirect_uri: str
+    oauth_client_metadata_url: str | None = None
+    budget: Budget = field(default_factory=Budget)
+    calls: CallCount = field(default_factory=CallCount)
+
+    def __post_init__(self) -> None:
+        self.audit = AuditTrail(self.redactor)

@@ -1,0 +1,103 @@
+"""Opens sessions, bounds their number, and ends those that were abandoned."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+import trio
+
+from paddock_protocol import limits
+from paddock_protocol.errors import INVALID_PARAMS, Fenced, LimitExceeded, RpcError, Unavailable
+from paddock_protocol.jsonrpc import Notification, Request
+from paddock_supervisor.downstream.session import Session, SessionOptions
+from paddock_supervisor.environment.server import ManagedServer
+
+
+class UnknownServer(Unavailable):
+    pass
+
+
+class SessionTable:
+    """`find` looks a server up by name or id."""
+
+    def __init__(self, find: Callable[[str], ManagedServer | None]) -> None:
+        self._find = find
+        self._open: set[Session] = set()
+        self._idle_since: OrderedDict[Session, float] = OrderedDict()
+        self._someone_idle = trio.Event()
+
+    def open(self, name_or_id: str, options: SessionOptions) -> Session:
+        server = self._server_for(name_or_id, options)
+        if not options.stateless:
+            self._make_room()
+        session = server.open_session(options)
+        if not options.stateless:
+            self._open.add(session)
+            server.monitor.metrics.sessions += 1
+            session.on_close.append(partial(self._forget, server, session))
+        return session
+
+    def turn_away(
+        self, name_or_id: str, message: Request | Notification | None, error: RpcError
+    ) -> None:
+        """Account for a message that never reached a session. None could not be read."""
+        if server := self._find(name_or_id):
+            server.revision.chain.turn_away(message, error)
+
+    def mark_idle(self, session: Session) -> None:
+        """For an HTTP session with no stream or call open: nothing says that its client lives."""
+        if not session.closed:
+            self._idle_since[session] = trio.current_time()
+            self._someone_idle.set()
+
+    def mark_busy(self, session: Session) -> None:
+        self._idle_since.pop(session, None)
+
+    def leave_to_parent(self) -> None:
+        """After a fork: the parent's sessions, which are fenced, count no longer."""
+        for session in list(self._idle_since):
+            session.close()
+        self._open.clear()
+
+    async def end_abandoned(self) -> None:
+        while True:
+            if not self._idle_since:
+                self._someone_idle = trio.Event()
+                await self._someone_idle.wait()
+                continue
+            session, since = next(iter(self._idle_since.items()))
+            await trio.sleep_until(since + limits.IDLE_SESSION_SECONDS)
+            if self._idle_since.get(session) == since:
+                session.close()
+
+    def _server_for(self, name_or_id: str, options: SessionOptions) -> ManagedServer:
+        server = self._find(name_or_id)
+        # An id is never reused, so one that is unknown is that of a server that has gone.
+        is_id = name_or_id.startswith("S")
+        if options.revision is not None and (options.follow or not is_id):
+            raise RpcError(INVALID_PARAMS, "revision needs a server's id, and excludes follow")
+        if server is None and is_id and (options.revision is not None or options.follow):
+            raise Fenced.because("the server has been removed")
+        if server is None:
+            raise UnknownServer(
+                f"there is no server {name_or_id!r:.80}; `paddock list` shows the configured ones"
+            )
+        record = server.record
+        if options.revision not in (None, record.revision):
+            raise Fenced.because(
+                f"server {record.spec.name} is at revision {record.revision}, "
+                f"not {options.revision}"
+            )
+        return server
+
+    def _make_room(self) -> None:
+        if len(self._open) >= limits.SESSIONS:
+            if not self._idle_since:
+                raise LimitExceeded(f"{limits.SESSIONS} sessions are open already")
+            next(iter(self._idle_since)).close()
+
+    def _forget(self, server: ManagedServer, session: Session) -> None:
+        self._idle_since.pop(session, None)
+        if session in self._open:
+            self._open.remove(session)
+            server.monitor.metrics.sessions -= 1

@@ -1,0 +1,88 @@
+"""One server's secrets across its revisions: what the redactor knows of them, and its OAuth."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
+
+from msgspec.structs import replace
+
+from paddock_supervisor.base.tasks import Job, StartSoon
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.state.oauth import OAuthCredentials
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
+from paddock_supervisor.transports.base import Credentials
+
+if TYPE_CHECKING:
+    from paddock_supervisor.oauth.authorizer import Authorizer
+
+_FORMER_SECRETS_KEPT: Final = 256
+
+
+class ServerVault:
+    """Is the `Vault` of the server's `Authorizer`."""
+
+    def __init__(
+        self, stored: StoredServer, monitor: Monitor, services: Services, start_soon: StartSoon
+    ) -> None:
+        self._stored = stored
+        self._monitor = monitor
+        self._redactor = services.redactor
+        self._redirect_uri = services.oauth_redirect_uri
+        self._client_metadata_url = services.oauth_client_metadata_url
+        self._start_soon = start_soon
+        self._former_secrets: deque[str] = deque(maxlen=_FORMER_SECRETS_KEPT)
+        self._authorizer: Authorizer | None = None
+        self.conceal()
+
+    @property
+    def record(self) -> ServerRecord:
+        return self._stored.record
+
+    @property
+    def authorizer(self) -> "Authorizer":
+        if self._authorizer is None:
+            # Only a daemon that has an OAuth server pays for this import.
+            from paddock_supervisor.oauth.authorizer import Authorizer
+
+            self._authorizer = Authorizer(
+                self, redirect_uri=self._redirect_uri, client_metadata_url=self._client_metadata_url
+            )
+        return self._authorizer
+
+    def oauth_credentials(self, record: ServerRecord) -> Credentials:
+        return self.authorizer.credentials(record)
+
+    async def amend_oauth(self, amend: Callable[[ServerRecord], OAuthCredentials | None]) -> bool:
+        def amendment(record: ServerRecord) -> ServerRecord | None:
+            oauth = amend(record)
+            return None if oauth is None else replace(record, oauth=oauth)
+
+        return await self._stored.amend(amendment)
+
+    def start_soon(self, job: Job) -> None:
+        self._start_soon(job)
+
+    def report(self, event_type: str, message: str) -> None:
+        self._monitor.report(event_type, message)
+
+    def conceal(self, *values: str) -> None:
+        self._former_secrets.extend(values)
+        self._redactor.remember(self, [*self.record.secrets(), *self._former_secrets])
+
+    def changed_from(self, old: ServerRecord) -> None:
+        # A process that is being stopped may still print the secrets that it was given.
+        self.conceal(*set(old.secrets()).difference(self.record.secrets()))
+
+    def cut_off(self) -> None:
+        """After a fork, the parent's grant must not be used."""
+        if self._authorizer:
+            self._authorizer.cut_off()
+
+    def forget(self) -> None:
+        """For a server that is gone, though a fenced session may hold on to it for long."""
+        self._stored.record = self.record.without_credentials()
+        self._former_secrets.clear()
+        self._authorizer = None
+        self.conceal()

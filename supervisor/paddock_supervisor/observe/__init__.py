@@ -1,0 +1,1 @@
+"""What is seen of the servers: the audit trail, metrics and logs."""

@@ -1,0 +1,196 @@
+"""The ordered filters that every request passes, and all that comes back for it.
+
+Theory of operation. The chain is plain calls, and never waits. Where a filter holds a request, the
+chain returns one `Hold`, which waits for that filter and then goes on with the next. So no filter
+runs twice, whether or not a task comes in. A request's steps are:
+
+    admit -> before_send -> (the server) -> rewrite_message ... -> rewrite_reply -> ended
+
+A request that is refused or cancelled goes straight to the end, where every filter hears of it.
+`conclude` is that end. What a filter raises there becomes the answer, and the rest go on.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+from paddock_protocol import conversions, policy
+from paddock_protocol.errors import INTERNAL_ERROR, RpcError
+from paddock_protocol.jsonrpc import Notification, Reply, Request
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.pipeline.filter import Attempt, Filter, Hold, Verdict
+from paddock_supervisor.pipeline.repeats import Repeats
+from paddock_supervisor.pipeline.summary import (
+    CANCELLED,
+    ERROR,
+    INPUT_REQUIRED,
+    Summary,
+    outcome_of_error,
+    outcome_of_reply,
+)
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.listing import Listing, Tool
+
+if TYPE_CHECKING:
+    from paddock_supervisor.pipeline.exchange import Exchange
+
+INTERNAL_FAILURE: Final = Reply.failure(
+    RpcError(INTERNAL_ERROR, "the daemon's log has the details")
+)
+
+_log: Final = logging.getLogger("paddock")
+
+
+class Chain:
+    def __init__(self, server_name: str, filters: Sequence[Filter], spawn: StartSoon) -> None:
+        self._server_name = server_name
+        self._repeats = Repeats(self._end, spawn)
+
+        def having(step: Callable[..., object]) -> list[Filter]:
+            """A filter costs nothing in the steps that it leaves alone."""
+            return [each for each in filters if getattr(type(each), step.__name__) is not step]
+
+        self._admitting = having(Filter.admit)
+        self._needing_listing = having(Filter.needs_listing)
+        self._sending = having(Filter.before_send)
+        self._judging_tools = having(Filter.judge_tool)
+        self._rewriting_replies = having(Filter.rewrite_reply)
+        self._rewriting_messages = having(Filter.rewrite_message)
+        self._ending = having(Filter.ended)
+
+    def admit(self, exchange: "Exchange") -> Hold | None:
+        request = exchange.request
+        exchange.summary.tool = policy.tool_of(request.method, request.params)
+        if earlier := self._repeats.take(exchange):
+            exchange.summary = earlier
+            return None
+        return _admit(exchange, iter(self._admitting))
+
+    def needs_listing(self, exchange: "Exchange", connection: Connection) -> bool:
+        for each in self._needing_listing:  # noqa: SIM110 - `any` would cost a generator a call.
+            if each.needs_listing(exchange, connection):
+                return True
+        return False
+
+    def before_send(self, exchange: "Exchange", attempt: Attempt) -> None:
+        for each in self._sending:
+            each.before_send(exchange, attempt)
+
+    def judge_tool(self, tool: Tool) -> Verdict:
+        for each in self._judging_tools:
+            if (verdict := each.judge_tool(tool)) != "allowed":
+                return verdict
+        return "allowed"
+
+    def listed(self, listing: Listing) -> Reply:
+        """The answer to `tools/list`: one page, since some harnesses read no further."""
+        tools = [tool.source for tool in listing.tools if self.judge_tool(tool) == "allowed"]
+        return Reply.of({"tools": tools, **listing.fields})
+
+    def rewrite_message(self, exchange: "Exchange | None", method: str, params: Members) -> Members:
+        for each in self._rewriting_messages:
+            params = each.rewrite_message(exchange, method, params)
+        return params
+
+    def screen(self, method: str, params: Members) -> Members | None:
+        """Rewrite a message that belongs to no call. None if a filter fails: nobody gets it."""
+        try:
+            return self.rewrite_message(None, method, params)
+        except Exception as error:
+            self.log_if_unmeant(error)
+            return None
+
+    def conclude(self, exchange: "Exchange", ending: Reply | Exception | None) -> Reply | None:
+        """What the harness gets for a reply, an error or a cancellation."""
+        summary, request = exchange.summary, exchange.request
+        if summary.tool is None and not isinstance(ending, Reply):
+            summary.tool = policy.attempted_tool(request.method, request.params)
+        if ending is None:
+            summary.outcome = CANCELLED
+            self._end(summary)
+            return None
+        reply = self._received(exchange, ending)
+        for each in self._rewriting_replies:
+            try:
+                reply = each.rewrite_reply(exchange, reply)
+            except Exception as error:
+                reply = self._own_answer(exchange, error)
+        if summary.outcome == INPUT_REQUIRED and self._repeats.expect(exchange, reply):
+            return reply
+        if self._end(summary):
+            return reply
+        exchange.own_answer = True
+        return INTERNAL_FAILURE
+
+    def turn_away(self, message: Request | Notification | None, error: RpcError) -> None:
+        """Tell the filters of what a face has refused. None is a message that it could not read."""
+        if isinstance(message, Notification) and not message.is_request_in_disguise:
+            return
+        summary = Summary(message.method if message else None)
+        if message:
+            summary.tool = policy.attempted_tool(message.method, message.params)
+        summary.outcome = outcome_of_error(error, sent=False)
+        self._end(summary)
+
+    def abandon(self, session: object = None) -> None:
+        """End the calls whose repeat will never come: those of one session, or else of all."""
+        self._repeats.abandon(session)
+
+    def log_if_unmeant(self, error: Exception) -> None:
+        if not isinstance(error, RpcError):
+            _log.error("a request failed", exc_info=error, extra={"server": self._server_name})
+
+    def _received(self, exchange: "Exchange", ending: Reply | Exception) -> Reply:
+        if not isinstance(ending, Reply):
+            return self._own_answer(exchange, ending)
+        exchange.summary.outcome = outcome = outcome_of_reply(exchange.request.method, ending)
+        if outcome != INPUT_REQUIRED:
+            return ending
+        try:
+            rewrite = partial(self.rewrite_message, exchange)
+            return Reply(conversions.with_questions_rewritten(ending.result, rewrite))
+        except Exception as error:
+            return self._own_answer(exchange, error)
+
+    def _own_answer(self, exchange: "Exchange", error: Exception) -> Reply:
+        summary = exchange.summary
+        exchange.own_answer, summary.outcome = True, ERROR
+        if isinstance(error, RpcError):
+            try:
+                reply = Reply.failure(error)
+            except Exception as unencodable:
+                error = unencodable
+            else:
+                summary.outcome = outcome_of_error(error, sent=summary.sent)
+                return reply
+        self.log_if_unmeant(error)
+        return INTERNAL_FAILURE
+
+    def _end(self, summary: Summary) -> bool:
+        """False if a filter failed. The others hear of the end all the same."""
+        heard = True
+        for each in self._ending:
+            try:
+                each.ended(summary)
+            except Exception:
+                _log.exception("a filter failed", extra={"server": self._server_name})
+                heard, summary.outcome = False, ERROR
+        return heard
+
+
+def _admit(exchange: "Exchange", remaining: Iterator[Filter]) -> Hold | None:
+    """Ask the filters up to the first that holds."""
+    for each in remaining:
+        if exchange.finished:
+            break
+        if hold := each.admit(exchange):
+            return partial(_admit_after, hold, exchange, remaining)
+    return None
+
+
+async def _admit_after(hold: Hold, exchange: "Exchange", remaining: Iterator[Filter]) -> None:
+    await hold()
+    if further := _admit(exchange, remaining):
+        await further()

@@ -1,0 +1,87 @@
+"""What a filter can do. It overrides the methods that it needs.
+
+One filter serves all sessions of a server at one revision, and sees requests of every method. Its
+methods never block: to make a request wait, `admit` returns a `Hold`. To refuse a request or its
+reply, a filter raises an `RpcError`, which becomes the answer. Any other exception fails that one
+request as an internal error.
+
+A call is a request together with its repeats for `input_required`, if it has any.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from paddock_protocol import headers
+from paddock_protocol.errors import Unavailable
+from paddock_protocol.jsonrpc import Reply
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.pipeline.summary import Summary
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.listing import Listing, Tool
+
+if TYPE_CHECKING:
+    from paddock_supervisor.pipeline.exchange import Exchange
+
+# Returns to let the request go on, or raises to refuse it. It is cancelled if the request ends.
+Hold: TypeAlias = Callable[[], Awaitable[None]]
+
+Verdict: TypeAlias = Literal["allowed", "denied", "changed"]
+
+
+class Attempt:
+    """A request that is about to go out on a connection.
+
+    `listing` is the server's tools, if they are known. `mirrored` is for a filter to fill in.
+    """
+
+    __slots__ = ("connection", "listing", "listing_failure", "mirrored")
+
+    def __init__(self, connection: Connection, listing: Listing | None) -> None:
+        self.connection = connection
+        self.listing = listing
+        self.listing_failure = "the server's tools are not known"
+        self.mirrored: headers.Mirrored = {}
+
+    def require_listing(self) -> Listing:
+        if self.listing is None:
+            raise Unavailable(self.listing_failure)
+        return self.listing
+
+
+class Filter:
+    def admit(self, exchange: "Exchange") -> Hold | None:
+        """Judge a call as it arrives, before a process is started for it.
+
+        Once for a call: a repeat, whose `_meta` and answers are new, is not admitted again.
+        """
+        return None
+
+    def needs_listing(self, exchange: "Exchange", connection: Connection) -> bool:
+        """Whether the server must be asked for its tools, if need be, before a tool call."""
+        return False
+
+    def before_send(self, exchange: "Exchange", attempt: Attempt) -> None:
+        """Judge what depends on the server or on the moment. Nothing is awaited from here on.
+
+        It must charge nothing: a call that goes out again, after an expired session or for
+        `input_required`, is judged again. It is not run for what the daemon asks in its own name,
+        such as the pages of `tools/list`.
+        """
+
+    def judge_tool(self, tool: Tool) -> Verdict:
+        """Only a tool that every filter allows is listed to a harness."""
+        return "allowed"
+
+    def rewrite_reply(self, exchange: "Exchange", reply: Reply) -> Reply:
+        """The answer for the harness: the daemon's if `exchange.own_answer`, else the server's."""
+        return reply
+
+    def rewrite_message(self, exchange: "Exchange | None", method: str, params: Members) -> Members:
+        """A server's notification, or its question in either era.
+
+        One that belongs to no request has no `exchange`, and comes once for all sessions.
+        """
+        return params
+
+    def ended(self, summary: Summary) -> None:
+        """Hear how a call ended. Once for a call, even one that never came as far as `admit`."""

@@ -1,0 +1,27 @@
+"""The filters, one to a file, and their order."""
+
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.filter import Filter
+from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
+from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.pins import Pins
+from paddock_supervisor.pipeline.filters.policy import Policy
+from paddock_supervisor.pipeline.filters.redaction import Redaction
+from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
+from paddock_supervisor.pipeline.listings import Listings
+from paddock_supervisor.state.records import ServerRecord
+
+
+def filters_for(
+    record: ServerRecord, monitor: Monitor, redactor: Redactor, listings: Listings
+) -> list[Filter]:
+    """Every step takes them in this order: first to judge, then to rewrite, and last to hear."""
+    return [
+        Policy(record),
+        Pins(record, listings),
+        ArgumentHeaders(),
+        TextBlocks(),
+        Redaction(redactor),
+        Audit(record, monitor),
+    ]

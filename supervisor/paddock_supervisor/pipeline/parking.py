@@ -1,0 +1,110 @@
+"""A legacy server's calls, while a modern harness is away to get the answers to their questions.
+
+A legacy server asks while its call stays open. A modern harness expects `input_required` instead,
+and sends its request again with the answers. In between, the call is parked here.
+"""
+
+import secrets
+from functools import partial
+
+import trio
+
+from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.errors import INVALID_PARAMS, Refusal, RpcError
+from paddock_protocol.jsonrpc import Reply, Request
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.upstream.calls import Call, Question
+
+
+class Parking:
+    def __init__(self, quota: Quota, spawn: StartSoon) -> None:
+        self._quota = quota
+        self._spawn = spawn
+        self._parked: dict[str, _Parked] = {}
+
+    def park(self, exchange: Exchange, call: Call, asked: list[Question]) -> Reply | None:
+        """Turn a call's questions into `input_required`. None if there are none to put."""
+        method = exchange.request.method
+        if not asked or method not in eras.SUBJECT_OF:
+            for question in asked:
+                question.refuse(f"a modern harness cannot be asked in {method}")
+            return None
+        questions = {secrets.token_hex(4): question for question in asked}
+        state = secrets.token_urlsafe(24)
+        parked = _Parked(exchange, call, questions)
+        self._spawn(partial(self._hold, state, parked))
+        self._parked[state] = call.caller = parked
+        call.parked = True
+        requests = {key: {"method": q.method, "params": q.params} for key, q in questions.items()}
+        return Reply.of(
+            {"resultType": "input_required", "inputRequests": requests, "requestState": state}
+        )
+
+    def resume(self, exchange: Exchange) -> Call | None:
+        """The call that a request takes up again, if it does; its questions are answered."""
+        params = exchange.request.params
+        state = rawjson.get_text(params, "requestState") or ""
+        parked = self._parked.get(state)
+        if parked is None:
+            return None
+        if parked.subject != _subject(exchange.request):
+            raise RpcError(INVALID_PARAMS, "requestState belongs to another request")
+        del self._parked[state]
+        parked.waiting.cancel()
+        call = parked.call
+        call.caller, call.progress_token, call.parked = exchange, exchange.progress_token, False
+        answers = rawjson.members_or_none(params.get("inputResponses"))
+        for key, question in parked.questions.items():
+            if key in answers:
+                question.answer(Reply(answers[key]))
+            elif call.outcome is None:
+                call.put(question)
+        return call
+
+    def drop(self, call: Call) -> None:
+        """If it is parked: the harness will not hear of that after all."""
+        if isinstance(call.caller, _Parked):
+            call.caller.waiting.cancel()
+
+    def abandon(self, session: object = None) -> None:
+        """Cancel the calls of one session, or else of all."""
+        for parked in self._parked.values():
+            if session in (None, parked.session):
+                parked.waiting.cancel()
+
+    async def _hold(self, state: str, parked: "_Parked") -> None:
+        try:
+            self._quota.take()
+        except Refusal:
+            pass
+        else:
+            with parked.waiting:
+                await trio.sleep(limits.INPUT_SECONDS)
+            self._quota.give()
+        if self._parked.pop(state, None):
+            parked.call.questions += parked.questions.values()
+            parked.call.cancel()
+
+
+class _Parked:
+    """Stands in as the caller while no request of the harness is open."""
+
+    def __init__(self, exchange: Exchange, call: Call, questions: dict[str, Question]) -> None:
+        self.session = exchange.session
+        self.subject = _subject(exchange.request)
+        self.call = call
+        self.questions = questions
+        self.waiting = trio.CancelScope()
+
+    def notify(self, method: str, params: Members) -> None:
+        """There is no stream to put it on."""
+
+    def hear_log(self, params: Members) -> None:
+        """There is no stream to put it on."""
+
+
+def _subject(request: Request) -> tuple[str, object]:
+    return request.method, rawjson.get(request.params, eras.SUBJECT_OF.get(request.method, ""))

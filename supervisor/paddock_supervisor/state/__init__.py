@@ -1,0 +1,1 @@
+"""What is stored: the database, the mirror, and the records in them."""

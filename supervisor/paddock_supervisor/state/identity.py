@@ -1,0 +1,52 @@
+"""Which Environment a daemon is, and the tokens that open it."""
+
+import hashlib
+import secrets
+from typing import Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from paddock_supervisor.base.files import CannotServe
+
+
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """A fork remembers its ancestors, because its start-up flags and files are still theirs."""
+
+    environment_id: str
+    control_token: str
+    harness_token: str
+    ancestors: tuple[str, ...] = ()
+    ancestor_token_digests: tuple[str, ...] = ()
+    seeded_from_mirror: bool = False
+
+    def __repr__(self) -> str:
+        return f"Identity({self.environment_id!r})"
+
+    @classmethod
+    def new(cls, environment_id: str, *, seeded_from_mirror: bool = False) -> Self:
+        control, harness = secrets.token_urlsafe(32), secrets.token_urlsafe(32)
+        return cls(environment_id, control, harness, seeded_from_mirror=seeded_from_mirror)
+
+    def forked(self, environment_id: str) -> Self:
+        return replace(
+            self.new(environment_id),
+            ancestors=(*self.ancestors, self.environment_id),
+            ancestor_token_digests=(*self.ancestor_token_digests, _digest(self.control_token)),
+        )
+
+    def started_as(self, environment_id: str, control_token: str | None) -> Self:
+        """Who the daemon is, given the id and the token that it was started with."""
+        if environment_id in self.ancestors:
+            return self
+        if environment_id != self.environment_id:
+            raise CannotServe(
+                f"it belongs to Environment {self.environment_id}, not {environment_id}"
+            )
+        if control_token is None or _digest(control_token) in self.ancestor_token_digests:
+            return self
+        return replace(self, control_token=control_token)
+
+
+def _digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()

@@ -1,0 +1,68 @@
+"""The secret-free copy of the configuration that travels inside the root filesystem."""
+
+import logging
+import os
+import stat
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from paddock_protocol import shapes
+from paddock_protocol.errors import ControlError
+from paddock_protocol.lifecycle import Configuration, validate_configuration
+from paddock_supervisor.base.files import CannotServe, write_atomically
+
+_log: Final = logging.getLogger("paddock")
+
+
+class Mirror:
+    """With no `path`, it is off. Its methods block."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.stale = False
+
+    def read(self) -> Configuration | None:
+        """None if there is none. It names commands to run, so any doubt stops the start."""
+        if self.path is None or not os.path.lexists(self.path):
+            return None
+        try:
+            _refuse_if_forgeable(self.path)
+            configuration = shapes.decode(self.path.read_bytes(), Configuration)
+            validate_configuration(configuration)
+        except (ControlError, OSError, CannotServe) as error:
+            raise CannotServe(
+                f"cannot seed from the mirror {self.path}: {error}; repair or remove it"
+            ) from None
+        return configuration
+
+    def write(self, configuration: Configuration) -> None:
+        """Never fails: the change is in the database already."""
+        if self.path is None:
+            return
+        document = msgspec.json.format(msgspec.json.encode(configuration)) + b"\n"
+        try:
+            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(self.path, document, 0o600)
+        except OSError as error:
+            self.stale = True
+            _log.warning("cannot write the mirror %s: %s", self.path, error.strerror)
+        else:
+            self.stale = False
+
+
+def _refuse_if_forgeable(path: Path) -> None:
+    file = path.lstat()
+    if stat.S_ISLNK(file.st_mode) or file.st_nlink != 1:
+        raise CannotServe("it is a link")
+    if not stat.S_ISREG(file.st_mode):
+        raise CannotServe("it is not a regular file")
+    for place in (path, *path.parents, *path.resolve().parents):
+        found = place.lstat()
+        if found.st_uid not in (0, os.geteuid()):
+            raise CannotServe(f"{place} belongs to another user")
+        # In a sticky directory, nobody can replace what is another's.
+        sticky = stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_ISVTX
+        if found.st_mode & 0o022 and not sticky and not stat.S_ISLNK(found.st_mode):
+            raise CannotServe(f"other users can write to {place}")

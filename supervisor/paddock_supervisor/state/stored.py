@@ -1,0 +1,21 @@
+"""One server's record as it stands, for the parts that outlive a change to it."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+from paddock_supervisor.state.records import ServerRecord
+
+# What to make of a server's current record, with no new revision; None leaves it alone.
+Amendment: TypeAlias = Callable[[ServerRecord], ServerRecord | None]
+
+
+class StoredServer:
+    def __init__(
+        self, record: ServerRecord, amend: Callable[[str, Amendment], Awaitable[bool]]
+    ) -> None:
+        self.record = record
+        self._amend = amend
+
+    async def amend(self, amendment: Amendment) -> bool:
+        """False if nothing was stored, as for a deleted server. Raises `storage_failed`."""
+        return await self._amend(self.record.id, amendment)

@@ -1,0 +1,1 @@
+"""A server's side: connecting, routing its messages, and its listings."""

@@ -1,0 +1,316 @@
+"""One life of a link to a server: a process or a remote session, from handshake to end.
+
+Theory of operation. `run` is the connection's one lasting task, and walks it through the states of
+`states.py`. It opens the transport, and keeps a session on it: a handshake, and another each time
+that the server forgets the session. Requests need no task of the connection: `start` restates one
+for the server's era and hands it to the router.
+
+Every end goes through the router, whether the transport is lost, the handshake fails or the daemon
+closes it. The router lets nothing more out, puts the connection into CLOSING, and fails the calls,
+all in one step. The link hears of it in that step too, so whoever sees a failure finds it in the
+status. `run` then wakes, gives the farewell a second, and stops what is left.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Final, NamedTuple, Protocol, TypeVar
+
+import trio
+
+from paddock_protocol import conversions, eras, headers, rawjson
+from paddock_protocol.eras import Client, Era, Peer
+from paddock_protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, Refusal, Unavailable
+from paddock_protocol.jsonrpc import Reply
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.tasks import Job
+from paddock_supervisor.process import ServerProcess
+from paddock_supervisor.transports.base import Rejected, SessionExpired
+from paddock_supervisor.upstream.calls import Call, Caller, Question
+from paddock_supervisor.upstream.destination import Destination, Greeting
+from paddock_supervisor.upstream.handshake import shake_hands
+from paddock_supervisor.upstream.listing import Listing, ToolList, gather
+from paddock_supervisor.upstream.router import Router
+from paddock_supervisor.upstream.states import CLOSED, State, StateMachine
+
+T = TypeVar("T")
+
+# A first `npx` or `uvx` start is a download, which would be lost with each kill.
+_PROCESS_START_SECONDS: Final = 600.0
+_FAREWELL_SECONDS: Final = 1.0
+
+_log: Final = logging.getLogger("paddock")
+
+
+class Ending(NamedTuple):
+    """Why a connection closed, and whether that was the daemon's wish."""
+
+    failure: Refusal
+    wanted: bool
+
+
+class ConnectionListener(Protocol):
+    """The link, as its connection sees it."""
+
+    async def prepare(self, connection: "Connection") -> None:
+        """Bring a fresh session with the server up to what the harnesses asked of the last."""
+
+    def broadcast(self, method: str, params: Members) -> None:
+        """Take a notification that belongs to no call."""
+
+    def take_question(self, question: Question) -> bool:
+        """Take a question that belongs to no call; False if nobody can."""
+
+    def connection_closed(self, connection: "Connection") -> None: ...
+
+
+class Connection:
+    def __init__(
+        self, destination: Destination, greeting: Greeting, listener: ConnectionListener
+    ) -> None:
+        self._destination = destination
+        self._traits = destination.traits
+        self._monitor = destination.monitor
+        self._greeting = greeting
+        self._listener = listener
+        self._transport = destination.new_transport()
+        self._router = Router(self._transport, self._traits, self._monitor, self)
+        self._first_id_of_session = 0
+        self._life = trio.CancelScope()
+        self._tasks: trio.Nursery | None = None
+        self.states = StateMachine()
+        self.ending: Ending | None = None
+        # Both are None while there is no session with the server.
+        self.peer: Peer | None = None
+        self.era: Era | None = None
+        self.ready_since: float | None = None
+        self.tools = ToolList(self._gather_tools, self._monitor.log)
+
+    @property
+    def state(self) -> State:
+        return self.states.state
+
+    @property
+    def process(self) -> ServerProcess | None:
+        return self._transport.process
+
+    @property
+    def takes_at_once(self) -> bool:
+        """Whether a request can go out now, and will not have to be sent again."""
+        return self.states.state is State.READY and self._transport.takes_at_once
+
+    @property
+    def offers_roots(self) -> bool:
+        """A modern request has its own roots, but a shared process is not trusted to drop them."""
+        if self._greeting.private:
+            return True
+        is_shared = self._destination.settings.isolation == "shared"
+        return self.era == "modern" and not (self._traits.runs_process and is_shared)
+
+    @property
+    def mirrors_headers(self) -> bool:
+        return self._traits.has_request_headers and self.era == "modern"
+
+    def callers(self) -> list[Caller]:
+        return [call.caller for call in self._router.calls.values() if call.caller]
+
+    async def run(self, turn: Job) -> None:
+        """Live until closed. `turn` returns when it may start."""
+        try:
+            with self._life:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(self._contained, partial(self._open, turn))
+                    await self.states.wait_for(CLOSED)
+                    if self._tasks:
+                        self._tasks.cancel_scope.cancel()
+                        with trio.move_on_after(_FAREWELL_SECONDS):
+                            await self._transport.take_leave()
+                    self._life.cancel()
+                    self.states.enter(State.SILENT)
+        finally:
+            if not self.ending:
+                self.close(Unavailable("the daemon is stopping"), farewell=False)
+            if self.state is State.CLOSING:
+                self.states.enter(State.SILENT)
+            self.states.enter(State.GONE)
+
+    def close(self, failure: Refusal, *, farewell: bool = True) -> None:
+        """Fail the calls, and let no more out. Without `farewell` the server is told nothing."""
+        self.ending = self.ending or Ending(failure, wanted=True)
+        if farewell:
+            self._router.cancel_all(failure)
+            return
+        self._router.close(failure)
+        self._life.cancel()
+        if self.process:
+            self.process.kill()
+
+    def require_open(self) -> None:
+        if self.ending:
+            raise self.ending.failure.anew()
+
+    async def wait_until_ready(self) -> None:
+        timeout = self._destination.connect_timeout
+        with trio.move_on_after(timeout):
+            await self.states.wait_for((State.READY, *CLOSED))
+        self.require_open()
+        if self.state is not State.READY:
+            failure = self._timed_out("finish its handshake", timeout)
+            self._monitor.note_failure(failure)
+            raise failure
+
+    async def wait_for_room(self) -> None:
+        await self._transport.wait_for_room()
+
+    def start(
+        self,
+        method: str,
+        params: Members,
+        client: Client = eras.SHARED_CLIENT,
+        caller: Caller | None = None,
+        mirrored: headers.Mirrored | None = None,
+    ) -> Call:
+        """Send a request, restated for the server's era."""
+        if (era := self.era) is None:
+            self.require_open()
+            raise SessionExpired("the session has expired")
+        restated: dict[str, object] = dict(params)
+        token = sent_headers = None
+        if "_meta" in params or era == "modern":
+            given = eras.meta_of(params)
+            meta = conversions.meta_for(era, given, client, roots=self.offers_roots)
+            if token := given.get("progressToken"):
+                token, meta["progressToken"] = token.copy(), self._router.next_id
+            restated["_meta"] = meta
+            if not meta:
+                del restated["_meta"]
+        if self.mirrors_headers:
+            mirror = headers.for_request(method, params, mirrored or {})
+            sent_headers = {**self._router.headers, **mirror}
+        return self._router.start(method, restated, caller, token, sent_headers)
+
+    def notify(self, method: str, params: Members) -> None:
+        """Pass on a harness's notification. A modern server takes none."""
+        if self.era == "legacy":
+            self._router.notify(method, params)
+
+    async def request(self, method: str, **params: object) -> Reply:
+        """A short request of the daemon's own."""
+        members = {key: rawjson.raw(value) for key, value in params.items()}
+        return await self.with_timeout(method, self.start(method, members).result)
+
+    async def with_timeout(self, method: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Bound `work` as a handshake and a listing are bounded."""
+        timeout = self._destination.connect_timeout
+        with trio.move_on_after(timeout):
+            return await work()
+        raise self._timed_out(f"answer {method}", timeout)
+
+    def is_out_of_step(self, reply: Reply) -> bool:
+        """Learn from an error. True if the server refused the call unrun, for its version."""
+        code = reply.error_code
+        if code == HEADER_MISMATCH:
+            self.tools.forget()
+        return code == UNSUPPORTED_VERSION and self._traits.has_request_headers
+
+    def expire(self, call: Call) -> None:
+        """Shake hands again, unless that has happened since `call` went out."""
+        if self.state is State.READY and call.id >= self._first_id_of_session:
+            self.peer = self.era = None
+            self.states.enter(State.OPENING)
+
+    def spawn(self, job: Job) -> None:
+        """Run a task for as long as the connection is open."""
+        if self._tasks and not self.ending:
+            self._tasks.start_soon(job)
+
+    def broadcast(self, method: str, params: Members) -> None:
+        if method == eras.TOOLS_CHANGED:
+            self.tools.forget()
+        self._listener.broadcast(method, params)
+
+    def take_question(self, question: Question) -> bool:
+        return self._listener.take_question(question)
+
+    def call_failed(self, call: Call, failure: Refusal) -> None:
+        # A remote server that failed may have been restarted, with other tools or in another era.
+        self.tools.forget()
+        if isinstance(failure, SessionExpired) or (
+            isinstance(failure, Rejected) and self.mirrors_headers
+        ):
+            self.expire(call)
+        if self.state is State.READY and not call.is_subscription:
+            self._monitor.note_failure(failure)
+
+    def router_closed(self, failure: Refusal) -> None:
+        self.ending = self.ending or Ending(failure, wanted=False)
+        self.states.enter(State.CLOSING)
+        self._listener.connection_closed(self)
+
+    async def _gather_tools(self, params: Members, client: Client) -> Listing:
+        async def fetch(page_params: Members) -> Reply:
+            return await self.start("tools/list", page_params, client).result()
+
+        work = partial(gather, fetch, params, headers_matter=self.mirrors_headers)
+        return await self.with_timeout("tools/list", work)
+
+    async def _open(self, turn: Job) -> None:
+        await turn()
+        if self.ending:
+            return
+        self.states.enter(State.OPENING)
+        async with trio.open_nursery() as carrier:
+            await carrier.start(self._transport.run, self._router)
+            # These end first, while the transport still has a farewell to deliver.
+            async with trio.open_nursery() as self._tasks:
+                self._tasks.start_soon(self._router.run)
+                await self._contained(self._keep_session)
+
+    async def _keep_session(self) -> None:
+        timeout = self._destination.connect_timeout
+        if self._traits.runs_process:
+            timeout = max(timeout, _PROCESS_START_SECONDS)
+        while True:
+            self._first_id_of_session = self._router.next_id
+            self.tools.forget()
+            with trio.move_on_after(timeout) as patience:
+                await self._begin_session()
+            if patience.cancelled_caught:
+                raise self._timed_out("finish its handshake", timeout)
+            self.ready_since = trio.current_time()
+            self.require_open()
+            self.states.enter(State.READY)
+            await self.states.wait_for((State.OPENING,))
+
+    async def _begin_session(self) -> None:
+        # No revision lets a client cancel its handshake.
+        self._router.announces_cancellation = False
+        self.peer = await shake_hands(self._router, self._greeting.eras, self._greeting.client)
+        self.era = self.peer.era
+        self._router.announces_cancellation = not self.mirrors_headers
+        if self.era == "legacy":
+            self._router.notify("notifications/initialized")
+            await self._transport.settle()
+        await self._listener.prepare(self)
+
+    async def _contained(self, job: Job) -> None:
+        """Whatever goes wrong ends this connection, and nothing else."""
+        try:
+            await job()
+        except* Refusal as failures:
+            self._router.close(_first_refusal(failures))
+        except* Exception:
+            _log.exception("a connection failed", extra={"server": self._destination.name})
+            self._router.close(Unavailable("the connection failed; the daemon's log has details"))
+
+    def _timed_out(self, what: str, seconds: float) -> Unavailable:
+        message = f"timed out: server {self._destination.name} did not {what} in {seconds:g} s"
+        return Unavailable(message + self._transport.last_words())
+
+
+def _first_refusal(error: BaseException) -> Refusal:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    assert isinstance(error, Refusal)
+    # It goes to every call in flight, and those may have run: none must be sent again.
+    return Unavailable(error.message) if isinstance(error, SessionExpired) else error.anew()

@@ -1,0 +1,142 @@
+"""All links to one server at one revision, and the choice among them.
+
+Sessions share one link, unless a session is the `Owner` of its own. A server that serves the eras
+apart has a link for each, and a harness gets the one of its own era if the server speaks that.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Final, Protocol, TypeAlias, TypeVar
+
+import trio
+
+from paddock_protocol import eras
+from paddock_protocol.eras import Client, Era
+from paddock_protocol.errors import Refusal, Unavailable
+from paddock_supervisor.base.tasks import Job, StartSoon
+from paddock_supervisor.transports.base import SessionExpired
+from paddock_supervisor.upstream.calls import Question
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.destination import Destination, Greeting
+from paddock_supervisor.upstream.handshake import EraRefused
+from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.states import StateMachine
+
+T = TypeVar("T")
+
+Work: TypeAlias = Callable[[Link, Connection], Awaitable[T]]
+
+_OTHER: Final[dict[Era, Era]] = {"legacy": "modern", "modern": "legacy"}
+
+
+class Owner(Protocol):
+    """Someone who has a connection to itself."""
+
+    def ask(self, question: Question) -> None:
+        """Take a question that came outside any call."""
+
+
+class Links:
+    """No connection opens before `predecessor_gone`. `spawn` raises once there is a fence."""
+
+    def __init__(
+        self, destination: Destination, spawn: StartSoon, predecessor_gone: trio.Event | None
+    ) -> None:
+        self._destination = destination
+        self._spawn = spawn
+        self._predecessor_gone = predecessor_gone
+        self._links: dict[tuple[Owner | None, Era | None], Link] = {}
+        self._era_spoken_to: dict[Era, Era] = {"legacy": "legacy", "modern": "modern"}
+        self.connections: set[Connection] = set()
+
+    async def use(
+        self, client: Client, owner: Owner | None, work: Work[T], *, even_if_disabled: bool = False
+    ) -> T:
+        """Do `work` on the right connection; again, if the server had forgotten our session."""
+        try:
+            return await work(*await self._connect(client, owner, even_if_disabled))
+        except SessionExpired:
+            return await work(*await self._connect(client, owner, even_if_disabled))
+
+    def connect_at_once(self, owner: Owner | None) -> tuple[Link, Connection] | None:
+        """What `use` would pick, if a request can go out on it now."""
+        link = self._links.get((owner, None))
+        if link and (connection := link.connect_at_once()) and not self._destination.obstacle():
+            return link, connection
+        return None
+
+    def reset_backoff(self) -> None:
+        for link in self._links.values():
+            link.reset_backoff()
+
+    def release(self, owner: Owner) -> None:
+        """End the connections that `owner` had to itself."""
+        for era in (None, "legacy", "modern"):
+            if link := self._links.pop((owner, era), None):
+                link.close(Unavailable("the session has ended"))
+
+    def interrupt(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
+        """Close every connection now. Returns what tells how far each has come with its end."""
+        for connection in self.connections:
+            connection.close(cause, farewell=farewell)
+        return [connection.states for connection in self.connections]
+
+    def clear(self) -> None:
+        """For a revision that is gone, though a fenced session may hold on to it for long."""
+        self._links.clear()
+
+    async def _connect(
+        self, client: Client, owner: Owner | None, even_if_disabled: bool
+    ) -> tuple[Link, Connection]:
+        destination = self._destination
+
+        async def connect(era: Era | None) -> tuple[Link, Connection]:
+            if obstacle := destination.obstacle(even_if_disabled=even_if_disabled):
+                raise obstacle.anew()
+            if (link := self._links.get((owner, era))) is None:
+                # An owner that has just left would never release the link.
+                await trio.lowlevel.checkpoint_if_cancelled()
+                link = self._links[owner, era] = self._new_link(client, owner, era)
+            connection = await link.connect()
+            # So too would a listener that has left never leave the link again.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            return link, connection
+
+        if not destination.traits.serves_eras_apart:
+            return await connect(None)
+        # A server may list other tools in each era, and there is one set of pins.
+        asked: Era = "modern" if destination.settings.pin_tools else client.era
+        first = self._era_spoken_to[asked]
+        try:
+            return await connect(first)
+        except EraRefused as refusal:
+            first_refusal = refusal.message
+        try:
+            connected = await connect(_OTHER[first])
+        except EraRefused as refusal:
+            failure = Unavailable("; ".join(dict.fromkeys((first_refusal, refusal.message))))
+            destination.monitor.note_failure(failure)
+            raise failure from None
+        self._era_spoken_to[asked] = _OTHER[first]
+        return connected
+
+    def _new_link(self, client: Client, owner: Owner | None, era: Era | None) -> Link:
+        # A process that speaks both eras keeps to the one it hears first, and silence at
+        # `server/discover` could not be told from a slow start. So `initialize` goes first.
+        order: tuple[Era, ...] = (era,) if era else ("legacy", "modern")
+        greeting = Greeting(order, client if owner else eras.SHARED_CLIENT, owner is not None)
+        return Link(self._destination, greeting, self._launch, owner.ask if owner else None)
+
+    def _launch(self, connection: Connection, turn: Job) -> None:
+        async def turn_after_predecessor() -> None:
+            if self._predecessor_gone is not None:
+                await self._predecessor_gone.wait()
+            await turn()
+
+        async def live() -> None:
+            try:
+                await connection.run(turn_after_predecessor)
+            finally:
+                self.connections.remove(connection)
+
+        self._spawn(live)
+        self.connections.add(connection)

@@ -1,0 +1,181 @@
+"""The resources that a link's listeners want to hear of, subscribed once for all of them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Final, Protocol
+
+import trio
+
+from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError
+from paddock_protocol.jsonrpc import DONE, Reply
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.upstream.calls import Call
+from paddock_supervisor.upstream.connection import Connection
+
+_ACKNOWLEDGEMENT_SECONDS: Final = 2.0
+_FIRST_RETRY_SECONDS: Final = 0.25
+_LAST_RETRY_SECONDS: Final = 15.0
+
+
+class Listener(Protocol):
+    def hear(self, method: str, params: Members) -> None: ...
+
+
+class Subscriptions:
+    def __init__(self) -> None:
+        self._listeners: dict[str, set[Listener]] = {}
+        self._connection: Connection | None = None
+        # What is in force on that connection. A legacy subscription has no stream.
+        self._in_force: dict[str, _Stream | None] = {}
+        self._requested: dict[str, trio.Event] = {}
+        self._lists: _Stream | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def listeners_of(self, uri: str) -> set[Listener]:
+        """An update may be about a part of what was subscribed to."""
+        return {
+            listener
+            for subscribed, listeners in self._listeners.items()
+            if uri == subscribed or uri.startswith(subscribed.rstrip("/") + "/")
+            for listener in listeners
+        }
+
+    async def restore(self, connection: Connection) -> None:
+        """Put everything in force in a fresh session with the server."""
+        for stream in filter(None, (self._lists, *self._in_force.values())):
+            stream.stop()
+        self._connection, self._in_force, self._requested, self._lists = connection, {}, {}, None
+        peer = connection.peer
+        assert peer is not None
+        wanted = {key: True for kind, _, key in eras.LISTS if peer.has(kind, "listChanged")}
+        if peer.era == "modern" and wanted:
+            self._lists = _Stream(connection, wanted)
+            with trio.move_on_after(_ACKNOWLEDGEMENT_SECONDS):
+                await self._lists.decided.wait()
+        for uri in list(self._listeners):
+            with suppress(Refusal):
+                await self._put_in_force(connection, uri)
+
+    async def lists_acknowledged(self, connection: Connection) -> None:
+        if self._lists:
+            await connection.with_timeout("subscriptions/listen", self._lists.decided.wait)
+
+    def adopt(self, uri: str, listener: Listener) -> None:
+        """Take over a subscription from another link, with nobody waiting for the outcome."""
+
+        async def put_in_force(connection: Connection) -> None:
+            with suppress(Refusal):
+                await self._put_in_force(connection, uri)
+
+        self._listeners.setdefault(uri, set()).add(listener)
+        if self._connection and uri not in self._in_force:
+            self._connection.spawn(partial(put_in_force, self._connection))
+
+    async def add(self, connection: Connection, uri: str, listener: Listener) -> Reply:
+        limit = limits.SUBSCRIPTIONS_PER_CONNECTION
+        if uri not in self._listeners and len(self._listeners) >= limit:
+            raise LimitExceeded(f"{limit} resources are subscribed to already")
+        self._listeners.setdefault(uri, set()).add(listener)
+        reply = None
+        try:
+            reply = await self._put_in_force(connection, uri)
+            return reply
+        finally:
+            if reply is None or reply.error:
+                self.remove(uri, listener)
+
+    def remove(self, uri: str, listener: Listener) -> Call | None:
+        """Returns the request that tells a legacy server, if this was the last listener."""
+        listeners = self._listeners.get(uri, set())
+        listeners.discard(listener)
+        if listeners:
+            return None
+        self._listeners.pop(uri, None)
+        if uri not in self._in_force:
+            return None
+        if stream := self._in_force.pop(uri):
+            stream.stop()
+        elif self._connection:
+            with suppress(Refusal):
+                return self._connection.start("resources/unsubscribe", {"uri": rawjson.raw(uri)})
+        return None
+
+    async def _put_in_force(self, connection: Connection, uri: str) -> Reply:
+        if connection.era == "modern":
+            stream = self._in_force.get(uri) or _Stream(
+                connection, {"resourceSubscriptions": [uri]}
+            )
+            self._in_force[uri] = stream
+            await connection.with_timeout("subscriptions/listen", stream.decided.wait)
+            return stream.verdict
+        requested = self._requested
+        while uri in requested:
+            await requested[uri].wait()
+        if uri in self._in_force:
+            return DONE
+        requested[uri] = trio.Event()
+        try:
+            reply = await connection.request("resources/subscribe", uri=uri)
+        finally:
+            requested.pop(uri).set()
+        if not reply.error and uri in self._listeners:
+            self._in_force[uri] = None
+        return reply
+
+
+class _Stream:
+    """A `subscriptions/listen` to a modern server, opened again whenever it ends."""
+
+    session = None
+
+    def __init__(self, connection: Connection, wanted: Mapping[str, object]) -> None:
+        self._connection = connection
+        self._wanted = wanted
+        self._scope = trio.CancelScope()
+        self._acknowledged = False
+        self.decided = trio.Event()
+        self.verdict = Reply.failure(RpcError(INVALID_PARAMS, "the server declined to subscribe"))
+        connection.spawn(self._run)
+
+    def stop(self) -> None:
+        self._scope.cancel()
+
+    def notify(self, method: str, params: Members) -> None:
+        if method != eras.ACKNOWLEDGED:
+            self._connection.broadcast(method, params)
+            return
+        granted = rawjson.members_or_none(params.get("notifications"))
+        if all(rawjson.get(granted, key) for key in self._wanted):
+            self.verdict = DONE
+        self._acknowledged = True
+        self._connection.tools.forget()
+        self.decided.set()
+
+    def hear_log(self, params: Members) -> None:
+        """Log messages have no place on this stream."""
+
+    async def _run(self) -> None:
+        delay = _FIRST_RETRY_SECONDS
+        params = {"notifications": rawjson.raw(self._wanted)}
+        with self._scope:
+            while True:
+                opened = trio.current_time()
+                try:
+                    call = self._connection.start("subscriptions/listen", params, caller=self)
+                    reply = await call.result()
+                except Refusal as failure:
+                    reply = Reply.failure(failure)
+                else:
+                    if not self._acknowledged:
+                        delay = float("inf")
+                if not self._acknowledged and reply.error:
+                    self.verdict = reply
+                self.decided.set()
+                if trio.current_time() - opened > _LAST_RETRY_SECONDS:
+                    delay = _FIRST_RETRY_SECONDS
+                await trio.sleep(delay)
+                delay = min(delay * 2, _LAST_RETRY_SECONDS)

@@ -1,0 +1,247 @@
+import codecs
+import json
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from paddock_agent.cli.support.invocation import Invocation
+from paddock_agent.cli.support.policies import amended
+from paddock_agent.cli.support.revising import revise
+from paddock_protocol.policy import allows
+from paddock_protocol.servers import ToolPolicy
+from tests.support.daemon import ALL_TOOLS, SERVERS, allow, data, deny
+from tests.support.terminal import Terminal
+
+SCRIPTED = ["--", sys.executable, "-S", SERVERS / "scripted.py"]
+URL = "http://127.0.0.1:9/mcp"
+SECRET = "s3cret-välue with spaces"
+
+
+def only_server(daemon):
+    [server] = data(daemon.api.get("mcp-servers"))
+    return server
+
+
+def variables_of(paddock, name):
+    return json.loads(paddock("call", name, "whoami").stdout)["env"]
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["--", "npx", "-y", "--json", ""], {"command": "npx", "args": ["-y", "--json", ""]}),
+        (["--disabled", "--deny", "a", "--", "x"], {"enabled": False, "toolPolicy": deny("a")}),
+        ([URL, "--allow", "a"], {"transport": "http", "url": URL, "toolPolicy": allow("a")}),
+        (["http://127.0.0.1:9/sse?a=b"], {"transport": "sse"}),
+        (["http://127.0.0.1:9/sse", "--transport", "http"], {"transport": "http"}),
+        ([URL, "--bearer", "env:KEY"], {"authentication": "headers", "credentialConfigured": True}),
+        ([URL, "--scope", "a b"], {"authentication": "oauth", "oauth": {"scopes": ["a", "b"]}}),
+        ([URL, "--client-id", "me", "--client-secret", "env:KEY"], {"credentialConfigured": True}),
+    ],
+)
+def test_add(daemon, paddock, words, expected):
+    printed = json.loads(paddock("add", "x", "--json", *words, env={"KEY": "key"}).stdout)
+    assert printed == only_server(daemon)
+    assert expected.items() <= printed.items()
+
+
+def test_a_relative_command_is_found_from_where_it_was_added(daemon, paddock, scratch, monkeypatch):
+    monkeypatch.chdir(scratch)
+    paddock("add", "x", "--", "./bin/server")
+    assert only_server(daemon)["command"] == f"{scratch}/bin/server"
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        (["x"], 2, "Give a URL"),
+        (["x", "npx", "-y", "server"], 2, "Put -- before a command"),
+        (["x", "127.0.0.1:9/mcp"], 2, "https:// before a URL"),
+        (["x", URL, "extra"], 2, "takes no arguments"),
+        (["x", "--allow", "a", "--deny", "b", "--", "y"], 2, "not both"),
+        (["x", "--deny", "a,b", "--", "y"], 2, "not in a list with commas"),
+        (["x", "--transport", "sse", "--", "y"], 2, "is for a URL"),
+        (["x", URL, "--oauth-override", "colour=red"], 2, "sendResource"),
+        (["x", URL, "--oauth-override", "assumePkce=maybe"], 1, "assumePkce"),
+        (["x", URL, "--oauth-override", "tokenParams.code=1"], 1, "set by the flow"),
+        (["My Tools", "--", "y"], 1, "name"),
+        (["x", "ftp://127.0.0.1/"], 1, "http or https"),
+        (["x", "--", "caf\udce9"], 1, "not UTF-8"),
+        (["x", "--env", "A=env:UNSET_VARIABLE", "--", "y"], 1, "UNSET_VARIABLE is unset"),
+        (["x", "--env", "A=file:/nonexistent", "--", "y"], 1, "No such file"),
+    ],
+)
+def test_a_refused_add_names_the_cause_and_stores_nothing(daemon, paddock, words, status, cause):
+    assert cause in paddock("add", *words, status=status).stderr
+    assert data(daemon.api.get("mcp-servers")) == []
+
+
+@pytest.mark.parametrize(
+    "words", [("--env", "KEY=hunter2"), ("-H", "X-Key: hunter2"), ("--bearer", "hunter2")]
+)
+def test_a_secret_in_an_argument_is_refused_and_not_repeated(paddock, words):
+    refusal = paddock("add", "x", URL, *words, status=2).output
+    assert "env:VARIABLE" in refusal
+    assert "hunter2" not in refusal
+
+
+def test_secrets_come_from_the_environment_a_file_and_standard_input(daemon, paddock, scratch):
+    (scratch / "key").write_bytes(codecs.BOM_UTF8 + SECRET.encode() + b"\r\n")
+    sources = ["A", "B=env:A", f"C=file:{scratch}/key", "D=-", "E"]
+    added = daemon.cli(
+        *("add", "x", *(f"--env={source}" for source in sources), *SCRIPTED),
+        env={"A": SECRET},
+        input=f"{SECRET}\r\n{SECRET}",
+    )
+    assert added.returncode == 0, added.stderr
+    assert dict.fromkeys("ABCDE", SECRET).items() <= variables_of(paddock, "x").items()
+    assert SECRET not in added.stdout + added.stderr + paddock("show", "x").stdout
+
+
+def test_a_secret_typed_at_the_prompt_is_not_shown(daemon, paddock):
+    with Terminal(daemon, "add", "x", "--env", "KEY", *SCRIPTED) as terminal:
+        terminal.expect("Value of KEY")
+        terminal.waitnoecho()
+        terminal.sendline(SECRET)
+        assert terminal.finish() == 0
+    assert SECRET not in terminal.screen
+    assert variables_of(paddock, "x")["KEY"] == SECRET
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("remove",), ("logout",), ("edit", "--", "other"), ("edit", "--env", "PATH"), ("edit", URL)],
+)
+def test_credentials_are_not_dropped_unasked(daemon, paddock, words):
+    server = daemon.add_scripted("x", material={"env": {"KEY": SECRET}})
+    assert "--yes" in paddock(words[0], "x", *words[1:], status=1).stderr
+    assert only_server(daemon) == server
+    paddock(words[0], "x", "--yes", *words[1:])
+    assert data(daemon.api.get("mcp-servers")) != [server]
+
+
+@pytest.mark.parametrize(("answer", "status", "left"), [("n", 1, 1), ("y", 0, 0)])
+def test_at_a_terminal_it_asks(daemon, answer, status, left):
+    daemon.add_scripted("x", material={"env": {"KEY": SECRET}})
+    with Terminal(daemon, "remove", "x") as terminal:
+        terminal.expect("drops the stored credentials of x")
+        terminal.sendline(answer)
+        assert terminal.finish() == status
+    assert len(daemon.status()["servers"]) == left
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        (["--name", "y"], True),
+        (["http://127.0.0.1:9/other"], True),
+        (["--transport", "sse"], True),
+        (["http://127.0.0.1:10/mcp"], False),
+        (["--auth", "oauth"], False),
+    ],
+)
+def test_edit_asks_exactly_when_the_daemon_would_drop_credentials(daemon, paddock, words, kept):
+    daemon.add("x", url=URL, authentication="headers", material={"headers": {"X-Key": "key"}})
+    paddock("edit", "x", *words, status=0 if kept else 1)
+    if not kept:
+        paddock("edit", "x", "--yes", *words)
+    after = only_server(daemon)
+    assert (after["revision"], after["credentialConfigured"]) == (2, kept)
+
+
+def test_a_commands_options_are_not_taken_for_ours(daemon, paddock):
+    server = daemon.add_scripted("x", material={"env": {"KEY": SECRET}})
+    assert "Put -- before" in paddock("edit", "x", "npx", "-y", "server", status=2).stderr
+    assert only_server(daemon) == server
+
+
+def test_settings_are_set_kept_and_undone(daemon, paddock):
+    override = "--oauth-override"
+    paddock("add", "x", URL, "--pin-tools", override, "sendResource=false")
+    paddock("edit", "x", "--isolation=session", "--cwd=/tmp", override, "tokenParams.a.b=1")
+    server = only_server(daemon)
+    assert daemon.get(server, "settings") == {
+        "revision": 3,
+        "isolation": "session",
+        "cwd": "/tmp",
+        "pinTools": True,
+        "oauth": {"sendResource": False, "tokenParams": {"a.b": "1"}},
+    }
+    assert '"sendResource":false' in paddock("show", "x").stdout
+    undo = (override, "sendResource=", override, "tokenParams.a.b=")
+    paddock("edit", "x", "--no-pin-tools", "--cwd=", *undo)
+    expected = {"revision": 4, "isolation": "session", "pinTools": False}
+    assert daemon.get(server, "settings") == expected
+
+
+def test_a_change_that_alters_nothing_fences_nobody(daemon, paddock):
+    server = daemon.add_scripted("x")
+    paddock("enable", "x")
+    paddock("edit", "x", "--name", "x", "--isolation", "shared")
+    assert "--only" in paddock("allow", "x", "echo").stderr
+    assert only_server(daemon) == server
+
+
+def test_policy_commands(daemon, paddock):
+    daemon.add_scripted("x")
+    for words, expected in [
+        ("deny x a b a", deny("a", "b")),
+        ("allow x a", deny("b")),
+        ("allow x --only c", allow("c")),
+        ("allow x d", allow("c", "d")),
+        ("deny x c", allow("d")),
+        ("deny x --all", allow()),
+        ("allow x --all", ALL_TOOLS),
+    ]:
+        paddock(*words.split())
+        assert only_server(daemon)["toolPolicy"] == expected
+    paddock("allow", "x", status=2)
+    assert "commas" in paddock("deny", "x", "a,b", status=2).stderr
+
+
+def test_a_restart_that_starts_nothing_is_a_failure(daemon, paddock):
+    daemon.add_scripted("x")
+    paddock("suspend", "x")
+    assert "it is suspended" in paddock("restart", "x", status=1).stderr
+
+
+names = st.lists(st.sampled_from("abcd"))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from(["all", "allow", "deny"]), names, st.sampled_from(["allow", "deny"]), names)
+def test_a_verdict_changes_the_named_tools_and_no_other(mode, listed, verdict, named):
+    before = ToolPolicy(mode, listed)
+    after = amended(before, verdict, named)
+    for tool in "abcde":
+        assert allows(after, tool) == (
+            verdict == "allow" if tool in named else allows(before, tool)
+        )
+
+
+def test_a_change_that_came_between_is_kept(daemon):
+    server = daemon.add_scripted("x")
+    cli = Invocation(str(daemon.runtime_dir), as_json=False)
+    with cli.resources:
+        stale = cli.server("x")
+        daemon.put(server, toolPolicy=deny("danger"))
+        revise(cli, stale, lambda current: replace(current, enabled=False))
+    after = only_server(daemon)
+    assert (after["enabled"], after["toolPolicy"]) == (False, deny("danger"))
+
+
+def test_what_is_exported_can_be_applied(daemon, paddock, scratch):
+    daemon.add_scripted("kept", toolPolicy=deny("danger"))
+    exported = paddock("export").stdout
+    saved = scratch / "servers.json"
+    saved.write_text(exported, encoding="utf-8-sig", newline="\r\n")
+    paddock("allow", "kept", "--all")
+    daemon.add_scripted("extra", material={"env": {"KEY": SECRET}})
+    assert "credentials of extra" in paddock("apply", saved, status=1).stderr
+    assert paddock("apply", saved, "--yes").stdout == "Updated: kept\nDeleted: extra\n"
+    assert paddock("export").stdout == exported
+    assert paddock("apply", "-", input=exported).stdout == "Unchanged: kept\n"
+    assert "paddock import" in paddock("apply", "-", input='{"mcpServers": {}}', status=1).stderr

@@ -1,0 +1,1 @@
+from tests.support.home import home  # noqa: F401

@@ -1,0 +1,82 @@
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.outside.boot import image
+
+TOOLS = ("debootstrap", "qemu-system-x86_64", "mke2fs", "npm")
+KERNEL_ARGUMENTS = "root=/dev/vda rw console=ttyS0 mitigations=off"
+
+
+class Guest:
+    """The other end of console.py."""
+
+    def __init__(self, qemu):
+        self.qemu = qemu
+        self.await_boot()
+
+    def await_boot(self):
+        assert self.qemu.stdout.readline().endswith('"booted"\n')
+
+    def attempt(self, command, user=None):
+        if user:
+            command = f"runuser -u {user} -- sh -c {shlex.quote(command)}"
+        print(json.dumps(command), file=self.qemu.stdin, flush=True)
+        return json.loads(self.qemu.stdout.readline())
+
+    def run(self, command, user=None):
+        status, output, errors = self.attempt(command, user)
+        assert status == 0, output + errors + self.attempt("journalctl -n30 -u paddock")[1]
+        return output.strip()
+
+    def paddock(self, arguments):
+        return json.loads(self.run(f"paddock --json {arguments}", "operator-user"))
+
+    def service(self, name):
+        return self.run(f"systemctl show --value --property {name} paddock.service")
+
+    def call(self, server, tool, **arguments):
+        """A tool's text, fetched by the agent's user through the bridge."""
+        hello = {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {},
+            "clientInfo": {"name": "boot", "version": "1"},
+        }
+        messages = [
+            {"id": 1, "method": "initialize", "params": hello},
+            {"method": "notifications/initialized"},
+            {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
+        ]
+        lines = [json.dumps({"jsonrpc": "2.0", **message}) for message in messages]
+        command = shlex.join(["python3", "/opt/converse.py", server, *lines])
+        reply = json.loads(self.run(command, "agent"))
+        assert "result" in reply and not reply["result"].get("isError"), reply
+        return reply["result"]["content"][0]["text"]
+
+
+@pytest.fixture(scope="session")
+def guest():
+    """A booted image with no network device. Software emulation works on every x86-64 host."""
+    if os.geteuid() != 0 or not all(map(shutil.which, TOOLS)):
+        pytest.fail(f"building the image takes root, and {', '.join(TOOLS)}", pytrace=False)
+    with tempfile.TemporaryDirectory(prefix="paddock-boot-") as directory:
+        disk, kernel, initrd = image.build(Path(directory))
+        command = [
+            *("qemu-system-x86_64", "-nodefaults", "-nic", "none", "-display", "none"),
+            *("-m", "2G", "-smp", "2"),
+            *("-kernel", kernel, "-initrd", initrd, "-append", KERNEL_ARGUMENTS),
+            *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
+            *("-serial", f"file:{image.CACHE}/boot.log", "-serial", "stdio"),
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, **pipes, text=True, errors="replace") as qemu:
+            try:
+                yield Guest(qemu)
+            finally:
+                qemu.kill()

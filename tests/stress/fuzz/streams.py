@@ -1,0 +1,91 @@
+"""Targets that take a stream, whose result must not depend on where it is cut."""
+
+import codecs
+import re
+
+from paddock_protocol import jsonrpc
+from paddock_protocol.framing import Dropped, LineSplitter
+from paddock_protocol.sse import EventParser
+from paddock_supervisor.base.redaction import MASK, RedactedStream, Redactor
+from tests.stress.fuzz.oracle import chunks, fields, same, standard, target, texts
+
+LIMIT = 32
+
+
+@target(
+    "framing",
+    b'\x01\x0f\xffshort\n\n{"jsonrpc":"2.0","id":"a\\"b","result":{"id":1,"text":"long"}}\nrest',
+    b'\x07\xff{"result":{"text":"long enough to be dropped"},"id":12,"jsonrpc":"2.0"}\n',
+)
+def lines_are_those_of_split(data):
+    sizes, stream = fields(data, 2)
+    splitter, lines = LineSplitter(LIMIT), []
+    for chunk in chunks(stream, sizes):
+        lines += splitter.feed(chunk)
+        assert splitter.buffered <= LIMIT
+    whole = stream.split(b"\n")[:-1]
+    assert lines == [x if len(x) <= LIMIT else Dropped(x[:1024], x[-1024:]) for x in whole]
+    for line in whole:
+        salvaged = jsonrpc.salvage_id(line[:1024], line[-1024:])
+        pairs = standard(line, object_pairs_hook=tuple)
+        if isinstance(pairs, tuple) and salvaged is not jsonrpc.NULL_ID:
+            assert any(key == "id" and same(value, standard(salvaged)) for key, value in pairs)
+
+
+def _by_the_standard(stream):
+    """The WHATWG algorithm, less events with no data, and with spaces between data lines."""
+    events, name, data, last_id, next_id = [], b"", [], b"", b""
+    for line in re.split(rb"\r\n|\r|\n", stream.removeprefix(codecs.BOM_UTF8))[:-1]:
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if not line:
+            if joined := b" ".join(data):
+                events.append((name or b"message", joined))
+            name, data, last_id = b"", [], next_id
+        elif field == b"data":
+            data.append(value)
+        elif field == b"event":
+            name = value
+        elif field == b"id" and b"\0" not in value:
+            next_id = value
+    return events, last_id
+
+
+def _events(parser, pieces):
+    return [event for piece in pieces for event in parser.feed(piece)]
+
+
+@target(
+    "sse",
+    b"\x02\xff\xef\xbb\xbfid: 1\r\nretry: 50\revent: e\ndata: a\ndata\n: c\r\n\r\ndata:b\n\n",
+    b'\x00\xff{"id":1,\n"result":"bare, and longer than the limit"}\n\ndata: cut',
+)
+def events_are_those_of_the_standard(data):
+    sizes, stream = fields(data, 2)
+    for options in ({"limit": LIMIT}, {}):
+        cut, whole = EventParser(**options), EventParser(**options)
+        events = _events(cut, chunks(stream, sizes))
+        assert events == whole.feed(stream)
+        assert (cut.last_id, cut.retry_ms) == (whole.last_id, whole.retry_ms)
+        assert not options or cut.buffered <= 3 * LIMIT
+        if not options and not re.search(rb"[{\[]", stream):
+            assert (events, cut.last_id) == _by_the_standard(stream)
+        assert cut.unfinished() == whole.unfinished()
+
+
+@target(
+    "redaction",
+    b'\x00\x05\xffhunter2hunter2\xff2hunter/"x\xffa hunter2hunter2hunter/"x b 2hunter%2F%22x hun',
+)
+def no_secret_outlives_redaction(data):
+    _, *secrets, text = texts(data, 4)
+    redactor = Redactor()
+    redactor.remember("server", secrets)
+    stream = RedactedStream(redactor)
+    written = "".join(map(stream.feed, chunks(text, fields(data, 2)[0])))
+    assert redactor.text(text).startswith(written)
+    written += stream.finish()
+    for secret in secrets:
+        assert len(secret) < 8 or not any(secret in part for part in written.split(MASK))
+    if not any(len(secret) >= 8 for secret in secrets):
+        assert written == text

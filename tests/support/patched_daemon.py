@@ -1,0 +1,77 @@
+"""Runs `paddock` with changes that only a test wants: PATCH[,PATCH] ARGUMENTS..."""
+
+import json
+import os
+import sys
+
+import trio
+
+from paddock_agent.cli.main import main
+from paddock_protocol import eras, rawjson
+from paddock_supervisor.downstream.relay import Relay
+from paddock_supervisor.pipeline import filters
+from paddock_supervisor.pipeline.filter import Filter
+
+
+class Probe(Filter):
+    """Logs each step of a tool call, and raises in the step that its `_meta.raiseIn` names.
+
+    It holds a call until the file `_meta.holdUntil` exists, and rewrites a question's `message`.
+    """
+
+    def __init__(self):
+        self.raises_in = {}
+
+    def admit(self, exchange):
+        meta = eras.meta_of(exchange.request.params)
+        self.raises_in[exchange.summary] = rawjson.get(meta, "raiseIn")
+        self.note("admit", exchange.summary)
+
+        async def hold():
+            while gate and not os.path.exists(gate):  # noqa: ASYNC110
+                await trio.sleep(0.02)
+            self.note("hold", exchange.summary)
+
+        gate = rawjson.get(meta, "holdUntil")
+        return hold if gate or self.raises_in[exchange.summary] == "hold" else None
+
+    def before_send(self, exchange, attempt):
+        self.note("before_send", exchange.summary)
+
+    def rewrite_reply(self, exchange, reply):
+        self.note("rewrite_reply", exchange.summary)
+        return reply
+
+    def rewrite_message(self, exchange, method, params):
+        if exchange:
+            self.note("rewrite_message", exchange.summary)
+            if "message" in params:
+                return {**params, "message": rawjson.raw("probed")}
+        elif rawjson.get(params, "data") == "raise":
+            raise RuntimeError("the probe was told to fail")
+        return params
+
+    def ended(self, summary):
+        self.note("ended", summary, summary.outcome)
+
+    def note(self, step, summary, *details):
+        if summary.tool is not None:
+            os.write(2, json.dumps({"probe": [step, summary.tool, *details]}).encode() + b"\n")
+        if self.raises_in.get(summary) == step:
+            raise RuntimeError("the probe was told to fail")
+
+
+def probe():
+    filters_for = filters.filters_for
+    filters.filters_for = lambda *parts: [Probe(), *filters_for(*parts)]
+
+
+def tasks_only():
+    assert Relay.start_without_task
+    Relay.start_without_task = lambda relay: False
+
+
+if __name__ == "__main__":
+    for patch in sys.argv.pop(1).split(","):
+        {"probe": probe, "tasks-only": tasks_only}[patch]()
+    main()

@@ -1,0 +1,99 @@
+"""Hours pass on trio's virtual clock, with the supervisor in this process and a real server."""
+
+import contextlib
+import getpass
+import json
+import sys
+
+import pytest
+import trio
+
+from paddock_agent.gateway.intake import Submission, read
+from paddock_protocol import shapes
+from paddock_protocol.servers import Definition
+from paddock_supervisor.base.buffers import Outbox
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.downstream.session import SessionOptions
+from paddock_supervisor.environment.environment import open_environment
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.process import Launcher
+from paddock_supervisor.state.mirror import Mirror
+from paddock_supervisor.state.startup import open_state
+from tests.support.daemon import SERVERS, definition
+from tests.support.harness import META, MODERN
+
+HOUR = 3600
+ELICIT = {"name": "ask", "arguments": {"method": "elicitation/create"}}
+
+
+@pytest.fixture
+async def environment(scratch, mock_clock):
+    mock_clock.rate = 1
+    services = Services(Launcher(getpass.getuser(), str(scratch)), Redactor(), 30, "")
+    store, contents = open_state(scratch / "state", Mirror(None), "local", None)
+    with contextlib.closing(store):
+        async with open_environment(services, store, Mirror(None), contents) as environment:
+            body = definition("s", command=sys.executable, args=[str(SERVERS / "scripted.py")])
+            await environment.create(shapes.decode(json.dumps(body).encode(), Definition))
+            yield environment
+
+
+class Peer:
+    def __init__(self, environment):
+        self.session = environment.sessions.open("s", SessionOptions())
+        self.outbox = Outbox(environment.budget)
+
+    def send(self, **message):
+        given = read(json.dumps(message).encode())
+        Submission(self.session, given, self.outbox, lambda done: done.post(self.outbox))
+
+    async def receive(self):
+        received = []
+
+        async def keep(line):
+            received.append(json.loads(line))
+
+        await self.outbox.wait_for_news()
+        await self.outbox.write_some(keep)
+        return received[0]
+
+
+async def pass_time(clock, seconds):
+    clock.jump(seconds)
+    await trio.testing.wait_all_tasks_blocked()
+
+
+async def test_a_call_that_is_silent_for_an_hour_completes(environment, mock_clock):
+    peer = Peer(environment)
+    params = {"name": "ask", "arguments": {"method": "wait"}}
+    peer.send(id=1, method="tools/call", params=params)
+    question = await peer.receive()
+    await pass_time(mock_clock, HOUR + 1)
+    peer.send(id=question["id"], result={})
+    assert "result" in await peer.receive()
+
+
+async def test_an_http_session_ends_after_an_hour_at_rest(environment, mock_clock):
+    abandoned, revisited, busy = (Peer(environment).session for _ in range(3))
+    for session in (revisited, abandoned, busy):
+        environment.sessions.mark_idle(session)
+    environment.sessions.mark_busy(busy)
+    await pass_time(mock_clock, HOUR - 60)
+    assert not abandoned.closed
+    environment.sessions.mark_busy(revisited)
+    environment.sessions.mark_idle(revisited)
+    await pass_time(mock_clock, 120)
+    assert [session.closed for session in (abandoned, revisited, busy)] == [True, False, False]
+
+
+async def test_a_parked_call_expires(environment, mock_clock):
+    peer, server = Peer(environment), environment.registry.find("s")
+    meta = {META + "protocolVersion": MODERN, META + "clientCapabilities": {"elicitation": {}}}
+    peer.send(id=1, method="tools/call", params=ELICIT | {"_meta": meta})
+    state = (await peer.receive())["result"]["requestState"]
+    await pass_time(mock_clock, 0)
+    assert (await server.status()).calls_in_flight == 1
+    await pass_time(mock_clock, HOUR)
+    assert (await server.status()).calls_in_flight == 0
+    peer.send(id=2, method="tools/call", params=ELICIT | {"_meta": meta, "requestState": state})
+    assert "expired" in (await peer.receive())["error"]["message"]
