@@ -1,0 +1,186 @@
+"""What a stdio server may touch: files, hosts, keys, memory and processes."""
+
+import ipaddress
+import re
+from typing import Annotated, Any, Final, NamedTuple
+
+from msgspec import Meta, field
+
+from paddock_protocol.shapes import ClosedShape, RevisionNumber, invalid
+
+WEB_PORTS: Final = (80, 443)
+
+_ENTRY: Final = re.compile(r"(\[[^]]*\]|[^:]*)(?::([0-9]{1,5}))?")
+_NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
+# A resolver reads 2130706433, 0x7f.1 and 127.1 as addresses.
+_NUMBER: Final = re.compile(r"[0-9]+|0x[0-9a-f]*")
+
+_Paths = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=64)]
+_Hosts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=262)]], Meta(max_length=128)]
+_Variable = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class FileLimits(ClosedShape, frozen=True):
+    """What it may use besides the system's folders, its program, its HOME and a temporary one."""
+
+    read: _Paths = []  # noqa: RUF012
+    write: Annotated[_Paths, Meta(description="These can be read too")] = []  # noqa: RUF012
+
+
+class NetworkLimits(ClosedShape, frozen=True):
+    """The only hosts that it reaches. An empty list is no network."""
+
+    allow: Annotated[
+        _Hosts, Meta(description="HOST, *.DOMAIN or HOST:PORT; without a port, 80 and 443")
+    ]
+
+
+class Confinement(ClosedShape, frozen=True, kw_only=True):
+    """A stdio server's limits. A part that is left out does not limit."""
+
+    files: FileLimits | None = None
+    network: NetworkLimits | None = None
+    broker: (
+        Annotated[
+            dict[_Variable, _Hosts],
+            Meta(max_length=64, description="Names in `material.env`, and the hosts that get each"),
+        ]
+        | None
+    ) = None
+    memory_mib: Annotated[int, Meta(ge=1, le=2**24)] | None = field(default=None, name="memoryMiB")
+    processes: Annotated[int, Meta(ge=1, le=2**22)] | None = None
+
+    def __bool__(self) -> bool:
+        return any(self.confinement_fields().values())
+
+    def confinement_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Confinement.__struct_fields__}
+
+
+class ConfinementAtRevision(Confinement, frozen=True, kw_only=True):
+    """A server's limits, with the revision at which they stand."""
+
+    revision: RevisionNumber
+
+
+class Destination(NamedTuple):
+    """A host and port that a server asks for. The host is spelled as `canonical_host` does."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"{_bracketed(self.host)}:{self.port}"
+
+    @property
+    def entry(self) -> str:
+        """What to list in order to allow it."""
+        return _bracketed(self.host) if self.port in WEB_PORTS else str(self)
+
+
+class HostPattern(NamedTuple):
+    """An entry of `network.allow` or of `broker`. A wildcard covers the names below `host`."""
+
+    host: str
+    ports: tuple[int, ...]
+    wildcard: bool
+
+    @classmethod
+    def parse(cls, entry: str) -> "HostPattern":
+        """Raises ValueError, with what is wrong."""
+        if "/" in entry or "@" in entry:
+            raise ValueError("must be a host with an optional port, not a URL or a range")
+        parts = _ENTRY.fullmatch(entry)
+        if not parts:
+            raise ValueError("must be HOST or HOST:PORT, with an IPv6 address in brackets")
+        wildcard = parts[1].startswith("*.")
+        host = canonical_host(parts[1].removeprefix("*."))
+        if wildcard and address_of(host):
+            raise ValueError("a wildcard stands before a domain, not before an address")
+        if parts[2] and not 0 < int(parts[2]) < 2**16:
+            raise ValueError("a port is from 1 to 65535")
+        return cls(host, (int(parts[2]),) if parts[2] else WEB_PORTS, wildcard)
+
+    def covers(self, destination: Destination) -> bool:
+        host, port = destination
+        named = host.endswith(f".{self.host}") if self.wildcard else host == self.host
+        return named and port in self.ports
+
+
+def canonical_host(host: str) -> str:
+    """The one spelling of a name or an address. Raises ValueError for what is neither."""
+    bracketed = host.startswith("[") and host.endswith("]")
+    bare = host[1:-1] if bracketed else host.removesuffix(".")
+    if address := address_of(bare):
+        return str(address)
+    if "*" in host:
+        raise ValueError("a wildcard is a whole first label, as in *.example.com")
+    if not host.isascii():
+        raise ValueError("an international name must be in its xn-- form")
+    name = bare.lower()
+    is_name = len(name) <= 253 and _NAME.fullmatch(name) and not name.startswith("-")
+    if bracketed or not is_name or _NUMBER.fullmatch(name.rpartition(".")[2]):
+        raise ValueError("not a host name or an IP address")
+    return name
+
+
+def address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """The address that `host` spells, if it is no name. IPv4 within IPv6 counts as IPv4."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    if isinstance(address, ipaddress.IPv6Address):
+        return None if address.scope_id else address.ipv4_mapped or address
+    return address
+
+
+def is_loopback(host: str) -> bool:
+    address = address_of(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def validate_confinement(confinement: Confinement) -> None:
+    if files := confinement.files:
+        for part, paths in (("read", files.read), ("write", files.write)):
+            for index, path in enumerate(paths):
+                if not path.startswith("/") or "\x00" in path:
+                    raise invalid(f"files.{part}[{index}]", "must be an absolute path, with no NUL")
+    if confinement.network:
+        _validate_hosts("network.allow", confinement.network.allow)
+    for name, hosts in (confinement.broker or {}).items():
+        if "=" in name or not name.isprintable():
+            raise invalid("broker", "a key must be the name of a variable")
+        if not hosts:
+            raise invalid(f"broker.{name}", "name at least one host that may get the value")
+        _validate_hosts(f"broker.{name}", hosts)
+
+
+def describe(confinement: Confinement) -> dict[str, str]:
+    """Each part that limits, in words for people."""
+    parts = {}
+    if files := confinement.files:
+        kinds = (("reads", files.read), ("writes", files.write))
+        listed = [f"{verb} {', '.join(paths)}" for verb, paths in kinds if paths]
+        parts["files"] = "; ".join(listed) or "only its own"
+    if confinement.network:
+        parts["network"] = ", ".join(confinement.network.allow) or "none"
+    if broker := confinement.broker:
+        parts["broker"] = "; ".join(f"{name} to {', '.join(broker[name])}" for name in broker)
+    if confinement.memory_mib:
+        parts["memory"] = f"{confinement.memory_mib} MiB"
+    if confinement.processes:
+        parts["processes"] = str(confinement.processes)
+    return parts
+
+
+def _validate_hosts(part: str, entries: list[str]) -> None:
+    for index, entry in enumerate(entries):
+        try:
+            HostPattern.parse(entry)
+        except ValueError as error:
+            raise invalid(f"{part}[{index}]", str(error)) from None
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
