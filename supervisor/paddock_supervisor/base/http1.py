@@ -1,0 +1,298 @@
+"""HTTP/1.1 messages out of a stream, for both ends of a connection.
+
+Theory of operation. llhttp judges every head and every chunk. It cannot be paused, and does not say
+where a message ended, so it is never given a byte past a blank line: only there can a head or a
+chunked body end. Whatever follows stays in the buffer, whether it is the next request of a pipeline
+or the first bytes of a tunnel. Each head gets a new parser, so nothing of one message carries over.
+
+A reader holds one read's worth of bytes, and sets no deadline: that is for its caller. A wait for
+a body may be cancelled and begun again. After `BadMessage`, the connection is of no more use.
+"""
+
+from collections.abc import Iterable
+from typing import Final, TypeAlias
+
+import httptools
+import trio
+
+Fields: TypeAlias = list[tuple[bytes, bytes]]
+
+HEAD_BYTES: Final = 64 * 1024
+LAST_CHUNK: Final = b"0\r\n\r\n"
+CONTINUE: Final = b"HTTP/1.1 100 Continue\r\n\r\n"
+
+_MOST_FIELDS: Final = 256
+_READ_BYTES: Final = 64 * 1024
+_LONG_READ_BYTES: Final = 1024 * 1024
+_CHUNKED_HEAD: Final = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+class BadMessage(Exception):
+    """The peer broke the protocol; a server answers with `status`. It never quotes the peer."""
+
+    def __init__(self, reason: str, status: int = 400) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+class CutShort(BadMessage):
+    def __init__(self) -> None:
+        super().__init__("the connection ended within a message")
+
+
+class Head:
+    """`fields` are as they were sent. `headers` has them by lower-case name, with repeats joined.
+
+    `length` is that of the body: None if it is `chunked`, or lasts until the connection ends.
+    """
+
+    def __init__(self) -> None:
+        self.fields: Fields = []
+        self.headers: dict[str, str] = {}
+        self.version = ""
+        self.keep_alive = False
+        self.chunked = False
+        self.length: int | None = 0
+        self.complete = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.fields.append((name, value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        self.complete = True
+
+    def settle(self, version: str) -> None:
+        """Refuse what two readers could frame differently, beyond what llhttp has refused."""
+        if version not in ("1.1", "1.0"):
+            raise BadMessage("only HTTP/1.1 and HTTP/1.0 are spoken here", 505)
+        if len(self.fields) > _MOST_FIELDS:
+            raise BadMessage(f"there are more than {_MOST_FIELDS} headers", 431)
+        self.version = version
+        headers = self.headers
+        for name, value in self.fields:
+            key, text = name.decode("latin-1").lower(), value.decode("latin-1")
+            headers[key] = f"{headers[key]}, {text}" if key in headers else text
+        coding, length = headers.get("transfer-encoding"), headers.get("content-length")
+        if coding is not None:
+            if coding.lower() != "chunked" or length is not None or version == "1.0":
+                raise BadMessage("Transfer-Encoding must be chunked alone, in HTTP/1.1")
+            self.chunked, self.length = True, None
+        elif length is not None:
+            if not (length.isdecimal() and len(length) < 20):
+                raise BadMessage("Content-Length must be one number")
+            self.length = int(length)
+        options = headers.get("connection", "").lower()
+        self.keep_alive = "close" not in options and (version == "1.1" or "keep-alive" in options)
+
+
+class RequestHead(Head):
+    method = ""
+    target = b""
+
+    def on_url(self, part: bytes) -> None:
+        self.target += part
+
+    @property
+    def expects_continue(self) -> bool:
+        return self.version == "1.1" and self.headers.get("expect", "").lower() == "100-continue"
+
+
+class ResponseHead(Head):
+    status = 0
+    reason = b""
+
+    def on_status(self, part: bytes) -> None:
+        self.reason += part
+
+
+class _Chunks:
+    """Decodes one chunked body. Its extensions and trailers are dropped."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self.on_body = self.parts.append
+        self.complete = False
+        self.framing_bytes = 0
+
+    def on_message_complete(self) -> None:
+        self.complete = True
+
+
+class Reader:
+    """`received` is what has been taken from the stream already."""
+
+    def __init__(self, stream: trio.abc.ReceiveStream, received: bytes = b"") -> None:
+        self._stream = stream
+        self._buffer = received
+        self._offset = 0
+        self._remaining: int | None = 0
+        self._chunked: tuple[httptools.HttpResponseParser, _Chunks] | None = None
+
+    @property
+    def within_body(self) -> bool:
+        return self._remaining != 0
+
+    @property
+    def has_unread(self) -> bool:
+        return self._offset < len(self._buffer)
+
+    async def read_some(self) -> bytes:
+        """The next piece of the body, decoded. Empty at its end."""
+        while self._remaining != 0:
+            is_long = self._remaining is not None and self._remaining > _READ_BYTES
+            if not (self.has_unread or await self._receive(is_long)):
+                if self._remaining or self._chunked:
+                    raise CutShort
+                self._remaining = 0
+            elif piece := self.read_buffered():
+                return piece
+        return b""
+
+    def read_buffered(self) -> bytes:
+        """As much of the body as has arrived, without waiting."""
+        if self._chunked:
+            return self._decode_chunks(*self._chunked)
+        if self._remaining is None:
+            return self.take_unread()
+        piece = self._take(min(self._offset + self._remaining, len(self._buffer)))
+        self._remaining -= len(piece)
+        return piece
+
+    def take_unread(self) -> bytes:
+        """What was read beyond the message: after an upgrade or CONNECT, the new protocol's."""
+        return self._take(len(self._buffer))
+
+    async def wait_for_hangup(self) -> None:
+        """Until the peer has closed. What it sends meanwhile is kept, and only so much is read."""
+        while len(self._buffer) - self._offset < _READ_BYTES:
+            if not await self._receive():
+                return
+        await trio.sleep_forever()
+
+    async def _receive(self, is_long: bool = False) -> bool:
+        try:
+            data = await self._stream.receive_some(_LONG_READ_BYTES if is_long else _READ_BYTES)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            if self._remaining is None:
+                raise CutShort from None
+            return False
+        self._buffer, self._offset = self._buffer[self._offset :] + data, 0
+        return bool(data)
+
+    def _take(self, end: int) -> bytes:
+        piece = self._buffer[self._offset : end]
+        self._buffer, self._offset = (self._buffer, end) if end < len(self._buffer) else (b"", 0)
+        return piece
+
+    def _take_to_blank_line(self) -> bytes:
+        buffer, start = self._buffer, self._offset
+        # The blank line may have begun in what was taken before.
+        if buffer.startswith((b"\n", b"\r\n"), start):
+            return self._take(buffer.index(b"\n", start) + 1)
+        found = buffer.find(b"\n\r\n", start)
+        return self._take(found + 3 if found >= 0 else len(buffer))
+
+    async def _read_head(
+        self, parser: httptools.HttpRequestParser | httptools.HttpResponseParser, head: Head
+    ) -> bool:
+        """False if the stream ended before it."""
+        assert not self.within_body
+        size = 0
+        begun = False
+        while not head.complete:
+            if not (self.has_unread or await self._receive()):
+                if begun:
+                    raise CutShort
+                return False
+            piece = self._take_to_blank_line()
+            size += len(piece)
+            begun = begun or not piece.isspace()
+            if size > HEAD_BYTES:
+                raise BadMessage(f"the head is larger than {HEAD_BYTES // 1024} KiB", 431)
+            _feed(parser, piece)
+        head.settle(parser.get_http_version())
+        return True
+
+    def _begin_body(self, head: Head) -> None:
+        self._remaining = head.length
+        if head.chunked:
+            chunks = _Chunks()
+            self._chunked = httptools.HttpResponseParser(chunks), chunks
+            self._chunked[0].feed_data(_CHUNKED_HEAD)
+
+    def _decode_chunks(self, parser: httptools.HttpResponseParser, chunks: _Chunks) -> bytes:
+        while self.has_unread and not chunks.complete:
+            piece, count = self._take_to_blank_line(), len(chunks.parts)
+            _feed(parser, piece)
+            has_data = len(chunks.parts) > count
+            chunks.framing_bytes = 0 if has_data else chunks.framing_bytes + len(piece)
+            if chunks.framing_bytes > HEAD_BYTES:
+                raise BadMessage("a chunk's extensions or the trailers are too long", 431)
+        if chunks.complete:
+            self._chunked, self._remaining = None, 0
+        data = b"".join(chunks.parts)
+        chunks.parts.clear()
+        return data
+
+
+class RequestReader(Reader):
+    async def next_head(self) -> RequestHead | None:
+        """None if the client has left. The body before must have been read to its end.
+
+        To accept an upgrade or a CONNECT, go on with `take_unread`; to decline, just read on.
+        A wait that is cancelled within a head loses it.
+        """
+        head = RequestHead()
+        parser = httptools.HttpRequestParser(head)
+        if not await self._read_head(parser, head):
+            return None
+        head.method = parser.get_method().decode()
+        if "," in head.headers.get("host", ""):
+            raise BadMessage("there must be one Host header")
+        if head.method == "CONNECT" and head.length != 0:
+            raise BadMessage("CONNECT has no body")
+        self._begin_body(head)
+        return head
+
+
+class ResponseReader(Reader):
+    async def next_head(self, method: str) -> ResponseHead | None:
+        """The answer to a request with that `method`. One of 1xx is a head like any other.
+
+        None if the server has left. A wait that is cancelled within a head loses it.
+        """
+        head = ResponseHead()
+        parser = httptools.HttpResponseParser(head)
+        if not await self._read_head(parser, head):
+            return None
+        status = head.status = parser.get_status_code()
+        is_tunnel = method == "CONNECT" and status // 100 == 2
+        if method == "HEAD" or is_tunnel or status < 200 or status in (204, 304):
+            head.chunked, head.length = False, 0
+        elif not head.chunked and "content-length" not in head.headers:
+            head.length, head.keep_alive = None, False
+        self._begin_body(head)
+        return head
+
+
+def encode_head(start_line: bytes, fields: Iterable[tuple[bytes, bytes]]) -> bytes:
+    """Raises `ValueError` for a line break in any part, which would pass for a header."""
+    lines = [start_line, *(b"%b: %b" % field for field in fields), b"", b""]
+    head = b"\r\n".join(lines)
+    if not head.count(b"\n") == head.count(b"\r") == len(lines) - 1:
+        raise ValueError("a header holds a line break")
+    return head
+
+
+def encode_chunk(data: bytes) -> bytes:
+    """Nothing for no data, since an empty chunk would end the body."""
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+
+
+def _feed(parser: httptools.HttpRequestParser | httptools.HttpResponseParser, data: bytes) -> None:
+    try:
+        parser.feed_data(data)
+    except httptools.HttpParserUpgrade:
+        pass
+    except httptools.HttpParserError as error:
+        raise BadMessage(f"malformed HTTP: {error}") from None
