@@ -1,6 +1,8 @@
 """`mcp.sock`: one line of greeting each way, and then MCP lines."""
 
 import math
+import socket
+import struct
 from typing import Final
 
 import msgspec
@@ -19,6 +21,7 @@ from paddock_supervisor.environment.environment import Environment
 
 _GREETING_SECONDS: Final = 30
 _PARTING_SECONDS: Final = 5
+_CREDENTIALS: Final = struct.Struct("iII")
 
 
 class UnixFace:
@@ -35,7 +38,7 @@ class UnixFace:
                 await outbox.write_lines(stream)
                 nursery.cancel_scope.cancel()
 
-            peer = _Peer(self._environment, outbox)
+            peer = _Peer(self._environment, outbox, stream)
             nursery.start_soon(write)
             try:
                 with peer.reading:
@@ -48,7 +51,9 @@ class UnixFace:
 
 
 class _Peer:
-    def __init__(self, environment: Environment, outbox: Outbox) -> None:
+    def __init__(self, environment: Environment, outbox: Outbox, stream: trio.SocketStream) -> None:
+        credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self._pid, self._uid, _ = _CREDENTIALS.unpack(credentials)
         self._environment = environment
         self._outbox = outbox
         self._session: Session | None = None
@@ -104,7 +109,10 @@ class _Peer:
         if hello.server is None:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
             return Welcome(servers=[ListedServer(r.id, r.spec.name, r.revision) for r in enabled])
-        options = SessionOptions(hello.revision, hello.follow, hello.text)
+        # The pid is 0 for a process that this pid namespace cannot see.
+        options = SessionOptions(
+            hello.revision, hello.follow, hello.text, uid=self._uid, pid=self._pid or None
+        )
         try:
             self._session = self._environment.sessions.open(hello.server, options)
         except RpcError as error:

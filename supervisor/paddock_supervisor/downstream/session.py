@@ -9,11 +9,15 @@ A session belongs to one revision. A fence fails its requests and refuses all la
 session follows: then it moves to the successor.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from paddock_protocol import eras, jsonrpc
+from msgspec import Raw, structs
+
+from paddock_protocol import eras, jsonrpc, limits, rawjson
+from paddock_protocol.callers import Caller
 from paddock_protocol.eras import Client
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
@@ -28,28 +32,37 @@ from paddock_supervisor.pipeline.quota import Quota
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.calls import Question
 
+_CLIENT_NAME_LENGTH: Final = 100
+
 
 class SessionOptions(NamedTuple):
-    """`stateless` is a session made for one modern HTTP request."""
+    """`stateless` is a session made for one modern HTTP request. `uid` and `pid` are its peer's."""
 
     revision: int | None = None
     follow: bool = False
     text: bool = False
     stateless: bool = False
+    uid: int | None = None
+    pid: int | None = None
 
 
 class Session:
-    """`outlet` takes the messages that belong to no request."""
+    """`outlet` takes the messages that belong to no request.
+
+    `caller` has the name that came with `initialize`, or with the latest modern request.
+    """
 
     def __init__(
         self, revision: Revision, options: SessionOptions, quota: Quota, start_soon: StartSoon
     ) -> None:
+        self.caller = Caller(os.urandom(6).hex(), None, options.uid, options.pid)
         self.stateless = options.stateless
         self.wants_text = options.text
         self.questions = OpenQuestions()
         self.outlet: Channel | None = None
         self.closed = False
         self.on_close: list[Callable[[], object]] = []
+        self._client_info = eras.OWN_INFO
         self._follow = options.follow
         self._quota = quota
         self._tasks = OrderedTasks(start_soon)
@@ -158,6 +171,8 @@ class Session:
     def _admit(self, exchange: Exchange) -> None:
         request = exchange.request
         exchange.client = self._setup.client_of(request)
+        if exchange.client.info != self._client_info:
+            self._name_caller(exchange.client.info)
         key = jsonrpc.id_key(request.id)
         if key in self._exchanges:
             raise RpcError(INVALID_REQUEST, "a request with this id is in flight")
@@ -169,6 +184,12 @@ class Session:
         if self._unasked:
             self._ask_unasked()
         exchange.admit(self._serve)
+
+    def _name_caller(self, info: Raw) -> None:
+        is_given = info != eras.OWN_INFO and len(info) <= limits.INTRODUCTION_BYTES
+        self._client_info = info.copy() if is_given else eras.OWN_INFO
+        name = rawjson.get_text(rawjson.members_or_none(info), "name") if is_given else None
+        self.caller = structs.replace(self.caller, client=name and name[:_CLIENT_NAME_LENGTH])
 
     def _serve(self, exchange: Exchange) -> None:
         if exchange.request.method in setup.METHODS:
