@@ -34,6 +34,12 @@ def same_origin(one: httpx.URL, other: httpx.URL) -> bool:
     return (one.scheme, one.raw_host, one.port) == (other.scheme, other.raw_host, other.port)
 
 
+def same_issuer(one: str, other: str) -> bool:
+    """An empty path may be written with its slash or without. All else must be identical."""
+    short, long = sorted((one, other), key=len)
+    return short == long or (f"{short}/" == long and short.count("/") == 2)
+
+
 def literal_zone(url: httpx.URL) -> Zone | None:
     """The zone of a host that needs no lookup."""
     if url.host == "localhost":

@@ -16,9 +16,10 @@ from paddock_supervisor.oauth import clients, tokens
 from paddock_supervisor.oauth.addresses import parse_url
 from paddock_supervisor.oauth.bearer import Bearer
 from paddock_supervisor.oauth.demands import OFFLINE_ACCESS, Demands
-from paddock_supervisor.oauth.discovery import Discovered, discover, probe
+from paddock_supervisor.oauth.discovery import Discovered, discover
 from paddock_supervisor.oauth.failures import OAuthFailure, Refused, shown
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
+from paddock_supervisor.oauth.probe import probe
 from paddock_supervisor.oauth.refresher import Refresher
 from paddock_supervisor.oauth.states import STATE_SECONDS, Pending, States
 from paddock_supervisor.oauth.vault import Vault
@@ -104,7 +105,7 @@ class Authorizer:
                 server_url=fetcher.server_url,
                 provider=found.provider,
                 token_endpoint=metadata.token_endpoint,
-                auth_methods=tuple(metadata.token_endpoint_auth_methods_supported or ()),
+                auth_methods=metadata.auth_methods,
                 client=await self._client(fetcher, found, scopes),
                 resource=found.resource.resource,
                 scopes=scopes,

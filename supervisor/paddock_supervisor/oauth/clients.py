@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from paddock_supervisor.oauth.addresses import literal_zone, parse_url
+from paddock_supervisor.oauth.addresses import literal_zone, parse_url, same_issuer
 from paddock_supervisor.oauth.discovery import Discovered
 from paddock_supervisor.oauth.failures import OAuthFailure, shown
 from paddock_supervisor.oauth.fetcher import Fetcher
@@ -32,7 +32,7 @@ def configured_client(record: ServerRecord, provider: str) -> Client | None:
     if not (record.spec.oauth and record.spec.oauth.client_id):
         return None
     grant = record.oauth.grant
-    if grant and grant.terms.provider != provider:
+    if grant and not same_issuer(grant.terms.provider, provider):
         raise OAuthFailure(
             f"oauth.clientId belongs to {shown(grant.terms.provider)}, but the server now names"
             f" {shown(provider)}; run `paddock logout {record.spec.name}`, and configure a client"
@@ -57,8 +57,7 @@ async def register(
     metadata = found.metadata
     if not metadata.registration_endpoint:
         raise OAuthFailure(f"{shown(found.provider)} has no dynamic registration; {_CONFIGURE}")
-    supported = metadata.token_endpoint_auth_methods_supported or _METHODS
-    method = next((method for method in _METHODS if method in supported), "none")
+    method = next((method for method in _METHODS if method in metadata.auth_methods), "none")
     limit = _registrable(found, [*scopes, *(found.resource.scopes_supported or ())])
     request: dict[str, Any] = {
         "client_name": "Paddock",

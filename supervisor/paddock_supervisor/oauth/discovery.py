@@ -1,31 +1,18 @@
 """From a server's URL to its provider's endpoints (RFC 9728, RFC 8414, OpenID Discovery)."""
 
-from typing import Annotated, Final, NamedTuple, TypeVar
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import httpx
 from msgspec import Meta, Struct
 
-from paddock_protocol.eras import META_CAPABILITIES, META_VERSION, MODERN_VERSION
-from paddock_supervisor.oauth.addresses import parse_url, same_origin
+from paddock_supervisor.oauth.addresses import parse_url, same_issuer, same_origin
 from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.failures import OAuthFailure, quoted, shown
-from paddock_supervisor.oauth.fetcher import Fetcher
-from paddock_supervisor.transports.traits import traits_of
+from paddock_supervisor.oauth.fetcher import Fetcher, Unreadable
 
-T = TypeVar("T")
-
-# Some servers let the handshake through, and challenge only what follows it.
-_PROBE: Final = {
-    "jsonrpc": "2.0",
-    "id": 1,
-    "method": "tools/list",
-    "params": {"_meta": {META_VERSION: MODERN_VERSION, META_CAPABILITIES: {}}},
-}
-_PROBE_HEADERS: Final = {
-    "Accept": "application/json, text/event-stream",
-    "MCP-Protocol-Version": MODERN_VERSION,
-    "Mcp-Method": "tools/list",
-}
+T = TypeVar("T", bound=Struct)
 
 
 class ResourceMetadata(Struct, frozen=True):
@@ -45,6 +32,11 @@ class ProviderMetadata(Struct, frozen=True):
     client_id_metadata_document_supported: bool | None = None
     authorization_response_iss_parameter_supported: bool | None = None
 
+    @property
+    def auth_methods(self) -> tuple[str, ...]:
+        """RFC 8414: a provider that lists no method takes Basic."""
+        return tuple(self.token_endpoint_auth_methods_supported or ["client_secret_basic"])
+
 
 class Discovered(NamedTuple):
     """`provider` is the issuer as the server named it."""
@@ -58,34 +50,22 @@ class _NotFound(OAuthFailure):
     """None of the places where a document may be has it."""
 
 
-async def probe(fetcher: Fetcher) -> Challenge | None:
-    """Ask the server something without a token. None if it does not object."""
-    if traits_of(fetcher.record.spec).opens_with_get:
-        method, headers, body = "GET", {"Accept": "text/event-stream"}, None
-    else:
-        method, headers, body = "POST", _PROBE_HEADERS, _PROBE
-    reply = await fetcher.request(
-        method, fetcher.server_url, at_server=True, head_only=True, headers=headers, json=body
-    )
-    if reply.status in (401, 403):
-        return Challenge.parse(reply.headers.get("WWW-Authenticate", ""))
-    return None
-
-
 async def discover(fetcher: Fetcher, challenge: Challenge | None) -> Discovered:
     server = parse_url(fetcher.server_url)
     named = challenge and challenge.metadata_url
     places = [named] if named else _resource_places(server)
     try:
-        resource = await _first(fetcher, places, ResourceMetadata, "protected resource metadata")
+        check = partial(_check_resource, server)
+        resource = await _first(
+            fetcher, places, ResourceMetadata, "protected resource metadata", check
+        )
     except _NotFound:
         if named:
             raise
         found = await _discover_as_in_2025_03_26(fetcher, server, challenged=challenge is not None)
     else:
-        _check_resource(resource.resource, server)
         provider = _choose_provider(fetcher, resource.authorization_servers)
-        found = Discovered(resource, provider, await _fetch_provider(fetcher, provider, provider))
+        found = Discovered(resource, provider, await _fetch_provider(fetcher, provider))
     await _check_provider(fetcher, found.metadata)
     return found
 
@@ -96,7 +76,7 @@ async def _discover_as_in_2025_03_26(
     """The server's origin is its provider, with metadata or with endpoints at fixed paths."""
     origin = _origin(server)
     try:
-        metadata = await _fetch_provider(fetcher, origin, origin, f"{origin}/")
+        metadata = await _fetch_provider(fetcher, origin)
     except _NotFound:
         if not challenged:
             raise OAuthFailure(
@@ -109,6 +89,7 @@ async def _discover_as_in_2025_03_26(
             token_endpoint=f"{origin}/token",
             registration_endpoint=f"{origin}/register",
             code_challenge_methods_supported=["S256"],
+            token_endpoint_auth_methods_supported=["none", "client_secret_basic"],
         )
     return Discovered(ResourceMetadata(origin + _path(server), [origin]), origin, metadata)
 
@@ -120,8 +101,9 @@ def _resource_places(server: httpx.URL) -> list[str]:
     return [exact, root + path, root]
 
 
-def _check_resource(resource: str, server: httpx.URL) -> None:
+def _check_resource(server: httpx.URL, metadata: ResourceMetadata) -> None:
     """Otherwise a server could have us fetch, and hand to it, a token for another."""
+    resource = metadata.resource
     named = parse_url(resource)
     covers = same_origin(named, server) and f"{_path(server)}/".startswith(f"{_path(named)}/")
     if not covers or "#" in resource:
@@ -133,11 +115,11 @@ def _check_resource(resource: str, server: httpx.URL) -> None:
 
 def _choose_provider(fetcher: Fetcher, named: list[str]) -> str:
     grant = fetcher.record.oauth.grant
-    preferred = (fetcher.overrides.issuer, grant and grant.terms.provider)
-    return next((issuer for issuer in preferred if issuer and issuer in named), named[0])
+    preferred = filter(None, (fetcher.overrides.issuer, grant and grant.terms.provider))
+    return next((one for want in preferred for one in named if same_issuer(one, want)), named[0])
 
 
-async def _fetch_provider(fetcher: Fetcher, provider: str, *issuers: str) -> ProviderMetadata:
+async def _fetch_provider(fetcher: Fetcher, provider: str) -> ProviderMetadata:
     url = parse_url(provider)
     origin, path = _origin(url), _path(url)
     places = [
@@ -145,13 +127,16 @@ async def _fetch_provider(fetcher: Fetcher, provider: str, *issuers: str) -> Pro
         f"{origin}/.well-known/openid-configuration{path}",
         f"{origin}{path}/.well-known/openid-configuration",
     ]
-    metadata = await _first(fetcher, places, ProviderMetadata, "provider metadata")
-    if metadata.issuer not in (*issuers, fetcher.overrides.issuer):
-        raise OAuthFailure(
-            f"the metadata of {shown(provider)} names another issuer, {quoted(metadata.issuer)};"
-            " if you trust it, set oauth.issuer in the settings to that"
-        )
-    return metadata
+
+    def check(metadata: ProviderMetadata) -> None:
+        issuer = metadata.issuer
+        if not same_issuer(issuer, provider) and issuer != fetcher.overrides.issuer:
+            raise OAuthFailure(
+                f"the metadata of {shown(provider)} names another issuer, {quoted(issuer)};"
+                " if you trust it, set oauth.issuer in the settings to that"
+            )
+
+    return await _first(fetcher, places, ProviderMetadata, "provider metadata", check)
 
 
 async def _check_provider(fetcher: Fetcher, metadata: ProviderMetadata) -> None:
@@ -166,21 +151,41 @@ async def _check_provider(fetcher: Fetcher, metadata: ProviderMetadata) -> None:
         )
 
 
-async def _first(fetcher: Fetcher, places: list[str], shape: type[T], what: str) -> T:
-    """An outage is never taken for absence, which would lead on to a weaker way of discovery."""
-    misses = []
+async def _first(
+    fetcher: Fetcher, places: list[str], shape: type[T], what: str, check: Callable[[T], None]
+) -> T:
+    """Many sites answer every unknown path with a 200, so a wrong answer ends no search.
+
+    But neither an outage nor a document that is unfit is taken for absence, which would lead on
+    to a weaker way of discovery.
+    """
+    misses, objections = [], []
     for place in dict.fromkeys(places):
-        reply = await fetcher.request("GET", place, at_server=True)
+        try:
+            reply = await fetcher.request("GET", place, at_server=True)
+        except Unreadable as failure:
+            misses.append(f"{shown(place)} (its reply {failure.fault})")
+            continue
         if reply.is_outage:
             raise OAuthFailure(f"cannot get the {what}: {reply.url} answered HTTP {reply.status}")
         if reply.status != 200:
             misses.append(f"{reply.url} (HTTP {reply.status})")
-        elif reply.body.lstrip().startswith(b"<"):
-            # Many sites answer every unknown path with their front page.
-            misses.append(f"{reply.url} (a web page, not JSON)")
+            continue
+        try:
+            members = reply.read(dict[str, Any], what)
+        except OAuthFailure:
+            misses.append(f"{reply.url} (not a JSON object)")
+            continue
+        if members.keys().isdisjoint(shape.__struct_fields__):
+            misses.append(f"{reply.url} (another document)")
+            continue
+        try:
+            check(document := reply.read(shape, what))
+        except OAuthFailure as objection:
+            objections.append(objection)
         else:
-            return reply.read(shape, what)
-    raise _NotFound(f"there is no {what} at {' or '.join(misses)}")
+            return document
+    raise objections[0] if objections else _NotFound(f"there is no {what} at {' or '.join(misses)}")
 
 
 def _origin(url: httpx.URL) -> str:

@@ -28,6 +28,14 @@ _PASSING_ERRORS: Final = frozenset(
 ClientFactory = Callable[[], httpx.AsyncClient]
 
 
+class Unreadable(OAuthFailure):
+    """An answer came whose body we do not read, for the `fault` that it has."""
+
+    def __init__(self, response: httpx.Response, fault: str) -> None:
+        super().__init__(f"the reply from {shown(str(response.url))} {fault}")
+        self.fault = fault
+
+
 class Reply(NamedTuple):
     url: str
     status: int
@@ -86,6 +94,12 @@ class Fetcher:
         )
         self._client = client
 
+    async def knock(self, method: str, headers: dict[str, str], **body: Any) -> Reply:
+        """A request to the server's own URL, for the head of its reply."""
+        return await self.request(
+            method, self.server_url, at_server=True, head_only=True, headers=headers, **body
+        )
+
     async def request(
         self,
         method: str,
@@ -107,7 +121,9 @@ class Fetcher:
                     async with self._client.stream(method, target, headers=headers, **body) as got:
                         onward = got.next_request and parse_url(str(got.next_request.url))
                         if not (onward and (may_roam or same_origin(target, onward))):
-                            content = b"" if head_only else await _read_bounded(got)
+                            # Of a document that is not there, only the status tells anything.
+                            skipped = head_only or (may_roam and got.status_code != 200)
+                            content = b"" if skipped else await _read_bounded(got)
                             return Reply(shown(url), got.status_code, got.headers, content)
                         target = onward
                 problem = "it redirects too many times"
@@ -146,10 +162,11 @@ class Fetchers:
 
 
 async def _read_bounded(response: httpx.Response) -> bytes:
-    url = shown(str(response.url))
+    if response.headers.get("Content-Type", "").lower().startswith("text/event-stream"):
+        raise Unreadable(response, "is an event stream")
     if response.headers.get("Content-Encoding", "identity").lower() != "identity":
         # A small chunk can unpack to any size, before it could be counted.
-        raise OAuthFailure(f"the reply from {url} is compressed, though we asked for it plain")
+        raise Unreadable(response, "is compressed, though we asked for it plain")
     body = bytearray()
     # Leaving the loop would abandon httpx's nested generators; a cancellation unwinds them.
     with trio.CancelScope() as reading:
@@ -158,5 +175,5 @@ async def _read_bounded(response: httpx.Response) -> bytes:
             if len(body) > REPLY_BYTES:
                 reading.cancel()
     if reading.cancel_called:
-        raise OAuthFailure(f"the reply from {url} is larger than {REPLY_BYTES // 1024} KiB")
+        raise Unreadable(response, f"is larger than {REPLY_BYTES // 1024} KiB")
     return bytes(body)

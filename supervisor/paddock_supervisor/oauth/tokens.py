@@ -8,7 +8,8 @@ from urllib.parse import quote
 from msgspec import Meta, Struct, ValidationError, convert
 
 from paddock_supervisor.oauth.clients import SECRET_METHODS
-from paddock_supervisor.oauth.failures import OAuthFailure
+from paddock_supervisor.oauth.demands import OFFLINE_ACCESS
+from paddock_supervisor.oauth.failures import OAuthFailure, Refused
 from paddock_supervisor.oauth.fetcher import Fetcher
 from paddock_supervisor.state.oauth import Grant, Terms
 
@@ -22,6 +23,7 @@ class _Tokens(Struct):
     access_token: str
     refresh_token: str | None = None
     expires_in: Any = None
+    scope: Any = None
 
     @property
     def lifetime(self) -> float | None:
@@ -37,15 +39,32 @@ async def redeem_code(
 ) -> Grant:
     form = {"grant_type": "authorization_code", "redirect_uri": redirect_uri}
     tokens = await _request(fetcher, terms, form, {"code": code, "code_verifier": verifier})
-    return _grant(terms, tokens, now)
+    return _grant(terms, tokens, tokens.scope if isinstance(tokens.scope, str) else None, now)
 
 
 async def refresh(fetcher: Fetcher, grant: Grant, now: float) -> Grant:
+    """`scope` is optional here. Yet some providers insist on it, and others refuse it."""
     assert grant.refresh_token is not None
-    form = {"grant_type": "refresh_token"}
-    tokens = await _request(fetcher, grant.terms, form, {"refresh_token": grant.refresh_token})
+    form, proof = {"grant_type": "refresh_token"}, {"refresh_token": grant.refresh_token}
+    scope = _scope_parameter(fetcher, grant)
+    try:
+        tokens = await _request(fetcher, grant.terms, form | scope, proof)
+    except Refused as refusal:
+        if not scope or refusal.error not in ("invalid_scope", "invalid_request"):
+            raise
+        tokens = await _request(fetcher, grant.terms, form, proof)
     tokens.refresh_token = tokens.refresh_token or grant.refresh_token
-    return _grant(grant.terms, tokens, now)
+    return _grant(grant.terms, tokens, grant.scope, now)
+
+
+def _scope_parameter(fetcher: Fetcher, grant: Grant) -> dict[str, str]:
+    """No more than was granted (RFC 6749, section 6), which a provider names only if it differs."""
+    asked = fetcher.overrides.authorization_params.get("scope", "").split() or grant.terms.scopes
+    scopes = (grant.scope or "").split() or list(asked)
+    # It is no scope of the access token, so a reply leaves it out. The refresh token shows it.
+    if OFFLINE_ACCESS in asked and OFFLINE_ACCESS not in scopes:
+        scopes.append(OFFLINE_ACCESS)
+    return {"scope": " ".join(scopes)} if scopes else {}
 
 
 def resource_parameter(fetcher: Fetcher, terms: Terms) -> dict[str, str]:
@@ -81,12 +100,12 @@ def _method(terms: Terms, secret: str) -> str:
         return "none"
     if terms.client.registered_method:
         return terms.client.registered_method
-    # RFC 8414: a provider that lists no method takes Basic.
+    # A stored grant may have none.
     supported = terms.auth_methods or SECRET_METHODS
     return next((method for method in SECRET_METHODS if method in supported), "none")
 
 
-def _grant(terms: Terms, tokens: _Tokens, asked_at: float) -> Grant:
+def _grant(terms: Terms, tokens: _Tokens, scope: str | None, asked_at: float) -> Grant:
     """A lifetime counts from when we asked. Without one, the server's 401 tells of the end."""
     refresh_at = expires_at = None
     if lifetime := tokens.lifetime:
@@ -96,6 +115,7 @@ def _grant(terms: Terms, tokens: _Tokens, asked_at: float) -> Grant:
         terms=terms,
         access_token=tokens.access_token,
         refresh_token=tokens.refresh_token or None,
+        scope=scope,
         refresh_at=refresh_at,
         expires_at=expires_at,
     )

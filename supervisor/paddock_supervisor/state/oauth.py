@@ -46,11 +46,15 @@ class Terms(_Stored, frozen=True, kw_only=True):
 
 
 class Grant(_Stored, frozen=True, kw_only=True):
-    """`revoked` has the provider's words if it has refused the refresh token for good."""
+    """`scope` is what the provider said it granted, if it did.
+
+    `revoked` has the provider's words if it has refused the refresh token for good.
+    """
 
     terms: Terms
     access_token: str
     refresh_token: str | None = None
+    scope: str | None = None
     refresh_at: float | None = None
     expires_at: float | None = None
     revoked: str | None = None

@@ -26,6 +26,10 @@ _log: Final = logging.getLogger(__name__)
 def tls_context() -> ssl.SSLContext:
     """Trusts the system's store, SSL_CERT_DIR, and the bundles that the variables name."""
     context = ssl.create_default_context()
+    # As curl does, on every Python. From 3.13 on, the default refuses a CA that lacks
+    # `keyUsage`, which is what a plain `openssl req -x509` makes.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     for path in {os.environ.get(variable) for variable in _BUNDLE_VARIABLES} - {None, ""}:
         try:
             context.load_verify_locations(path)

@@ -210,3 +210,13 @@ async def test_a_registration_that_races_a_logout_is_not_stored(bench, provider)
     provider.faults["/register"] = log_out_meanwhile
     await bench.query()
     assert bench.record.oauth.registration is None
+
+
+@pytest.mark.parametrize("listed", [None, []])
+async def test_a_provider_that_lists_no_method_is_registered_with_for_basic(
+    bench, provider, listed
+):
+    provider.auth_methods = ["client_secret_basic"]
+    provider.metadata["token_endpoint_auth_methods_supported"] = listed
+    await bench.login()
+    assert provider.registrations[0]["token_endpoint_auth_method"] == "client_secret_basic"

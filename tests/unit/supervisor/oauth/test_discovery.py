@@ -2,7 +2,9 @@ import gzip
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
+from paddock_protocol.errors import ControlError
 from paddock_supervisor.oauth.fetcher import REPLY_BYTES
 from tests.support.oauth_bench import Bench
 from tests.support.oauth_site import Answer
@@ -60,7 +62,7 @@ async def test_a_2025_03_26_server_is_its_own_provider(bench, site, provider, ha
     site.faults = dict.fromkeys(paths, provider.answer)
     await bench.login()
     assert provider.token_requests[0]["resource"] == site.url
-    assert bool(bench.record.oauth.grant.terms.auth_methods) == has_metadata
+    assert provider.registrations[0]["token_endpoint_auth_method"] == "none"
 
 
 async def test_a_server_without_oauth_is_named_as_such(bench, site):
@@ -79,18 +81,19 @@ async def test_an_outage_is_not_taken_for_an_old_server(bench, site):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        (Answer(200, b'{"issuer": '), "is malformed: it is not JSON"),
-        (Answer(200, b"\xff\xfe{}"), "is malformed: it is not JSON"),
-        (Answer(200, b"[" * 100_000), "is malformed: it is not JSON"),
-        (Answer(200, []), "is malformed: Expected `object`"),
-        (Answer(200, {}), "is malformed: Object missing required field"),
+        (Answer(200, b'{"issuer": '), "(not a JSON object)"),
+        (Answer(200, b"\xff\xfe{}"), "(not a JSON object)"),
+        (Answer(200, b"[" * 100_000), "(not a JSON object)"),
+        (Answer(200, []), "(not a JSON object)"),
+        (Answer(200, {}), "(another document)"),
+        (Answer(200, {"scopes_supported": []}), "is malformed: Object missing required field"),
         (Answer(200, {"pad": "x" * REPLY_BYTES}), "is larger than 256 KiB"),
         (Answer(200, itertools.repeat(b" " * 4096)), "is larger than 256 KiB"),
         (Answer(200, gzip.compress(b"{}"), {"Content-Encoding": "gzip"}), "is compressed"),
         (Answer(200, b"{}", {"Content-Length": 99}), "cut short"),
         (Answer(302, headers={"Location": "?again"}), "redirects too many times"),
         (Answer(404), "(HTTP 404)"),
-        (WEB_PAGE, "(a web page, not JSON)"),
+        (WEB_PAGE, "(not a JSON object)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -116,9 +119,22 @@ async def test_another_resource_is_refused(bench, site, provider, other):
     assert not provider.requests
 
 
-async def test_another_issuer_needs_an_override(bench, site, provider):
-    site.metadata["authorization_servers"] = [provider.origin]
-    provider.tenant = "/"
+@pytest.mark.parametrize(("listed", "named"), [("/", ""), ("", "/")])
+async def test_an_issuer_may_differ_by_the_slash_of_an_empty_path(
+    bench, site, provider, listed, named
+):
+    site.metadata["authorization_servers"] = [provider.origin + listed]
+    provider.tenant = named
+    await bench.login()
+    callback = replace(await bench.callback(), iss=provider.origin + listed)
+    with pytest.raises(ControlError, match="is not the issuer"):
+        await bench.authorizer.complete(callback)
+
+
+@pytest.mark.parametrize(("listed", "named"), [("", "/a"), ("/a", "/a/"), ("/", "//")])
+async def test_another_issuer_needs_an_override(bench, site, provider, listed, named):
+    site.metadata["authorization_servers"] = [provider.origin + listed]
+    provider.tenant, provider.metadata_path = named, OAUTH + listed.rstrip("/")
     assert "names another issuer" in await bench.failure()
     assert not provider.registrations
     bench.override(issuer=provider.issuer)
@@ -147,3 +163,48 @@ async def test_a_key_in_the_urls_query_stays_out_of_errors(site):
 async def test_scopes_that_fit_no_url_are_refused(bench, site):
     site.metadata["scopes_supported"] = [f"scope-{number}" for number in range(10_000)]
     assert "would be too long" in await bench.failure()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        WEB_PAGE,
+        Answer(200),
+        Answer(200, b"OK", {"Content-Type": "text/plain"}),
+        Answer(200, {"status": "ok"}),
+        Answer(200, {"jsonrpc": "2.0", "id": None, "error": {"code": -32000}}),
+        Answer(200, b"<p>" * REPLY_BYTES),
+        Answer(404, b"<p>" * REPLY_BYTES),
+        Answer(200, gzip.compress(b"<p>"), {"Content-Encoding": "gzip"}),
+        Answer(200, b": hello\n\n", {"Content-Type": "text/event-stream", "Content-Length": 99}),
+        Answer(200, {"issuer": "https://other.example", "resource": "https://other.example"}),
+    ],
+    ids=itertools.count(),
+)
+async def test_a_catch_all_answer_does_not_end_discovery(bench, site, provider, answer):
+    site.metadata_path, site.names_metadata = RESOURCE, False
+    site.faults[f"{RESOURCE}/mcp"] = answer
+    provider.tenant, provider.metadata_path = "/a", f"/a{OPENID}"
+    provider.faults = {f"{OAUTH}/a": answer, f"{OPENID}/a": answer}
+    assert (await bench.query())["client_id"] in provider.clients
+
+
+async def test_unfit_metadata_is_not_taken_for_an_old_server(bench, site):
+    site.names_metadata, site.metadata["authorization_servers"] = False, []
+    assert "is malformed" in await bench.failure()
+    assert OAUTH not in [request.path for request in site.requests]
+
+
+@pytest.mark.parametrize("guarded", ["initialize", "tools/list"])
+@pytest.mark.parametrize("status", [200, 400, 500])
+async def test_a_legacy_server_is_probed_in_its_own_era(bench, site, provider, guarded, status):
+    def sessions_first(request):
+        if request.headers["Mcp-Session-Id"] or request.json["method"] == "initialize":
+            return site.answer(request)
+        return Answer(status, {"jsonrpc": "2.0", "id": None, "error": {"code": -32000}})
+
+    site.metadata_path, site.guards = "/elsewhere.json", [guarded]
+    site.faults["/mcp"] = sessions_first
+    assert (await bench.query())["client_id"] in provider.clients
+    ended = [request for request in site.requests if request.method == "DELETE"]
+    assert len(ended) == (guarded == "tools/list")

@@ -2,6 +2,7 @@ import pytest
 
 from paddock_protocol.errors import AuthenticationRequired
 from tests.support.oauth_bench import Bench
+from tests.support.oauth_site import Answer
 
 
 async def lack(credentials, scope):
@@ -64,3 +65,45 @@ async def test_a_plain_403_is_no_reason_to_refresh(bench, provider):
     credentials = await bench.login()
     assert not await credentials.challenged(403, "Bearer", await credentials.headers())
     assert not provider.refreshes
+
+
+async def refreshed(bench, credentials):
+    before = await credentials.headers()
+    bench.skipped += 7200
+    return await credentials.headers() != before
+
+
+@pytest.mark.parametrize(
+    ("asked", "granted", "repeated"),
+    [
+        ("", None, None),
+        ("read write", None, "read write"),
+        ("read write", ["read"], "read write"),
+        ("read write", "read", "read"),
+        ("api://a/.default offline_access", "api://a/read", "api://a/read offline_access"),
+    ],
+)
+async def test_a_refresh_repeats_the_scope(bench, site, provider, asked, granted, repeated):
+    site.metadata["scopes_supported"] = asked.split()
+    provider.token_reply["scope"] = granted
+    credentials = await bench.login()
+    provider.token_reply["scope"] = "narrower"
+    assert await refreshed(bench, credentials)
+    assert await refreshed(bench, credentials)
+    assert [form.get("scope") for form in provider.refreshes] == [repeated] * 2
+
+
+async def test_a_refresh_repeats_an_overridden_scope(bench, provider):
+    bench.override(authorizationParams={"scope": "mine"})
+    assert await refreshed(bench, await bench.login())
+    assert provider.refreshes[0]["scope"] == "mine"
+
+
+@pytest.mark.parametrize("error", ["invalid_scope", "invalid_request"])
+async def test_a_provider_that_refuses_the_scope_is_asked_without(bench, site, provider, error):
+    site.scope = "read"
+    credentials = await bench.login()
+    provider.faults["/token"] = lambda request: (
+        Answer(400, {"error": error}) if "scope" in request.form else provider.answer(request)
+    )
+    assert await refreshed(bench, credentials)

@@ -1,14 +1,17 @@
 """Proxy variables, time limits, and the words for a request that fails."""
 
 import socket
+import ssl
+import subprocess
 
 import httpx
 import pytest
 import trio
 import trio.testing
 
-from paddock_supervisor.transports.network import proxy_for
+from paddock_supervisor.transports.network import proxy_for, tls_context
 from paddock_supervisor.transports.web import describe_failure, new_client
+from tests.support.oauth_provider import Provider
 
 pytestmark = pytest.mark.usefixtures("no_inherited_proxy")
 
@@ -106,3 +109,48 @@ async def test_an_unfit_header_is_not_quoted(stand_in, value):
     cause = await failure_of(stand_in.url, headers={"X-Key": value})
     assert "header" in cause
     assert "secr" not in cause
+
+
+@pytest.fixture
+def homemade(scratch):
+    """A site with a certificate as tutorials make one: no key usage, and an intermediate CA."""
+
+    def make(name, *flags):
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        files = ["-keyout", f"{name}.key", "-out", f"{name}.pem", "-subj", f"/CN={name}"]
+        command = ["openssl", "req", "-x509", *key, *files, *flags]
+        subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+
+    make("root")
+    make("stranger")
+    make("middle", "-CA", "root.pem", "-CAkey", "root.key")
+    make(
+        "leaf",
+        "-CA",
+        "middle.pem",
+        "-CAkey",
+        "middle.key",
+        "-addext",
+        "subjectAltName=DNS:localhost",
+    )
+    chain = scratch / "chain.pem"
+    chain.write_text((scratch / "leaf.pem").read_text() + (scratch / "middle.pem").read_text())
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(chain, scratch / "leaf.key")
+    tls_context.cache_clear()
+    with Provider(tls=context) as site:
+        yield site
+    tls_context.cache_clear()
+
+
+@pytest.mark.parametrize("trusted", ["root", "middle"])
+async def test_a_ca_from_plain_openssl_is_trusted(monkeypatch, scratch, homemade, trusted):
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", str(scratch / f"{trusted}.pem"))
+    async with new_client() as client:
+        assert (await client.get(homemade.origin)).status_code == 404
+    assert "not trusted" in await failure_of(homemade.origin.replace("localhost", "127.0.0.1"))
+
+
+async def test_another_ca_is_not(monkeypatch, scratch, homemade):
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", str(scratch / "stranger.pem"))
+    assert "add its CA to SSL_CERT_FILE" in await failure_of(homemade.origin)
