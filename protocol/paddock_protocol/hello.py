@@ -6,13 +6,14 @@ from paddock_protocol.shapes import RevisionNumber, Shape
 
 
 class Hello(Shape, frozen=True):
-    """Opens a session. With no `server`, it asks for the enabled ones instead."""
+    """Opens a session. With no `server`, it asks which there are instead."""
 
     version: int
     server: str | None = None
     revision: RevisionNumber | None = None
     follow: bool = False
     text: bool = False
+    destinations: bool = False
 
 
 class ListedServer(Shape, frozen=True):
@@ -21,11 +22,20 @@ class ListedServer(Shape, frozen=True):
     revision: int
 
 
+class Destination(Shape, frozen=True):
+    """By this, `paddock harness` knows a harness's own entry for a server, enabled or not."""
+
+    name: str
+    enabled: bool
+    digest: str
+
+
 class Welcome(Shape, frozen=True):
-    """The session's server, or the enabled `servers`, or a JSON-RPC `error` object."""
+    """The session's server, the enabled `servers`, all `destinations`, or a JSON-RPC `error`."""
 
     id: str | None = None
     name: str | None = None
     revision: int | None = None
     servers: list[ListedServer] | None = None
+    destinations: list[Destination] | None = None
     error: dict[str, Any] | None = None

@@ -19,7 +19,7 @@ from paddock_agent.client.errors import (
 from paddock_agent.client.link import Link, open_link
 from paddock_protocol import __version__, jsonrpc, rawjson
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError
-from paddock_protocol.hello import Hello, ListedServer, Welcome
+from paddock_protocol.hello import Destination, Hello, ListedServer, Welcome
 from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
 
 SERVER_ERROR: Final = "mcp_server_error"
@@ -38,6 +38,17 @@ async def list_servers(runtime_dir: str | None) -> list[ListedServer]:
     """The enabled servers."""
     async with _connect(runtime_dir, Hello(runtime.HELLO_VERSION)) as (_, welcome):
         return welcome.servers or []
+
+
+async def list_destinations(runtime_dir: str | None) -> list[Destination]:
+    """Of all servers, enabled or not."""
+    hello = Hello(runtime.HELLO_VERSION, destinations=True)
+    async with _connect(runtime_dir, hello) as (_, welcome):
+        if welcome.destinations is None:
+            raise PaddockError(
+                UNEXPECTED_REPLY, "the daemon is older than this program; restart the daemon"
+            )
+        return welcome.destinations
 
 
 async def list_tools(runtime_dir: str | None, server: str) -> list[dict[str, Any]]:

@@ -1,0 +1,23 @@
+"""Where a server is: its URL, or its command and arguments."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Literal
+
+from paddock_protocol.servers import ServerSpec
+
+
+def usual_transport(url: str) -> Literal["http", "sse"]:
+    """For a URL that comes without one. By custom, an SSE endpoint's path ends in `/sse`."""
+    path = url.partition("#")[0].partition("?")[0]
+    return "sse" if path.rstrip("/").endswith("/sse") else "http"
+
+
+def destination_of(spec: ServerSpec) -> str:
+    """A digest, which tells only someone who has the URL or the command that it is this one."""
+    return digest([spec.url] if spec.url else [spec.command or "", *(spec.args or ())])
+
+
+def digest(words: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps(list(words)).encode()).hexdigest()
