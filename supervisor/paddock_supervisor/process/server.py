@@ -90,6 +90,10 @@ class ServerProcess:
         with trio.CancelScope(shield=True):
             await self._gone.wait()
 
+    def terminate(self) -> None:
+        """SIGTERM the whole tree now, where a stop would first wait for the server to exit."""
+        self._keeper.terminate()
+
     def kill(self) -> None:
         """SIGKILL the whole tree, before any of it can act again."""
         # The keeper sweeps up by itself. A signal now could reach it before it reports the exit.
