@@ -140,6 +140,13 @@ class Session:
         if not self._fenced:
             self._setup.announce(method)
 
+    def tell(self, method: str, params: Members) -> None:
+        """Pass on a notification that is this session's alone, but belongs to no request."""
+        if self._fenced or self.closed or not self.initialized:
+            return
+        if (screened := self.revision.chain.screen(method, params)) is not None:
+            self._hear(method, screened)
+
     def fence(self, cause: Refusal, successor: Revision | None = None) -> None:
         """Fail what is in flight. With `follow`, carry on at the `successor`."""
         if self._fenced:
