@@ -1,6 +1,7 @@
 """The `runtime` set. It has `mcp.sock` alone, so all that it does passes the policy gate."""
 
-from typing import Annotated, Any, Final
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, Final, NamedTuple
 
 import trio
 from msgspec import Meta, Raw, field
@@ -8,6 +9,7 @@ from msgspec import Meta, Raw, field
 from paddock_agent.client import PaddockError
 from paddock_agent.client.gateway import OnProgress, Session
 from paddock_agent.toolsets import search
+from paddock_agent.toolsets.advice import for_an_agent
 from paddock_agent.toolsets.calls import Calls, CallState
 from paddock_agent.toolsets.search import FoundTool
 from paddock_agent.toolsets.sessions import Sessions
@@ -20,6 +22,7 @@ from paddock_protocol.hello import ListedServer
 _YIELD_MS: Final = 30_000
 _LISTING_SECONDS: Final = 15
 _LONGEST_CAUSE: Final = 500
+_LONGEST_ABOUT: Final = 500
 
 _YieldTime = Annotated[
     int, Meta(ge=0, le=86_400_000, description="How long to wait before answering `running`")
@@ -31,6 +34,9 @@ class Runtime:
     def __init__(self, runtime_dir: str | None, nursery: trio.Nursery) -> None:
         self.sessions = Sessions(runtime_dir, nursery)
         self.calls = Calls(nursery)
+
+
+_Run = Callable[[Runtime, Any], Awaitable[Any]]
 
 
 class _Search(Closed):
@@ -49,6 +55,23 @@ class _Found(Closed):
     tools: list[FoundTool]
     total: Annotated[int, Meta(description="How many tools match, given or not")]
     unavailable: Annotated[list[_Down], Meta(description="Servers that could not be asked")]
+
+
+class _Server(Closed, kw_only=True):
+    name: str
+    description: Annotated[str | None, Meta(description="What it says of itself")] = None
+    tools: Annotated[int, Meta(description="How many of its tools you may call")]
+
+
+class _Servers(Closed):
+    servers: list[_Server]
+    unavailable: Annotated[list[_Down], Meta(description="Servers that could not be asked")]
+
+
+class _Offer(NamedTuple):
+    server: str
+    about: str
+    tools: list[FoundTool]
 
 
 class _NewCall(Closed):
@@ -73,44 +96,64 @@ class _Cancel(Closed):
     call_id: _CallId
 
 
+async def _list_servers(runtime: Runtime, _: Closed) -> _Servers:
+    offers, down = await _survey(runtime)
+    servers = [
+        _Server(name=server, description=about[:_LONGEST_ABOUT] or None, tools=len(tools))
+        for server, about, tools in offers
+    ]
+    return _Servers(servers=servers, unavailable=down)
+
+
 async def _search_tools(runtime: Runtime, arguments: _Search) -> _Found:
-    listings: dict[str, list[FoundTool]] = {}
+    down: list[_Down] = []
+    if arguments.server:
+        async with runtime.sessions.named(arguments.server) as session:
+            offers = [await _offer_of(session)]
+    else:
+        offers, down = await _survey(runtime)
+    tools = [tool for offer in offers for tool in offer.tools]
+    matching = search.ranked(tools, arguments.query, {o.server: o.about for o in offers})
+    return _Found(
+        tools=search.fitted(matching[: arguments.limit]), total=len(matching), unavailable=down
+    )
+
+
+async def _survey(runtime: Runtime) -> tuple[list[_Offer], list[_Down]]:
+    """Asks each time, so that a tool which has just been denied is not shown."""
+    offers: list[_Offer] = []
     down: list[_Down] = []
 
     async def ask(server: ListedServer) -> None:
         try:
             with trio.fail_after(_LISTING_SECONDS):
                 async with runtime.sessions.of(server) as session:
-                    listings[server.name] = await _tools_of(session)
+                    offers.append(await _offer_of(session))
         except PaddockError as error:
-            cause = error.message[:_LONGEST_CAUSE]
+            cause = for_an_agent(error).message[:_LONGEST_CAUSE]
             down.append(_Down(server=server.name, code=error.code, message=cause))
         except trio.TooSlowError:
-            cause = f"no answer within {_LISTING_SECONDS} s; it may be starting, so search again"
+            cause = f"no answer within {_LISTING_SECONDS} s; it may be starting, so ask again"
             down.append(_Down(server=server.name, code=Unavailable.reason, message=cause))
 
-    if arguments.server:
-        async with runtime.sessions.named(arguments.server) as session:
-            listings[session.name] = await _tools_of(session)
-    else:
-        servers = await runtime.sessions.servers()
-        async with trio.open_nursery() as nursery:
-            for server in servers:
-                nursery.start_soon(ask, server)
-    tools = [tool for name in sorted(listings) for tool in listings[name]]
-    matching = search.ranked(tools, arguments.query)
-    return _Found(
-        tools=search.fitted(matching[: arguments.limit]),
-        total=len(matching),
-        unavailable=sorted(down, key=lambda entry: entry.server),
-    )
+    servers = await runtime.sessions.servers()
+    async with trio.open_nursery() as nursery:
+        for server in servers:
+            nursery.start_soon(ask, server)
+    return sorted(offers, key=lambda o: o.server), sorted(down, key=lambda entry: entry.server)
 
 
-async def _tools_of(session: Session) -> list[FoundTool]:
-    def member(tool: dict[str, Any], key: str, kind: type) -> Any:
-        return tool[key] if isinstance(tool.get(key), kind) else None
+async def _offer_of(session: Session) -> _Offer:
+    def member(holder: Any, key: str, kind: type) -> Any:
+        return holder[key] if isinstance(holder, dict) and type(holder.get(key)) is kind else None
 
-    return [
+    info = rawjson.get(session.greeting, "serverInfo")
+    about = [
+        member(info, "title", str) or member(info, "name", str),
+        member(info, "description", str),
+        rawjson.get_text(session.greeting, "instructions"),
+    ]
+    tools = [
         FoundTool(
             server=session.name,
             name=tool["name"],
@@ -119,6 +162,7 @@ async def _tools_of(session: Session) -> list[FoundTool]:
         )
         for tool in await session.list_tools()
     ]
+    return _Offer(session.name, "\n".join(filter(None, about)), tools)
 
 
 async def _call_tool(runtime: Runtime, call: _NewCall) -> CallState:
@@ -140,7 +184,26 @@ async def _cancel_call(runtime: Runtime, cancel: _Cancel) -> CallState:
     return runtime.calls.cancel(cancel.call_id)
 
 
+def _advising(run: _Run) -> _Run:
+    async def advised(runtime: Runtime, arguments: Any) -> Any:
+        try:
+            return await run(runtime, arguments)
+        except PaddockError as error:
+            raise for_an_agent(error) from None
+
+    return advised
+
+
 RUNTIME: Final[tuple[Tool[Runtime], ...]] = (
+    Tool(
+        "list_servers",
+        "List this sandbox's MCP servers, and what each is for. "
+        "search_tools with a server's name shows its tools.",
+        "reads",
+        Closed,
+        _Servers,
+        _advising(_list_servers),
+    ),
     Tool(
         "search_tools",
         "Find tools on this sandbox's MCP servers by name and description, best match first. "
@@ -148,7 +211,7 @@ RUNTIME: Final[tuple[Tool[Runtime], ...]] = (
         "reads",
         _Search,
         _Found,
-        _search_tools,
+        _advising(_search_tools),
     ),
     Tool(
         "call_tool",
@@ -157,7 +220,7 @@ RUNTIME: Final[tuple[Tool[Runtime], ...]] = (
         "unknown",
         _NewCall,
         CallState,
-        _call_tool,
+        _advising(_call_tool),
     ),
     Tool(
         "wait_call",
@@ -165,7 +228,7 @@ RUNTIME: Final[tuple[Tool[Runtime], ...]] = (
         "reads",
         _Wait,
         CallState,
-        _wait_call,
+        _advising(_wait_call),
     ),
     Tool(
         "cancel_call",
@@ -173,6 +236,6 @@ RUNTIME: Final[tuple[Tool[Runtime], ...]] = (
         "destroys",
         _Cancel,
         CallState,
-        _cancel_call,
+        _advising(_cancel_call),
     ),
 )

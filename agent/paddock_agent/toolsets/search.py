@@ -1,23 +1,19 @@
 """Ranking tools against a few words, and keeping the answer small."""
 
 import math
-import re
-from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated, Any, Final
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Final, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
+from paddock_agent.toolsets import words
 from paddock_agent.toolsets.tool import Closed
 
 MOST_BYTES: Final = 32 * 1024
 _LONGEST_DESCRIPTION: Final = 2000
-_SHORTEST_STEM: Final = 3
-_NAME_WEIGHT: Final = 3
-_CAMEL_HUMP: Final = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
-# Chinese and Japanese put no spaces between words, so there each character counts as one.
-_WORD: Final = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
+_KINDRED_SHARE: Final = 0.4
+_USUAL_TERMS: Final = 20
 
 
 class FoundTool(Closed):
@@ -30,21 +26,40 @@ class FoundTool(Closed):
     ] = None
 
 
-def ranked(tools: Sequence[FoundTool], query: str) -> list[FoundTool]:
-    """The tools that match, best first. Rare words count most, and a name more than the rest."""
-    terms = _words(query)
+class _Field(NamedTuple):
+    weight: float
+    terms: set[str]
+
+    @classmethod
+    def of(cls, weight: float, text: str) -> "_Field":
+        """A long text mentions much in passing, so each of its words counts less."""
+        terms = words.terms(text[:_LONGEST_DESCRIPTION])
+        return cls(weight / math.sqrt(max(1, len(terms) / _USUAL_TERMS)), terms)
+
+
+def ranked(tools: Sequence[FoundTool], query: str, about: Mapping[str, str]) -> list[FoundTool]:
+    """The tools that match, best first. `about` has what each server says of itself."""
+    terms = words.terms(query)
     if not terms:
         return list(tools)
-    hits = [_hits(tool, terms) for tool in tools]
-    spread = Counter(term for found in hits for term in found)
+    servers = {
+        name: [_Field.of(2, name), _Field.of(1, about.get(name, ""))]
+        for name in {tool.server for tool in tools}
+    }
+    documents = [_fields(tool) + servers[tool.server] for tool in tools]
+    scores = [0.0] * len(tools)
+    for term in sorted(terms):
+        kindred = words.kindred(term)
+        hits = [_hit(fields, term, kindred) for fields in documents]
+        rarity = math.log(1 + len(tools) / max(1, sum(map(bool, hits))))
+        # As in BM25, a further word of the query is worth more than the same word found again.
+        scores = [score + rarity * hit / (hit + 2) for score, hit in zip(scores, hits, strict=True)]
 
-    def order(pair: tuple[FoundTool, dict[str, float]]) -> tuple[bool, float, int]:
-        tool, found = pair
-        score = sum(hit * math.log(1 + len(tools) / spread[term]) for term, hit in found.items())
+    def order(pair: tuple[FoundTool, float]) -> tuple[bool, float, int]:
+        tool, score = pair
         return tool.name != query.strip(), -score, len(tool.name)
 
-    matching = [pair for pair in zip(tools, hits, strict=True) if pair[1]]
-    return [tool for tool, _ in sorted(matching, key=order)]
+    return [tool for tool, score in sorted(zip(tools, scores, strict=True), key=order) if score]
 
 
 def fitted(tools: Sequence[FoundTool]) -> list[FoundTool]:
@@ -63,23 +78,18 @@ def fitted(tools: Sequence[FoundTool]) -> list[FoundTool]:
     return answer
 
 
-def _hits(tool: FoundTool, terms: set[str]) -> dict[str, float]:
-    name, rest = _words(tool.name), _words(f"{tool.server} {tool.description or ''}")
-    hits = {term: _NAME_WEIGHT * _match(term, name) + _match(term, rest) for term in terms}
-    return {term: hit for term, hit in hits.items() if hit}
+def _fields(tool: FoundTool) -> list[_Field]:
+    arguments = (tool.input_schema or {}).get("properties")
+    return [
+        _Field.of(3, tool.name),
+        _Field.of(1, tool.description or ""),
+        _Field.of(0.5, " ".join(arguments) if isinstance(arguments, dict) else ""),
+    ]
 
 
-def _match(term: str, words: set[str]) -> float:
-    """A word that only begins alike, as "files" and "file" do, counts half."""
-    if term in words:
-        return 1
-    alike = (
-        min(len(term), len(word)) >= _SHORTEST_STEM
-        for word in words
-        if word.startswith(term) or term.startswith(word)
+def _hit(fields: list[_Field], term: str, kindred: set[str]) -> float:
+    return sum(
+        weight if term in terms else weight * _KINDRED_SHARE
+        for weight, terms in fields
+        if not kindred.isdisjoint(terms)
     )
-    return 0.5 * any(alike)
-
-
-def _words(text: str) -> set[str]:
-    return set(_WORD.findall(f"{text} {_CAMEL_HUMP.sub(' ', text)}".casefold()))

@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Final, Generic
 
 import trio
-from msgspec import Raw
 
 from paddock_agent.client import PaddockError
-from paddock_agent.toolsets.calls import CallState
+from paddock_agent.toolsets import results
 from paddock_agent.toolsets.tool import Context, Tool
 from paddock_protocol import __version__, jsonrpc, limits, rawjson, shapes
 from paddock_protocol.errors import (
@@ -78,7 +77,8 @@ class ToolServer(Generic[Context]):
             case "ping":
                 return Reply.of({})
             case "tools/list":
-                return Reply.of({"tools": [tool.listing() for tool in self._tools.values()]})
+                tools = [results.listing(tool, text=self._text) for tool in self._tools.values()]
+                return Reply.of({"tools": tools})
             case "tools/call":
                 self._begin(request)
                 return None
@@ -108,13 +108,8 @@ class ToolServer(Generic[Context]):
                 outcome = _envelope(ControlError("internal_error", "see paddock-mcp's stderr"))
         del self._in_flight[key]
         if not scope.cancelled_caught:
-            await self._send(jsonrpc.encode_response(request.id, Reply.of(self._result(outcome))))
-
-    def _result(self, outcome: object) -> dict[str, Any]:
-        structured = rawjson.encode(outcome)
-        content = [{"type": "text", "text": structured.decode()}] if self._text else []
-        result = {"content": content, "structuredContent": Raw(structured)}
-        return {**result, "isError": True} if _is_failure(outcome) else result
+            result = results.result_of(outcome, text=self._text)
+            await self._send(jsonrpc.encode_response(request.id, Reply.of(result)))
 
 
 def _parse(line: bytes | Dropped) -> jsonrpc.Message | None:
@@ -143,9 +138,3 @@ def _envelope(error: ControlError | PaddockError) -> ErrorEnvelope:
     return ErrorEnvelope(
         ErrorBody(error.code, message, from_daemon or uuid.uuid4().hex, error.details or None)
     )
-
-
-def _is_failure(outcome: object) -> bool:
-    if isinstance(outcome, CallState):
-        return rawjson.get(rawjson.members_or_none(outcome.result), "isError") is True
-    return isinstance(outcome, ErrorEnvelope)

@@ -115,7 +115,7 @@ def _check_resource(server: httpx.URL, metadata: ResourceMetadata) -> None:
 
 def _choose_provider(fetcher: Fetcher, named: list[str]) -> str:
     grant = fetcher.record.oauth.grant
-    preferred = filter(None, (fetcher.overrides.issuer, grant and grant.terms.provider))
+    preferred = filter(None, (fetcher.overrides.issuer, grant.terms.provider if grant else None))
     return next((one for want in preferred for one in named if same_issuer(one, want)), named[0])
 
 

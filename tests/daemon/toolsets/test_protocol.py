@@ -32,6 +32,7 @@ CATALOGS = {
     },
     "observability": {"health": {}, "events": {}, "metrics": {}, "resources": {}, "logs": SERVER},
     "runtime": {
+        "list_servers": {},
         "search_tools": {},
         "call_tool": SERVER | {"tool": "t", "arguments": {}},
         "wait_call": {"call_id": "c"},
@@ -95,7 +96,7 @@ def test_it_speaks_one_revision_and_offers_tools_only(scratch):
         request(1, "initialize", protocolVersion="2025-11-25"),
         {"jsonrpc": "2.0", "method": "notifications/initialized"},
         request(2, "ping"),
-        request(3, "tools/call", name="list_servers"),
+        request(3, "tools/call", name="get_server"),
     )
     assert [(r["id"], r["error"]["code"]) for r in refusals] == [(m, -32601) for m in others]
     assert greeting["result"]["protocolVersion"] == "2025-06-18"

@@ -75,6 +75,10 @@ async def test_it_reaches_no_denied_tool_and_no_control_operation(daemon):
         names = [tool["name"] for tool in (await tools.ok("search_tools"))["tools"]]
         assert "echo" in names
         assert "danger" not in names
+        assert (await tools.ok("search_tools", query="danger"))["tools"] == []
+        assert (await tools.ok("list_servers"))["servers"] == [
+            {"name": "scripted", "description": "scripted\nCall echo.", "tools": len(names)}
+        ]
         await tools.refused("mcp_tool_denied", "call_tool", server="scripted", tool="danger")
         with pytest.raises(MCPError, match="no such tool"):
             await tools.client.call_tool("delete_server", {"server": "scripted"})
@@ -163,3 +167,50 @@ async def test_a_failure_of_the_tool_is_one_of_call_tool(daemon):
             arguments={"error": error},
         )
         assert refusal["details"] == error
+
+
+@pytest.mark.parametrize("flags", [[], ["--text"]])
+async def test_a_picture_is_passed_on_as_a_block_and_not_as_text(daemon, flags):
+    daemon.add_scripted()
+    caption = {"type": "text", "text": "The page:"}
+    media = [
+        {"type": "image", "data": "QUJD" * 4000, "mimeType": "image/png"},
+        {"type": "audio", "data": "QUJD", "mimeType": "audio/wav"},
+        {"type": "resource", "resource": {"uri": "file:///a", "blob": "QUJD"}},
+    ]
+
+    async def passed_on(**value):
+        call = {"server": "scripted", "tool": "result", "arguments": {"value": value}}
+        result = await tools.client.call_tool("call_tool", call)
+        return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    async with open_toolset(daemon.runtime_dir, "runtime", *flags) as tools:
+        result = await passed_on(content=[caption, *media], isError=True)
+        uncaptioned = await passed_on(content=media, structuredContent={"width": 3})
+    assert (result["content"], result["isError"]) == ([caption, *media], True)
+    if flags:
+        assert "structuredContent" not in result
+        assert json.loads(uncaptioned["content"][-1]["text"]) == {"width": 3}
+    else:
+        assert result["structuredContent"]["result"] == {"content": [caption], "isError": True}
+        assert uncaptioned["structuredContent"]["result"]["structuredContent"] == {"width": 3}
+
+
+async def test_a_refusal_advises_only_what_an_agent_can_do(daemon, site):
+    daemon.add_scripted("off", enabled=False)
+    daemon.add("notes", url=site.url, authentication="oauth")
+    async with open_toolset(daemon.runtime_dir, "runtime") as tools:
+
+        async def refusal(server):
+            result = await tools.result("call_tool", server=server, tool="echo")
+            return result.structured_content["error"]["message"]
+
+        unknown, *others = [await refusal(server) for server in ("nowhere", "off", "notes")]
+        others += [down["message"] for down in (await tools.ok("list_servers"))["unavailable"]]
+        daemon.stop()
+        others.append(await refusal("off"))
+    assert unknown == "there is no server 'nowhere'; list_servers shows those there are"
+    assert len(others) == 4
+    for message in others:
+        assert "`paddock" not in message
+        assert message.endswith("so tell the user")

@@ -5,7 +5,14 @@ import trio
 from msgspec import Raw
 
 from paddock_agent.client import PaddockError
-from paddock_agent.toolsets.calls import KEEP_SECONDS, MOST_CALLS, MOST_RESULT_BYTES, Calls
+from paddock_agent.toolsets.calls import (
+    KEEP_SECONDS,
+    MOST_CALLS,
+    MOST_RESULT_BYTES,
+    Calls,
+    CallState,
+)
+from paddock_agent.toolsets.results import result_of
 
 RESULT = Raw(b"{}")
 
@@ -75,3 +82,9 @@ async def test_kept_results_are_bounded_in_size(calls, autojump_clock):
     with pytest.raises(PaddockError, match="no room"):
         await calls.wait(third.call_id, 0)
     assert (await calls.wait(first.call_id, 0)).result is half
+
+
+@pytest.mark.parametrize("odd", [b"7", b"null", b'{"content":7}', b'{"content":[7,{"type":7}]}'])
+def test_an_odd_result_is_handed_on_as_it_is(odd):
+    result = result_of(CallState(status="completed", result=Raw(odd)), text=False)
+    assert bytes(result["structuredContent"]) == b'{"status":"completed","result":%s}' % odd

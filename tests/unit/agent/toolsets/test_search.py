@@ -11,9 +11,14 @@ TOOLS = [
         ("fs", "read", None),
         ("github", "createPullRequest", "Propose a change to a repository."),
         ("github", "list_issues", "List the issues of a repository."),
+        ("browser", "browser_tabs", "List, create, close, or select a browser tab."),
+        ("postgres", "query", "Run a read-only SQL query"),
+        ("gitlab", "list_issues", "List the issues of a project."),
+        ("acme", "lookup", "Look one up."),
         ("maps", "weather", "查询城市的天气预报"),
     ]
 ]
+ABOUT = {"acme": "Customers and their invoices"}
 
 
 @pytest.mark.parametrize(
@@ -25,16 +30,34 @@ TOOLS = [
         ("createpullrequest", "createPullRequest"),
         ("github issue", "list_issues"),
         ("the contents", "read_file"),
+        ("database tables", "query"),
+        ("queries", "query"),
+        ("proposing changes", "createPullRequest"),
+        ("invoice of a customer", "lookup"),
         ("天气", "weather"),
     ],
 )
 def test_the_best_match_comes_first(query, best):
-    assert ranked(TOOLS, query)[0].name == best
+    assert ranked(TOOLS, query, ABOUT)[0].name == best
 
 
 def test_no_query_matches_all_and_a_strange_one_nothing():
-    assert ranked(TOOLS, " ") == TOOLS
-    assert ranked(TOOLS, "kubernetes") == []
+    assert ranked(TOOLS, " ", ABOUT) == TOOLS
+    assert ranked(TOOLS, "kubernetes", ABOUT) == []
+    assert ranked(TOOLS, "the tables of a kubernetes", ABOUT) == []
+
+
+@pytest.mark.parametrize("server", ["github", "gitlab"])
+def test_a_servers_name_decides_between_like_tools_however_many_it_has(server):
+    many = [FoundTool(server="github", name=f"tool{n}") for n in range(100)]
+    best = ranked(TOOLS + many, f"{server} issues", ABOUT)[0]
+    assert (best.server, best.name) == (server, "list_issues")
+
+
+def test_a_rare_word_outweighs_a_common_one():
+    common = [FoundTool(server="s", name=f"list_{n}") for n in range(20)]
+    rare = FoundTool(server="s", name="show", description="Gives the invoices.")
+    assert ranked([*common, rare], "list invoices", {})[0] == rare
 
 
 def test_the_answer_is_bounded_by_leaving_schemas_out():
