@@ -4,16 +4,33 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PYTEST := $(BIN)/pytest -q
 JOBS ?= 3
+# The newest Python for which every dependency has wheels.
+NEWEST ?= 3.14
+UV := $(BIN)/uv
 
 # The tests start Paddock thousands of times, which must not mean compiling it each time.
 unexport PYTHONDONTWRITEBYTECODE
 
+.PHONY: test-newest test-oldest
 .PHONY: test demo lint format interop conformance bench soak fuzz test-systemd docs lock clean
 
 # The second run repeats, with the task-free path off, the tests in which a call could take it.
 test: $(READY)
 	$(PYTEST) -n $(JOBS)
 	$(PYTEST) -n $(JOBS) --tasks-only tests/daemon/calls tests/daemon/matrix -k "calls or stdio"
+
+test-newest: $(UV) .cache/python-$(NEWEST)
+	$(UV) venv -q --clear -p .cache/python-$(NEWEST)/bin/python .cache/venv-newest
+	$(UV) pip install -q -p .cache/venv-newest -e '.[dev]'
+	.cache/venv-newest/bin/pytest -q -n $(JOBS)
+
+# The direct dependencies are held at their lower bounds, or the tests' own would lift them.
+test-oldest: $(UV)
+	$(UV) venv -q --clear -p $(BIN)/python .cache/venv-oldest
+	$(UV) pip compile -q -p .cache/venv-oldest --resolution lowest-direct --no-deps --extra otel \
+		pyproject.toml > .cache/oldest.txt
+	$(UV) pip install -q -p .cache/venv-oldest -c .cache/oldest.txt -e '.[dev]'
+	.cache/venv-oldest/bin/pytest -q -n $(JOBS)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -50,10 +67,9 @@ fuzz: $(READY)
 docs: $(READY)
 	$(BIN)/python -m tests.unit.agent.toolsets.reference
 
-lock: $(READY)
-	$(BIN)/pip install -q uv
+lock: $(UV)
 	echo "# Every version that make installs. Refresh with: make lock" > constraints.txt
-	$(BIN)/uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 \
+	$(UV) pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 \
 		--no-header --no-annotate >> constraints.txt
 
 clean:
@@ -63,5 +79,11 @@ $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
+
+$(UV): | $(READY)
+	$(BIN)/pip install -q uv
+
+.cache/python-%:
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge python=$*
 
 -include systemd/install.mk
