@@ -84,6 +84,10 @@ class ToolChanged(Refusal):
     number, reason = INVALID_PARAMS, "mcp_tool_changed"
 
 
+class ArgumentsDenied(Refusal):
+    number, reason = INVALID_PARAMS, "mcp_arguments_denied"
+
+
 class Fenced(Refusal):
     number, reason = 1001, "mcp_revision_fenced"
 

@@ -8,7 +8,7 @@ from msgspec import Meta, field
 from paddock_protocol import limits
 from paddock_protocol.errors import ControlError
 from paddock_protocol.pins import Pin
-from paddock_protocol.servers import ServerSpec, Settings
+from paddock_protocol.servers import MaterialNames, RunAs, ServerSpec, Settings
 from paddock_protocol.shapes import ClosedShape, EnvironmentId, Shape, invalid
 from paddock_protocol.validation import validate_settings, validate_spec
 
@@ -53,11 +53,24 @@ class Forked(Shape, frozen=True):
     control_token: str
 
 
+class Tenancy(ClosedShape, frozen=True):
+    """Who was chosen to run a stdio server, and the random key that its uid and HOME follow."""
+
+    run_as: RunAs
+    key: Annotated[str, Meta(pattern=r"^[0-9a-f]*$", min_length=16, max_length=16)]
+
+
 class ConfiguredServer(ServerSpec, frozen=True, kw_only=True):
-    """A server with no id, revision or credential. `pins` are its approved tools."""
+    """A server with no id, revision or credential. `pins` are its approved tools.
+
+    `tenancy` and `suspended` are in the mirror alone, and applying a document ignores them.
+    """
 
     settings: Settings = field(default_factory=Settings)
     pins: dict[str, Pin] | None = None
+    material_names: MaterialNames | None = None
+    tenancy: Tenancy | None = None
+    suspended: bool = False
 
 
 class Configuration(ClosedShape, frozen=True):
@@ -82,12 +95,16 @@ def validate_configuration(configuration: Configuration) -> None:
     if len(configuration.servers) > limits.SERVERS:
         raise ControlError("limit_exceeded", f"servers: at most {limits.SERVERS} are allowed")
     names: set[str] = set()
+    keys: set[str] = set()
     for index, server in enumerate(configuration.servers):
         try:
             validate_spec(server)
             validate_settings(server.settings)
             if server.name in names:
                 raise invalid("name", f"`{server.name}` is given twice")
+            if server.tenancy and (server.tenancy.key in keys or not server.tenancy.key.isalnum()):
+                raise invalid("tenancy.key", "must be 16 hex digits that no other server has")
         except ControlError as error:
             raise ControlError(error.code, f"servers[{index}].{error.message}") from None
         names.add(server.name)
+        keys.add(server.tenancy.key if server.tenancy else "")

@@ -17,8 +17,10 @@ from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
     Check,
+    CredentialNames,
     Definition,
     Replacement,
+    Rotation,
     Server,
     SettingsAtRevision,
     ToolListing,
@@ -119,6 +121,20 @@ REMOVE_CREDENTIALS: Final = Operation(
     "Forget all of a server's credentials and grants.",
     Server,
     errors=_CHANGE,
+)
+GET_CREDENTIALS: Final = Operation(
+    "get_credentials",
+    f"GET {_S}/credentials",
+    "Name a server's stored and missing secrets.",
+    CredentialNames,
+)
+ROTATE_CREDENTIALS: Final = Operation(
+    "rotate_credentials",
+    f"PUT {_S}/credentials",
+    "Give credentials new values, even during a Run. Sessions go on.",
+    CredentialNames,
+    body=Rotation,
+    errors=_STORED,
 )
 GET_SETTINGS: Final = Operation(
     "get_settings", f"GET {_S}/settings", "Show a server's settings.", SettingsAtRevision

@@ -5,12 +5,15 @@ from typing import Annotated, Any, Final, Literal
 
 from msgspec import UNSET, Meta, UnsetType
 
+from paddock_protocol import references
 from paddock_protocol.shapes import ClosedShape, RevisionNumber, Shape
 
 NAME_PATTERN: Final = r"[a-z][a-z0-9_-]{0,47}"
+CLIENT_SECRET: Final = "clientSecret"
 
 Transport = Literal["stdio", "http", "sse"]
 Authentication = Literal["none", "headers", "oauth"]
+RunAs = Literal["private", "agent", "server"]
 CheckStatus = Literal["connected", "authentication-required", "unavailable"]
 
 _Word = Annotated[str, Meta(min_length=1, max_length=128)]
@@ -49,6 +52,33 @@ class Material(ClosedShape, frozen=True):
         return bool(self.headers or self.env or self.client_secret)
 
 
+class MaterialNames(ClosedShape, frozen=True):
+    """Which secrets a server has or needs, without their values."""
+
+    headers: Annotated[tuple[_Key, ...], Meta(max_length=64)] = ()
+    env: Annotated[tuple[_Key, ...], Meta(max_length=256)] = ()
+    client_secret: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.flat())
+
+    def flat(self) -> list[str]:
+        return [*self.env, *self.headers, *([CLIENT_SECRET] if self.client_secret else [])]
+
+
+class CredentialNames(Shape, frozen=True):
+    """The names of the variables and headers, and `clientSecret`, with and without a value."""
+
+    stored: list[str]
+    missing: list[str]
+
+
+class Rotation(ClosedShape, frozen=True):
+    """New values for stored credentials and for missing names. The rest stay."""
+
+    material: Material
+
+
 class ServerSpec(ClosedShape, frozen=True, kw_only=True):
     """How to reach a server and what it may offer: a definition without its secrets."""
 
@@ -65,6 +95,10 @@ class ServerSpec(ClosedShape, frozen=True, kw_only=True):
     def spec_fields(self) -> dict[str, Any]:
         """The fields of `ServerSpec` alone, to build one of its kin from."""
         return {field: getattr(self, field) for field in ServerSpec.__struct_fields__}
+
+    def referenced_names(self) -> list[str]:
+        """The variables of `material.env` that its arguments or its URL refer to."""
+        return references.names_in(self.url or "", *self.args or ())
 
 
 class Definition(ServerSpec, frozen=True, kw_only=True):
@@ -144,13 +178,59 @@ class OAuthOverrides(ClosedShape, frozen=True):
     ] = False
 
 
+# The settings that a change keeps unless it gives them, and the value that resets each.
+_DEFAULT_OF_KEPT: Final[dict[str, object]] = {
+    "env": {},
+    "mask_results": True,
+    "run_as": "auto",
+    "idle_stop_seconds": 0,
+    "keep_running": False,
+}
+
+
 class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
-    """What a definition has no field for."""
+    """What a definition has no field for.
+
+    Those from `env` on are left out of replies while they have their default, and a change that
+    omits one keeps it.
+    """
 
     isolation: Literal["shared", "session"] = "shared"
     cwd: Annotated[str, Meta(min_length=1, max_length=4096)] | UnsetType = UNSET
     pin_tools: bool = False
     oauth: OAuthOverrides | UnsetType = UNSET
+    env: (
+        Annotated[
+            dict[_Key, _Secret],
+            Meta(max_length=64, description="Plain variables: readable, and never masked"),
+        ]
+        | UnsetType
+    ) = UNSET
+    mask_results: (
+        Annotated[bool, Meta(description="False lets a server return its credentials")] | UnsetType
+    ) = UNSET
+    run_as: (
+        Annotated[
+            Literal["auto", "private", "agent", "server"],
+            Meta(description="Who runs a stdio server; auto leaves the choice to Paddock"),
+        ]
+        | UnsetType
+    ) = UNSET
+    idle_stop_seconds: (
+        Annotated[int, Meta(ge=0, le=604_800, description="Stop it when idle; 0 is never")]
+        | UnsetType
+    ) = UNSET
+    keep_running: (
+        Annotated[bool, Meta(description="Start it with the daemon, and keep it up")] | UnsetType
+    ) = UNSET
+
+    def over(self, old: "Settings") -> "Settings":
+        """These settings, put in the place of `old`."""
+        fields = self.settings_fields()
+        for name, default in _DEFAULT_OF_KEPT.items():
+            value = getattr(old, name) if fields[name] is UNSET else fields[name]
+            fields[name] = UNSET if value == default else value
+        return Settings(**fields)
 
     def settings_fields(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in Settings.__struct_fields__}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from paddock_protocol.lifecycle import LeaseKind
-from paddock_protocol.servers import Transport
+from paddock_protocol.servers import RunAs, Transport
 from paddock_protocol.shapes import ClosedShape, Shape
 
 ServerState = Literal[
@@ -54,10 +54,15 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     sessions: int
     calls_in_flight: int
     last_error: str | None = None
+    missing: list[str] | None = None
+    run_as: RunAs | None = None
 
 
 class Status(Shape, frozen=True, kw_only=True):
-    """`mirror` is the mirror's path, or "off". Memory (RSS) and CPU are the daemon's own."""
+    """`mirror` is the mirror's path, or "off". Memory (RSS) and CPU are the daemon's own.
+
+    `storage_error` says why changes that are in force have not been stored yet.
+    """
 
     environment_id: str
     version: str
@@ -70,6 +75,7 @@ class Status(Shape, frozen=True, kw_only=True):
     mirror_stale: bool
     seeded_from_mirror: bool
     servers: list[ServerStatus]
+    storage_error: str | None = None
 
 
 class Event(Shape, frozen=True, gc=False):

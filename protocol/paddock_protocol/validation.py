@@ -1,9 +1,11 @@
 """The rules of a definition that its field types cannot state. No message repeats a value."""
 
 import re
+from collections.abc import Mapping
 from typing import Final
 from urllib.parse import urlsplit
 
+from paddock_protocol import references
 from paddock_protocol.servers import NAME_PATTERN, Material, ServerSpec, Settings
 from paddock_protocol.shapes import invalid
 
@@ -41,20 +43,18 @@ def validate_spec(spec: ServerSpec) -> None:
 
 
 def validate_material(spec: ServerSpec, material: Material) -> None:
-    if material.env and spec.transport != "stdio":
-        raise invalid("material.env", "only a stdio server has an environment")
+    if spec.transport != "stdio" and set(material.env or ()).difference(spec.referenced_names()):
+        raise invalid("material.env", "a remote server takes only the names that its url refers to")
     if material.headers and spec.authentication != "headers":
         raise invalid("material.headers", "used only with authentication `headers`")
     if material.client_secret and spec.authentication != "oauth":
         raise invalid("material.clientSecret", "used only with authentication `oauth`")
-    for name, value in (material.env or {}).items():
-        if "=" in name or "\x00" in name:
-            raise invalid("material.env", "a variable's name cannot hold `=` or a NUL")
-        _refuse_nul(f"material.env.{name}", value)
+    _validate_variables("material.env", material.env or {})
     _validate_headers(material.headers or {})
 
 
 def validate_settings(settings: Settings) -> None:
+    _validate_variables("env", settings.env or {})
     if settings.cwd:
         _refuse_nul("cwd", settings.cwd)
         if not settings.cwd.startswith("/"):
@@ -86,12 +86,21 @@ def _validate_url(spec: ServerSpec) -> None:
     for field, value in (("command", spec.command), ("args", spec.args)):
         if value is not None:
             raise invalid(field, f"not allowed for transport `{spec.transport}`")
+    if references.names_in(re.sub("(//[^/?]*)[^#]*", r"\1", spec.url, count=1)):
+        raise invalid("url", "can refer to a secret only in its path or its query")
     try:
         origin(spec.url)
     except ValueError:
         raise invalid("url", "must be an http or https URL with a host") from None
     if "@" in urlsplit(spec.url).netloc:
         raise invalid("url", "cannot hold a user name or password; use material.headers")
+
+
+def _validate_variables(field: str, variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        if "=" in name or "\x00" in name:
+            raise invalid(field, "a variable's name cannot hold `=` or a NUL")
+        _refuse_nul(f"{field}.{name}", value)
 
 
 def _validate_headers(headers: dict[str, str]) -> None:
