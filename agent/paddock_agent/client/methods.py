@@ -23,7 +23,9 @@ from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
     Check,
+    CredentialNames,
     Definition,
+    Material,
     Replacement,
     Server,
     SettingsAtRevision,
@@ -127,6 +129,16 @@ class BaseClient:
     @_Method
     def remove_credentials(self, server_id: str) -> Call[Server]:
         return Call(ops.REMOVE_CREDENTIALS, server_id)
+
+    @_Method
+    def get_credentials(self, server_id: str) -> Call[CredentialNames]:
+        return Call(ops.GET_CREDENTIALS, server_id)
+
+    @_Method
+    def rotate_credentials(
+        self, server_id: str, material: Material | Json
+    ) -> Call[CredentialNames]:
+        return Call(ops.ROTATE_CREDENTIALS, server_id, {"material": material})
 
     @_Method
     def get_settings(self, server_id: str) -> Call[SettingsAtRevision]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast, get_args
 from urllib.parse import quote
 
 import httpx
 import msgspec
+from msgspec import inspect
 
 from paddock_agent.client.address import Address, Identity
 from paddock_agent.client.errors import NO_REPLY, UNEXPECTED_REPLY, PaddockError
@@ -118,9 +119,32 @@ def _envelope(operation: Operation[Any]) -> type[Any]:
     return msgspec.defstruct("Envelope", [("data", operation.reply)])
 
 
+@functools.cache
+def _type_info(shape: Any) -> inspect.Type:
+    return inspect.type_info(shape)
+
+
+def _known(value: Any, shape: inspect.Type) -> Any:
+    """Without the fields that a newer daemon has added, which a request's shape would refuse."""
+    match shape, value:
+        case inspect.StructType(fields=fields), dict():
+            types = {field.encode_name: field.type for field in fields}
+            return {key: _known(item, types[key]) for key, item in value.items() if key in types}
+        case inspect.DictType(value_type=inner), dict():
+            return {key: _known(item, inner) for key, item in value.items()}
+        case inspect.CollectionType(item_type=inner), list():
+            return [_known(item, inner) for item in value]
+        case inspect.UnionType(types=options), dict() | list():
+            return functools.reduce(_known, options, value)
+        case inspect.Metadata(type=inner), _:
+            return _known(value, inner)
+    return value
+
+
 def _decode(data: bytes, shape: type[T], response: httpx.Response) -> T:
     try:
-        return msgspec.json.decode(data, type=shape)
+        known = _known(msgspec.json.decode(data), _type_info(cast(Hashable, shape)))
+        return msgspec.convert(known, shape)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise PaddockError(
             UNEXPECTED_REPLY,

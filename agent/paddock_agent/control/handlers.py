@@ -26,8 +26,10 @@ from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
     Check,
+    CredentialNames,
     Definition,
     Replacement,
+    Rotation,
     Server,
     SettingsAtRevision,
     ToolListing,
@@ -93,6 +95,12 @@ class Handlers:
 
     async def remove_credentials(self, server_id: str) -> Server:
         return self._published(await self.environment.remove_credentials(server_id))
+
+    async def get_credentials(self, server_id: str) -> CredentialNames:
+        return self._registry.get(server_id).record.credential_names()
+
+    async def rotate_credentials(self, server_id: str, body: Rotation) -> CredentialNames:
+        return (await self.environment.rotate(server_id, body.material)).credential_names()
 
     async def get_settings(self, server_id: str) -> SettingsAtRevision:
         return _settings(self._registry.get(server_id).record)

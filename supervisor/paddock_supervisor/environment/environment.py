@@ -25,6 +25,7 @@ from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.sessions import SessionTable
 from paddock_supervisor.state.identity import Identity
+from paddock_supervisor.state.material import names_of
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.store import Contents, Store
@@ -36,6 +37,7 @@ class Environment:
 
     def __init__(self, services: Services, registry: Registry, contents: Contents) -> None:
         self.registry = registry
+        self._services = services
         self.audit = services.audit
         self.budget = services.budget
         self.redactor = services.redactor
@@ -44,6 +46,8 @@ class Environment:
         self.on_fork: Callable[[Identity], None] = lambda identity: None
         self.started_at = shapes.now()
         self._become(contents.identity, contents.servers)
+        for record in contents.moved:
+            self._report_moved(record)
 
     async def create(self, definition: Definition) -> ServerRecord:
         _validate(definition)
@@ -51,24 +55,22 @@ class Environment:
             if len(self.registry.servers) >= limits.SERVERS:
                 raise ControlError("limit_exceeded", f"there are {limits.SERVERS} servers already")
             record = ServerRecord.new(definition, definition.material)
-            await self._commit("server.created", "added", record)
-        return record
+            return await self._commit("server.created", "added", record)
 
     async def update(self, server_id: str, replacement: Replacement) -> ServerRecord:
         _validate(replacement)
         async with self._change():
             old = self._at_revision(server_id, replacement.revision)
             record = old.redefined(replacement, replacement.material)
-            await self._commit("server.updated", "the definition was replaced", record)
-            self._report_dropped(old, record, material_given=replacement.material is not None)
+            record = await self._commit("server.updated", "the definition was replaced", record)
+            self._report_effects(old, record, material_given=replacement.material is not None)
         return record
 
     async def update_settings(self, server_id: str, settings: SettingsAtRevision) -> ServerRecord:
         validation.validate_settings(settings)
         async with self._change():
             record = self._at_revision(server_id, settings.revision).resettled(settings)
-            await self._commit("settings.updated", "the settings were replaced", record)
-        return record
+            return await self._commit("settings.updated", "the settings were replaced", record)
 
     async def delete(self, server_id: str) -> None:
         async with self._change():
@@ -84,17 +86,25 @@ class Environment:
             await self._commit("credentials.removed", "all credentials were removed", record)
         return record
 
+    async def rotate(self, server_id: str, material: Material) -> ServerRecord:
+        """Needs no leave of the lifecycle lock: it changes nothing that a Run was promised."""
+        async with self.registry.writing():
+            record = self.registry.get(server_id).record.rotated(material)
+            message = "new values for " + ", ".join(names_of(material).flat())
+            return await self._commit("credentials.rotated", message, record)
+
     def inspect(self, server_id: str) -> Inspection:
-        return Inspection(self.registry.get(server_id), self.redactor)
+        server = self.registry.get(server_id)
+        return Inspection(server, server.monitor.secrets.redactor)
 
     async def check(self, server_id: str) -> Check:
         await self.lock.require_free()
         server = self.registry.get(server_id)
-        revision = server.record.revision
+        before = server.record
         check = await self.inspect(server_id).check()
 
         def keep(record: ServerRecord) -> ServerRecord | None:
-            stands = record.revision == revision
+            stands = (record.revision, record.material) == (before.revision, before.material)
             return replace(record, last_check=check) if stands else None
 
         if await self.registry.amend(server_id, keep):
@@ -124,7 +134,7 @@ class Environment:
         for closing in closed:
             await closing.wait_until_gone()
         if server.record.settings.isolation == "shared" and not server.obstacle():
-            await Inspection(server, self.redactor).list_tools()
+            await Inspection(server, server.monitor.secrets.redactor).list_tools()
         return server
 
     async def set_suspended(self, server_id: str, suspended: bool) -> ManagedServer:
@@ -144,6 +154,7 @@ class Environment:
             for wanted in configuration.servers:
                 old = current.pop(wanted.name, None)
                 record = old.reconfigured(wanted) if old else ServerRecord.imported(wanted)
+                record = record.housed(self._services.run_as_without_material)
                 if record == old:
                     applied.unchanged.append(wanted.name)
                 else:
@@ -161,7 +172,7 @@ class Environment:
                 ],
             )
             for old, record in changed:
-                self._report_dropped(old or record, record, material_given=False)
+                self._report_effects(old or record, record, material_given=False)
         return applied
 
     async def fork(self, environment_id: str) -> Identity:
@@ -172,7 +183,7 @@ class Environment:
             if environment_id in (self.identity.environment_id, *self.identity.ancestors):
                 raise shapes.invalid("environmentId", "is this Environment's, or an ancestor's")
             identity = self.identity.forked(environment_id)
-            records = [ServerRecord.imported(old.exported()) for old in self.registry.records()]
+            records = [old.forked() for old in self.registry.records()]
             await trio.to_thread.run_sync(self.registry.store.reset, identity, records)
             parents = list(self.registry.servers.values())
             for server in parents:
@@ -209,13 +220,15 @@ class Environment:
         if self.identity is not identity:
             raise ControlError("environment_not_found", "the Environment has been forked")
 
-    async def _commit(self, event_type: str, message: str, record: ServerRecord) -> None:
+    async def _commit(self, event_type: str, message: str, record: ServerRecord) -> ServerRecord:
+        record = record.housed(self._services.run_as_without_material)
         namesake = self.registry.find(record.spec.name)
         if namesake and namesake.record.id != record.id:
             raise ControlError(
                 "mcp_server_name_taken", f"a server named {record.spec.name} exists already"
             )
         await self.registry.commit([record], events=[(event_type, message, record)])
+        return record
 
     def _at_revision(self, server_id: str, revision: int) -> ServerRecord:
         record = self.registry.get(server_id).record
@@ -233,9 +246,15 @@ class Environment:
             raise ControlError("mcp_oauth_not_configured", "authentication is not `oauth`")
         return server
 
-    def _report_dropped(
+    def _report_moved(self, record: ServerRecord) -> None:
+        message = "it has secrets, so it now runs under a uid of its own, with a HOME of its own"
+        self.audit.record("server.moved", message, record)
+
+    def _report_effects(
         self, old: ServerRecord, new: ServerRecord, *, material_given: bool
     ) -> None:
+        if old.tenancy and old.run_as != new.run_as == "private":
+            self._report_moved(new)
         if old.material and not new.material and not material_given:
             message = "the stored material was dropped, because its destination changed"
             self.audit.record("credentials.dropped", message, new)

@@ -1,12 +1,12 @@
 """The configured servers. A change goes to the database first, then to the running server."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 
 import trio
 
 from paddock_protocol.errors import ControlError, Fenced
-from paddock_protocol.lifecycle import CONFIGURATION_VERSION, Configuration
+from paddock_protocol.lifecycle import CONFIGURATION_VERSION, Configuration, ConfiguredServer
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
@@ -54,8 +54,7 @@ class Registry:
         return list(self._departing.values())
 
     def configuration(self) -> Configuration:
-        records = sorted(self.records(), key=lambda record: record.spec.name)
-        return Configuration(CONFIGURATION_VERSION, [record.exported() for record in records])
+        return self._document(ServerRecord.exported)
 
     def replace_all(self, records: Iterable[ServerRecord]) -> None:
         """Take up records that are stored already. Any servers there were must be retired."""
@@ -74,7 +73,7 @@ class Registry:
 
         On return, nothing more goes out on a connection that the change closed.
         """
-        pins = [self.servers[each.id].record.pins for each in changed if each.id in self.servers]
+        before = [self.servers[r.id].record.mirrored() for r in changed if r.id in self.servers]
         await trio.to_thread.run_sync(self.store.save_servers, changed, deleted)
         for event in events:
             self._services.audit.record(*event)
@@ -90,8 +89,7 @@ class Registry:
             else:
                 self._add(record)
         self._index()
-        # A check or a token refresh, which has no event here, alters nothing that is exported.
-        if events or self.mirror.stale or pins != [record.pins for record in changed]:
+        if deleted or self.mirror.stale or before != [record.mirrored() for record in changed]:
             await self.write_mirror()
         for closing in closed:
             await closing.wait_until_silent()
@@ -107,7 +105,11 @@ class Registry:
 
     async def write_mirror(self) -> None:
         if self.mirror.path:
-            await trio.to_thread.run_sync(self.mirror.write, self.configuration())
+            await trio.to_thread.run_sync(self.mirror.write, self._document(ServerRecord.mirrored))
+
+    def _document(self, describe: Callable[[ServerRecord], ConfiguredServer]) -> Configuration:
+        records = sorted(self.records(), key=lambda record: record.spec.name)
+        return Configuration(CONFIGURATION_VERSION, list(map(describe, records)))
 
     def _add(self, record: ServerRecord) -> None:
         # A server that takes a deleted one's name probably wants its ports and files too.

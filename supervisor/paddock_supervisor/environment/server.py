@@ -33,6 +33,7 @@ class ManagedServer:
         predecessor_gone: trio.Event | None,
     ) -> None:
         self.stored = stored
+        self._unmet = _unmet_need(stored.record)
         self.monitor = Monitor(stored, services.audit, services.redactor)
         self.vault = ServerVault(stored, self.monitor, services, start_soon)
         self._services = services
@@ -40,7 +41,7 @@ class ManagedServer:
         self._rolling_back = rolling_back
         self._quota = Quota(services.calls, services.budget, self.monitor.metrics)
         self._transports = Transports(
-            services.launcher, services.budget, self.monitor, self.vault.oauth_credentials
+            stored, services.launcher, services.budget, self.monitor, self.vault.oauth_credentials
         )
         self._sessions: set[Session] = set()
         self.revision = self._start_revision(predecessor_gone)
@@ -49,7 +50,7 @@ class ManagedServer:
     def record(self) -> ServerRecord:
         return self.stored.record
 
-    def obstacle(self, *, even_if_disabled: bool = False) -> Unavailable | None:
+    def obstacle(self, *, even_if_disabled: bool = False) -> Refusal | None:
         """Why the server may not be spoken to now, if there is a reason."""
         record = self.stored.record
         spec = record.spec
@@ -59,7 +60,7 @@ class ManagedServer:
             return Unavailable(f"server {spec.name} is stopped until the rollback ends")
         if not spec.enabled and not even_if_disabled:
             return Unavailable(f"server {spec.name} is disabled; `paddock enable` turns it on")
-        return None
+        return self._unmet and self._unmet.anew()
 
     def open_session(self, options: SessionOptions) -> Session:
         session = Session(self.revision, options, self._quota, self._start_soon)
@@ -70,7 +71,9 @@ class ManagedServer:
     def adopt(self, record: ServerRecord) -> list[StateMachine]:
         """Make a stored record the current one."""
         old, self.stored.record = self.record, record
-        self.vault.changed_from(old)
+        was_held_back = old.suspended or self._unmet
+        self._unmet = _unmet_need(record)
+        self.monitor.secrets.update(record)
         if record.revision != old.revision:
             self.monitor.begin_revision()
             fenced, self.revision = self.revision, self._start_revision(self.revision.gone)
@@ -79,9 +82,12 @@ class ManagedServer:
         if record.pins != old.pins and old.pins is not None:
             for session in self._sessions:
                 session.announce(eras.TOOLS_CHANGED)
-        if record.suspended and (obstacle := self.obstacle()):
+        if (record.suspended or self._unmet) and (obstacle := self.obstacle()):
             return self.interrupt(obstacle)
-        if old.suspended:
+        if record.material != old.material:
+            self.monitor.clear_failure()
+            self.revision.links.reset_backoff()
+        if was_held_back:
             self.reconnect_listeners()
         return []
 
@@ -130,7 +136,9 @@ class ManagedServer:
             restarts=metrics.restarts,
             sessions=metrics.sessions,
             calls_in_flight=metrics.calls_in_flight,
-            last_error=self.monitor.last_error,
+            last_error=self._unmet.message if self._unmet else self.monitor.last_error,
+            missing=record.missing.flat() or None,
+            run_as=record.run_as if record.tenancy else None,
         )
 
     def _state(self) -> ServerState:
@@ -138,6 +146,8 @@ class ManagedServer:
             return "suspended"
         if not self.record.spec.enabled:
             return "disabled"
+        if self._unmet:
+            return "authentication-required"
         if self.obstacle():
             return "paused"
         states = {connection.state for connection in self.revision.links.connections}
@@ -153,7 +163,7 @@ class ManagedServer:
         revision = Revision(
             self.stored,
             monitor=self.monitor,
-            redactor=self._services.redactor,
+            redactor=self.monitor.secrets.redactor,
             quota=self._quota,
             transports=self._transports,
             connect_timeout=self._services.connect_timeout,
@@ -184,3 +194,12 @@ class ManagedServer:
         await self.revision.gone.wait()
         self.monitor.log.feed.close()
         self.vault.forget()
+
+
+def _unmet_need(record: ServerRecord) -> AuthenticationRequired | None:
+    """Without a variable, a server may seem to work, and keep its data in the wrong place."""
+    missing, name = record.missing, record.spec.name
+    if names := ", ".join((*missing.env, *missing.headers)):
+        message = f"server {name} has no value for {names}; `paddock rotate {name}` supplies it"
+        return AuthenticationRequired(message)
+    return None

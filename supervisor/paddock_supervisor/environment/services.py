@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paddock_protocol.servers import RunAs
 from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail
@@ -16,6 +17,7 @@ class Services:
     connect_timeout: float
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None = None
+    run_as_without_material: RunAs = "server"
     budget: Budget = field(default_factory=Budget)
     calls: CallCount = field(default_factory=CallCount)
 

@@ -1,8 +1,7 @@
-"""One server's secrets across its revisions: what the redactor knows of them, and its OAuth."""
+"""One server's OAuth across its revisions."""
 
-from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,8 +16,6 @@ from paddock_supervisor.transports.base import Credentials
 if TYPE_CHECKING:
     from paddock_supervisor.oauth.authorizer import Authorizer
 
-_FORMER_SECRETS_KEPT: Final = 256
-
 
 class ServerVault:
     """Is the `Vault` of the server's `Authorizer`."""
@@ -28,13 +25,10 @@ class ServerVault:
     ) -> None:
         self._stored = stored
         self._monitor = monitor
-        self._redactor = services.redactor
         self._redirect_uri = services.oauth_redirect_uri
         self._client_metadata_url = services.oauth_client_metadata_url
         self._start_soon = start_soon
-        self._former_secrets: deque[str] = deque(maxlen=_FORMER_SECRETS_KEPT)
         self._authorizer: Authorizer | None = None
-        self.conceal()
 
     @property
     def record(self) -> ServerRecord:
@@ -68,12 +62,7 @@ class ServerVault:
         self._monitor.report(event_type, message)
 
     def conceal(self, *values: str) -> None:
-        self._former_secrets.extend(values)
-        self._redactor.remember(self, [*self.record.secrets(), *self._former_secrets])
-
-    def changed_from(self, old: ServerRecord) -> None:
-        # A process that is being stopped may still print the secrets that it was given.
-        self.conceal(*set(old.secrets()).difference(self.record.secrets()))
+        self._monitor.secrets.update(self.record, values)
 
     def cut_off(self) -> None:
         """After a fork, the parent's grant must not be used."""
@@ -83,6 +72,5 @@ class ServerVault:
     def forget(self) -> None:
         """For a server that is gone, though a fenced session may hold on to it for long."""
         self._stored.record = self.record.without_credentials()
-        self._former_secrets.clear()
         self._authorizer = None
-        self.conceal()
+        self._monitor.secrets.forget()

@@ -4,25 +4,45 @@ import secrets
 from collections.abc import Iterator
 from typing import Self
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
-from paddock_protocol.lifecycle import ConfiguredServer
+from paddock_protocol import references
+from paddock_protocol.confinement import Confinement
+from paddock_protocol.credentials import Credential, declared
+from paddock_protocol.lifecycle import ConfiguredServer, Tenancy
 from paddock_protocol.pins import Pin
-from paddock_protocol.servers import Check, Material, Server, ServerSpec, Settings
-from paddock_protocol.validation import origin
+from paddock_protocol.servers import (
+    Check,
+    CredentialNames,
+    Material,
+    MaterialNames,
+    RunAs,
+    Server,
+    ServerSpec,
+    Settings,
+)
+from paddock_protocol.shapes import invalid
+from paddock_protocol.validation import origin, validate_material
+from paddock_supervisor.state import material as materials
 from paddock_supervisor.state.oauth import OAuthCredentials
 
 
 class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One row of the database, so a definition is never paired with another's secrets."""
+    """One row of the database, so a definition is never paired with another's secrets.
+
+    `lost` names material whose values did not come along. Only a stdio server has a `tenancy`.
+    """
 
     id: str
     revision: int
     spec: ServerSpec
     settings: Settings = field(default_factory=Settings)
     material: Material = field(default_factory=Material)
+    lost: MaterialNames = field(default_factory=MaterialNames)
     oauth: OAuthCredentials = field(default_factory=OAuthCredentials)
+    tenancy: Tenancy | None = None
+    confinement: Confinement = field(default_factory=Confinement)
     pins: dict[str, Pin] | None = None
     suspended: bool = False
     last_check: Check | None = None
@@ -42,24 +62,83 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @classmethod
     def imported(cls, configured: ConfiguredServer) -> Self:
-        return cls.new(configured)._with_settings(configured.settings, configured.pins)
+        return cls.new(configured).reconfigured(configured, first=True)
+
+    @classmethod
+    def restored(cls, mirrored: ConfiguredServer) -> Self:
+        """A mirror that names no tenancy is from when the server user ran every server."""
+        record = cls.imported(mirrored)
+        return replace(record, tenancy=mirrored.tenancy, suspended=mirrored.suspended).housed(
+            "server"
+        )
 
     @property
     def has_credentials(self) -> bool:
         return bool(self.material or self.oauth.grant)
 
+    @property
+    def missing(self) -> MaterialNames:
+        unfilled = set(self.spec.referenced_names()).difference(self.material.env or ())
+        return materials.joined(self.lost, MaterialNames(env=tuple(unfilled)))
+
+    @property
+    def material_names(self) -> MaterialNames:
+        return materials.joined(materials.names_of(self.material), self.missing)
+
+    @property
+    def run_as(self) -> RunAs:
+        override = self.settings.run_as
+        if override is not UNSET and override != "auto":
+            return override
+        return self.tenancy.run_as if self.tenancy else "server"
+
+    @property
+    def key(self) -> str:
+        """What a stdio server's own uid and HOME follow."""
+        assert self.tenancy is not None
+        return self.tenancy.key
+
+    def arguments(self) -> list[str]:
+        """With their references filled, as is the URL below. Nothing may be `missing`."""
+        values = self.material.env or {}
+        return [references.filled_argument(each, values) for each in self.spec.args or ()]
+
+    def filled_url(self) -> str:
+        return references.filled_url(self.spec.url or "", self.material.env or {})
+
+    def variables(self) -> dict[str, str]:
+        return (self.settings.env or {}) | (self.material.env or {})
+
+    def credential_names(self) -> CredentialNames:
+        return CredentialNames(materials.names_of(self.material).flat(), self.missing.flat())
+
     def secrets(self) -> Iterator[str]:
-        for value in (self.material.headers or {}).values():
-            # A server that complains of a token quotes it without its scheme.
-            yield from (value, value.strip().partition(" ")[2])
-        yield from (self.material.env or {}).values()
-        yield self.material.client_secret or ""
+        """Every write-only value."""
+        yield from materials.values_of(self.material)
         yield from self.oauth.secrets()
+
+    def credentials(self) -> Iterator[Credential]:
+        yield from materials.credentials_in(self.material, self.spec)
+        yield from (declared("oauth", value, "Bearer ") for value in self.oauth.secrets())
+
+    def housed(self, without_material: RunAs) -> Self:
+        """With someone chosen to run it. A server that has material is never the agent's."""
+        if self.spec.transport != "stdio":
+            return replace(self, tenancy=None)
+        tenancy = self.tenancy or Tenancy(without_material, secrets.token_hex(8))
+        if self.material_names:
+            if self.settings.run_as == "agent":
+                problem = "the agent could read the secrets of a server that runs as `agent`"
+                raise invalid("runAs", problem)
+            tenancy = replace(tenancy, run_as="private")
+        return replace(self, tenancy=tenancy)
 
     def redefined(self, spec: ServerSpec, material: Material | None) -> Self:
         """The next revision. Secrets never follow a server to another destination unasked."""
         old = self.spec
+        wanted = MaterialNames()
         if material is None:
+            wanted = materials.joined(materials.names_of(self.material), self.lost)
             material = self.material if _destination(old) == _destination(spec) else Material()
         same_grant = (old.url, old.authentication, old.oauth) == (
             spec.url,
@@ -69,19 +148,24 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self._next(
             spec=ServerSpec(**spec.spec_fields()),
             material=material,
+            lost=materials.lacking(wanted, spec, material),
             oauth=self.oauth if same_grant else OAuthCredentials(),
         )
 
-    def reconfigured(self, configured: ConfiguredServer) -> Self:
-        """Approvals are no reason for a revision, and stay unless others are given."""
-        same = configured.spec_fields() == self.spec.spec_fields()
-        base = (
-            self
-            if same and configured.settings == self.settings
-            else self.redefined(configured, None)
+    def reconfigured(self, configured: ConfiguredServer, *, first: bool = False) -> Self:
+        """What a document leaves out stays. Approvals and names are no reason for a revision."""
+        same = first or (
+            configured.spec_fields() == self.spec.spec_fields()
+            and configured.settings.over(self.settings) == self.settings
         )
+        record = self if same else self.redefined(configured, None)
+        if configured.material_names is not None:
+            wanted = materials.joined(configured.material_names)
+            if wanted != record.material_names:
+                lost = materials.lacking(wanted, configured, record.material)
+                record = replace(record, lost=lost)
         pins = self.pins if configured.pins is None else configured.pins
-        return base._with_settings(configured.settings, pins)
+        return record._with_settings(configured.settings, pins)
 
     def resettled(self, settings: Settings) -> Self:
         return self._next()._with_settings(settings, self.pins)
@@ -89,11 +173,28 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def authorized(self, oauth: OAuthCredentials) -> Self:
         return self._next(oauth=oauth)
 
+    def rotated(self, new: Material) -> Self:
+        validate_material(self.spec, new)
+        material = materials.rotated(self.material, self.spec, self.missing.flat(), new)
+        lost = materials.lacking(self.lost, self.spec, material)
+        return replace(self, material=material, lost=lost, last_check=None)
+
     def without_credentials(self) -> Self:
-        return self._next(material=Material(), oauth=OAuthCredentials())
+        return self._next(material=Material(), lost=MaterialNames(), oauth=OAuthCredentials())
 
     def exported(self) -> ConfiguredServer:
-        return ConfiguredServer(**self.spec.spec_fields(), settings=self.settings, pins=self.pins)
+        return ConfiguredServer(
+            **self.spec.spec_fields(),
+            settings=self.settings,
+            pins=self.pins,
+            material_names=self.material_names or None,
+        )
+
+    def mirrored(self) -> ConfiguredServer:
+        return replace(self.exported(), tenancy=self.tenancy, suspended=self.suspended)
+
+    def forked(self) -> Self:
+        return self.restored(replace(self.mirrored(), suspended=False))
 
     def published(self, environment_id: str) -> Server:
         return Server(
@@ -111,7 +212,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def _with_settings(self, settings: Settings, pins: dict[str, Pin] | None) -> Self:
         return replace(
             self,
-            settings=Settings(**settings.settings_fields()),
+            settings=settings.over(self.settings),
             pins=pins if settings.pin_tools else None,
         )
 

@@ -32,7 +32,7 @@ def _seed(store: Store, mirror: Mirror, environment_id: str) -> Contents:
     configuration = mirror.read()
     identity = Identity.new(environment_id, seeded_from_mirror=configuration is not None)
     servers = (
-        [ServerRecord.imported(each) for each in configuration.servers] if configuration else []
+        [ServerRecord.restored(each) for each in configuration.servers] if configuration else []
     )
     store.reset(identity, servers)
     return Contents(identity, servers, [])

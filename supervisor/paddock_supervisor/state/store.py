@@ -16,15 +16,18 @@ from paddock_supervisor.state.records import ServerRecord
 
 T = TypeVar("T")
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 
 _TABLES: Final = ("identity", "servers", "leases")
 
 
 class Contents(NamedTuple):
+    """`moved` are the servers that a migration has just given a uid of their own."""
+
     identity: Identity
     servers: list[ServerRecord]
     leases: list[LeaseRecord]
+    moved: Sequence[ServerRecord] = ()
 
 
 class Store:
@@ -89,7 +92,14 @@ class Store:
             return None
         (identity,) = self._rows("identity", Identity)
         servers, leases = self._rows("servers", ServerRecord), self._rows("leases", LeaseRecord)
-        return Contents(identity, servers, leases)
+        if version == FORMAT_VERSION:
+            return Contents(identity, servers, leases)
+        # In format 1, the server user ran every server.
+        servers = [record.housed("server") for record in servers]
+        rows = [_upsert("servers", each.id, each) for each in servers]
+        self._commit([*rows, (f"PRAGMA user_version = {FORMAT_VERSION}", ())])
+        moved = [record for record in servers if record.run_as == "private"]
+        return Contents(identity, servers, leases, moved)
 
     def _rows(self, table: str, shape: type[T]) -> list[T]:
         rows = self._database.execute(f"SELECT document FROM {table} ORDER BY rowid")

@@ -6,22 +6,24 @@ from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import Launcher
 from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.transports.base import Credentials, Transport
 from paddock_supervisor.transports.stdio import StdioTransport
 
 
-class FixedHeaders:
-    """Credentials that no challenge can improve."""
+class StoredHeaders:
+    """Credentials that only a rotation can improve."""
 
-    def __init__(self, headers: Mapping[str, str]) -> None:
-        # Space around a value means nothing in HTTP, and httpx refuses it.
-        self._headers = {name: value.strip() for name, value in headers.items()}
+    def __init__(self, current: Callable[[], ServerRecord]) -> None:
+        self._current = current
 
     async def headers(self) -> Mapping[str, str]:
-        return self._headers
+        # Space around a value means nothing in HTTP, and httpx refuses it.
+        stored = self._current().material.headers or {}
+        return {name: value.strip() for name, value in stored.items()}
 
     async def challenged(self, status: int, challenge: str, sent: Mapping[str, str]) -> bool:
-        return False
+        return status == 401 and await self.headers() != sent
 
 
 class Transports:
@@ -29,18 +31,27 @@ class Transports:
 
     def __init__(
         self,
+        stored: StoredServer,
         launcher: Launcher,
         budget: Budget,
         monitor: Monitor,
         oauth_credentials: Callable[[ServerRecord], Credentials],
     ) -> None:
+        self._stored = stored
         self._launcher = launcher
         self._budget = budget
         self._monitor = monitor
         self._oauth_credentials = oauth_credentials
 
     def new(self, record: ServerRecord) -> Transport:
-        spec = record.spec
+        def current() -> ServerRecord:
+            """With rotated values. Those of a later revision may be for another destination."""
+            nonlocal record
+            if self._stored.record.revision == record.revision:
+                record = self._stored.record
+            return record
+
+        spec = current().spec
         if spec.url is None:
             return StdioTransport(record, self._launcher, self._budget, self._monitor)
 
@@ -51,7 +62,7 @@ class Transports:
         credentials: Credentials = (
             self._oauth_credentials(record)
             if spec.authentication == "oauth"
-            else FixedHeaders(record.material.headers or {})
+            else StoredHeaders(current)
         )
         kind = HttpTransport if spec.transport == "http" else SseTransport
-        return kind(spec.url, credentials, self._budget)
+        return kind(record.filled_url(), credentials, self._budget)

@@ -1,0 +1,76 @@
+"""A server's material: its names, the credentials in it, and what a rotation may change."""
+
+from collections.abc import Iterator
+
+from paddock_protocol import credentials, references
+from paddock_protocol.credentials import Credential
+from paddock_protocol.servers import CLIENT_SECRET, Material, MaterialNames, ServerSpec
+from paddock_protocol.shapes import invalid
+
+_LONGEST_LEAD = 24
+
+
+def names_of(material: Material) -> MaterialNames:
+    return MaterialNames(
+        tuple(material.headers or ()), tuple(material.env or ()), bool(material.client_secret)
+    )
+
+
+def joined(*parts: MaterialNames) -> MaterialNames:
+    headers = {name.lower(): name for part in parts for name in part.headers}
+    env = {name for part in parts for name in part.env}
+    client_secret = any(part.client_secret for part in parts)
+    return MaterialNames(tuple(sorted(headers.values())), tuple(sorted(env)), client_secret)
+
+
+def lacking(wanted: MaterialNames, spec: ServerSpec, material: Material) -> MaterialNames:
+    """Those of `wanted` that such a server can have, and that have no value."""
+    given_headers = {name.lower() for name in material.headers or ()}
+    headers = wanted.headers if spec.authentication == "headers" else ()
+    env = wanted.env if spec.transport == "stdio" else ()
+    return MaterialNames(
+        tuple(name for name in headers if name.lower() not in given_headers),
+        tuple(name for name in env if name not in (material.env or ())),
+        wanted.client_secret and spec.authentication == "oauth" and not material.client_secret,
+    )
+
+
+def values_of(material: Material) -> Iterator[str]:
+    for value in (material.headers or {}).values():
+        # A server that complains of a token quotes it without its scheme.
+        yield from (value, value.strip().partition(" ")[2])
+    yield from (material.env or {}).values()
+    yield material.client_secret or ""
+
+
+def credentials_in(material: Material, spec: ServerSpec) -> Iterator[Credential]:
+    env = material.env or {}
+    for name, value in (*env.items(), *(material.headers or {}).items()):
+        yield from credentials.credentials_of(name, value)
+    for text in (spec.url or "", *(spec.args or ())):
+        for name, lead in references.places_in(text):
+            if name in env and not credentials.is_path(env[name]):
+                yield credentials.declared(name, env[name], lead[-_LONGEST_LEAD:])
+    if material.client_secret:
+        yield credentials.declared(CLIENT_SECRET, material.client_secret, "client_secret=")
+
+
+def rotated(material: Material, spec: ServerSpec, missing: list[str], new: Material) -> Material:
+    """Anything but a credential could change what the server does, which takes a revision."""
+    allowed = {*missing, *(each.name for each in credentials_in(material, spec))}
+    spelled = {name.lower(): name for name in allowed}
+    headers = {spelled.get(name.lower(), name): v for name, v in (new.headers or {}).items()}
+    given = names_of(Material(headers, new.env, new.client_secret)).flat()
+    if not given:
+        raise invalid("material", "gives no value")
+    if refused := [name for name in given if name not in allowed]:
+        raise invalid(
+            "material",
+            f"{refused[0]} is neither a stored credential nor a missing name; "
+            "replace the server's material to set it",
+        )
+    return Material(
+        (material.headers or {}) | headers or None,
+        (material.env or {}) | (new.env or {}) or None,
+        new.client_secret or material.client_secret,
+    )
