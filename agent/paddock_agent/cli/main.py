@@ -25,6 +25,7 @@ _SECTIONS: Final = {
         "allow": "cli.commands.allow_deny:allow",
         "deny": "cli.commands.allow_deny:deny",
         "remove": "cli.commands.remove:remove",
+        "rotate": "cli.commands.rotate:rotate",
         "login": "cli.commands.login_logout:login",
         "logout": "cli.commands.login_logout:logout",
     },

@@ -7,7 +7,7 @@ from paddock_agent.cli.support.completers import server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.cli.support.output import Cell, Styled
 from paddock_protocol.operations import GET_SERVER, LIST_SERVERS
-from paddock_protocol.servers import Server, Settings
+from paddock_protocol.servers import CredentialNames, Server, Settings
 
 
 @command("list", LIST_SERVERS.summary, examples=["paddock list", "paddock list --json"])
@@ -31,7 +31,8 @@ def show(cli: Invocation, server: str) -> None:
         output.say_json(found)
     else:
         settings = cli.client.get_settings(found.id)
-        output.fields([*_definition(found), *_settings(settings), *_last_check(found)])
+        names = cli.client.get_credentials(found.id)
+        output.fields([*_definition(found, names), *_settings(settings), *_last_check(found)])
 
 
 def _row(server: Server) -> list[Cell]:
@@ -46,9 +47,9 @@ def _row(server: Server) -> list[Cell]:
     ]
 
 
-def _definition(server: Server) -> list[tuple[str, Cell]]:
+def _definition(server: Server, names: CredentialNames) -> list[tuple[str, Cell]]:
     oauth = server.oauth
-    pairs = {
+    pairs: dict[str, Cell | None] = {
         "Name": server.name,
         "Id": server.id,
         "Revision": str(server.revision),
@@ -59,6 +60,8 @@ def _definition(server: Server) -> list[tuple[str, Cell]]:
         "OAuth client": oauth.client_id if oauth else None,
         "OAuth scopes": " ".join(oauth.scopes or []) if oauth else None,
         "Credentials": "stored" if server.credential_configured else "none",
+        "Secrets": ", ".join(names.stored),
+        "Missing": Styled(", ".join(names.missing), "red") if names.missing else None,
         "Policy": wording.policy(server.tool_policy),
     }
     return [(label, value) for label, value in pairs.items() if value]
@@ -71,6 +74,16 @@ def _settings(settings: Settings) -> list[tuple[str, Cell]]:
     ]
     if settings.cwd:
         pairs.append(("Directory", settings.cwd))
+    if settings.env:
+        pairs.append(("Variables", "\n".join(f"{name}={v}" for name, v in settings.env.items())))
+    if settings.run_as:
+        pairs.append(("Runs as", settings.run_as))
+    if settings.mask_results is False:
+        pairs.append(("Masking", Styled("off: the agent can get its credentials", "yellow")))
+    if settings.idle_stop_seconds:
+        pairs.append(("Idle stop", f"after {settings.idle_stop_seconds} s"))
+    if settings.keep_running:
+        pairs.append(("Kept running", "yes"))
     if settings.oauth:
         pairs.append(("OAuth overrides", msgspec.json.encode(settings.oauth).decode()))
     return pairs

@@ -26,6 +26,8 @@ def status(cli: Invocation) -> None:
         output.say_json(report)
         return
     output.fields([("Daemon", _daemon(report)), ("Mirror", _mirror(report)), *_lock(report.lock)])
+    if report.storage_error:
+        output.say(Styled(f"Changes are in force but not stored: {report.storage_error}", "red"))
     output.say()
     if not report.servers:
         output.say(wording.NO_SERVERS)
@@ -81,7 +83,7 @@ def _row(server: ServerStatus) -> list[Cell]:
 
 
 def _explain(server: ServerStatus) -> None:
-    next_step = _NEXT_STEP.get(server.state)
+    next_step = None if server.missing else _NEXT_STEP.get(server.state)
     if not (next_step or server.last_error):
         return
     cause = server.last_error or server.state

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Final
 
@@ -21,6 +21,20 @@ SOURCES: Final = (
 )
 
 _SOURCE: Final = re.compile(r"-|(env|file):.+", re.DOTALL)
+_OPTIONS: Final = (
+    click.option("-e", "--env", multiple=True, metavar="NAME[=SOURCE]", help="A secret variable."),
+    click.option(
+        "-H", "--header", multiple=True, metavar="NAME[=SOURCE]", help="A header to send."
+    ),
+    click.option("--bearer", metavar="SOURCE", help="A token for the Authorization header."),
+    click.option("--client-secret", metavar="SOURCE", help="An OAuth client's secret."),
+)
+
+
+def secret_options(function: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
 
 
 def read_material(
@@ -64,6 +78,7 @@ def _not_a_source(option: str, form: str) -> click.UsageError:
     return click.UsageError(
         f"{option} takes {form}, where SOURCE is env:VARIABLE, file:PATH or -. "
         "A secret in an argument would show in `ps` and in the shell's history."
+        + (" For a variable that is no secret, use --set." if option == "--env" else "")
     )
 
 

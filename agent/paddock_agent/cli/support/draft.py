@@ -4,13 +4,15 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Final, TypeVar
 
 import click
 import msgspec
 from msgspec.structs import replace
 
-from paddock_agent.cli.support.credentials import read_material
+from paddock_agent.cli.support.credentials import read_material, secret_options
+from paddock_protocol.extraction import Extraction
 from paddock_protocol.servers import (
     NAME_PATTERN,
     Authentication,
@@ -38,18 +40,17 @@ _OPTIONS: Final = (
         type=click.Choice(["http", "sse"]),
         help="For a URL.  [default: sse if its path ends in /sse, else http]",
     ),
-    click.option("-e", "--env", multiple=True, metavar="NAME[=SOURCE]", help="A variable to set."),
+    secret_options,
     click.option(
-        "-H", "--header", multiple=True, metavar="NAME[=SOURCE]", help="A header to send."
+        "--set", "set_", multiple=True, metavar="NAME=VALUE", help="A variable that is no secret."
     ),
-    click.option("--bearer", metavar="SOURCE", help="A token for the Authorization header."),
+    click.option("--unset", multiple=True, metavar="NAME", help="Remove such a variable."),
     click.option(
         "--auth",
         type=click.Choice(["none", "headers", "oauth"]),
         help="The authentication.  [default: what the other options imply]",
     ),
     click.option("--client-id", metavar="ID", help="A registered OAuth client; '' for none."),
-    click.option("--client-secret", metavar="SOURCE", help="That client's secret."),
     click.option("--scope", multiple=True, metavar="SCOPE", help="An OAuth scope; '' for none."),
     click.option(
         "--oauth-override",
@@ -66,10 +67,31 @@ _OPTIONS: Final = (
         "--cwd",
         type=click.Path(readable=False),
         metavar="DIR",
-        help="Where the command starts; '' for the daemon's --workdir.",
+        help="Where the command starts; '' for the default.",
     ),
     click.option(
         "--pin-tools/--no-pin-tools", default=None, help="Hold back changed tools until approved."
+    ),
+    click.option(
+        "--run-as",
+        type=click.Choice(["auto", "private", "agent", "server"]),
+        help="Who runs the command.  [default: auto]",
+    ),
+    click.option(
+        "--mask-results/--no-mask-results",
+        default=None,
+        help="Hide its credentials in what it sends.  [default: on]",
+    ),
+    click.option(
+        "--idle-stop",
+        type=click.IntRange(0),
+        metavar="SECONDS",
+        help="Stop its process after so long without use; 0 for never.",
+    ),
+    click.option(
+        "--keep-running/--no-keep-running",
+        default=None,
+        help="Start it with the daemon, and keep it up.",
     ),
 )
 
@@ -113,9 +135,26 @@ class Draft:
     isolation: str | None
     cwd: str | None
     pin_tools: bool | None
+    set_: Sequence[str]
+    unset: Sequence[str]
+    run_as: str | None
+    mask_results: bool | None
+    idle_stop: int | None
+    keep_running: bool | None
 
     def material(self) -> Material | None:
-        return read_material(self.env, self.header, self.bearer, self.client_secret)
+        """What the options give, and the credentials that were found in the target."""
+        env = (self._given.env or {}) | self._hidden[1]
+        return replace(self._given, env=env or None) or None
+
+    def found_in_arguments(self) -> list[str]:
+        return [] if self._names_url else list(self._hidden[1])
+
+    def plain_variables(self) -> dict[str, str]:
+        parts = [each.partition("=") for each in self.set_]
+        if not all(name and equals for name, equals, _ in parts):
+            raise click.UsageError("--set takes NAME=VALUE.")
+        return {name: value for name, _, value in parts}
 
     def definition(self, spec: ServerSpec) -> ServerSpec:
         if not re.fullmatch(NAME_PATTERN, spec.name):
@@ -129,26 +168,60 @@ class Draft:
             "isolation": self.isolation,
             "pinTools": self.pin_tools,
             "cwd": self.cwd and os.path.abspath(self.cwd),
+            "runAs": self.run_as,
+            "maskResults": self.mask_results,
+            "idleStopSeconds": self.idle_stop,
+            "keepRunning": self.keep_running,
         }
         fields = msgspec.to_builtins(settings)
         fields |= {key: value for key, value in given.items() if value is not None}
         for override in self.oauth_override:
             _override(fields.setdefault("oauth", {}), override)
         kept = {key: value for key, value in fields.items() if value not in ("", {})}
+        if self.set_ or self.unset:
+            kept["env"] = self._variables(settings.env or {})
         result = _converted(kept, SettingsAtRevision)
         validate_settings(result)
         return result
 
+    @cached_property
+    def _given(self) -> Material:
+        return read_material(self.env, self.header, self.bearer, self.client_secret) or Material()
+
+    @cached_property
+    def _hidden(self) -> tuple[list[str], dict[str, str]]:
+        """The target with references in the place of its credentials, and their values."""
+        if not self.target:
+            return [], {}
+        first, *rest = self.target
+        extraction = Extraction(self._given.env)
+        if self._names_url:
+            return [extraction.from_url(first), *rest], extraction.env
+        return [first, *extraction.from_arguments(rest)], extraction.env
+
+    @property
+    def _names_url(self) -> bool:
+        return bool(self.target and _URL.match(self.target[0]))
+
+    def _variables(self, present: dict[str, str]) -> dict[str, str]:
+        for name in self.unset:
+            if name not in present:
+                known = ", ".join(present) or "none"
+                raise click.UsageError(f"{name} is not a plain variable. The server has: {known}.")
+        kept = {name: value for name, value in present.items() if name not in self.unset}
+        return kept | self.plain_variables()
+
     def _located(self, spec: ServerSpec) -> ServerSpec:
-        if self.target and _URL.match(self.target[0]):
-            if len(self.target) > 1:
+        target, _ = self._hidden
+        if self._names_url:
+            if len(target) > 1:
                 raise click.UsageError("A URL takes no arguments. For headers, see --header.")
-            url = self.target[0]
+            url = target[0]
             usual: Transport = "sse" if url.split("?")[0].rstrip("/").endswith("/sse") else "http"
             transport = spec.transport if url == spec.url else usual
             spec = replace(spec, transport=transport, url=url, command=None, args=None)
-        elif self.target:
-            program, *args = self.target
+        elif target:
+            program, *args = target
             # The daemon starts the command elsewhere, where a relative path would find nothing.
             if "/" in program and not self.cwd:
                 program = os.path.join(os.getcwd(), program.removeprefix("./"))

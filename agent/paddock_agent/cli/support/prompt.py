@@ -15,6 +15,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
 from paddock_agent.cli.support import output
+from paddock_protocol.extraction import Extraction
 
 _SECRET_OPTION: Final = re.compile(r"\s['\"]?(--(env|header|bearer|client-secret)|-[eH])")
 
@@ -61,10 +62,12 @@ class _Completer(Completer):
 
 
 class _DiscreetHistory(FileHistory):
-    """A secret that is typed by mistake is refused, and must not be kept either."""
+    """Keeps no line that may hold a secret."""
 
     def store_string(self, string: str) -> None:
-        if not _SECRET_OPTION.search(string):
+        extraction = Extraction()
+        extraction.from_arguments(split_arg_string(string))
+        if not (extraction.env or _SECRET_OPTION.search(string)):
             super().store_string(string)
 
 
