@@ -176,6 +176,7 @@ class Handlers:
             mirror_stale=mirror.stale,
             seeded_from_mirror=identity.seeded_from_mirror,
             servers=servers,
+            storage_error=self.environment.storage.error,
         )
 
     async def get_events(self, query: FeedQuery) -> Sequence[object] | Following:

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and directories that one daemon has to itself."""
 
 import fcntl
+import glob
 import os
 import stat
 import tempfile
@@ -12,7 +13,11 @@ class CannotServe(Exception):
 
 
 def write_atomically(path: Path, data: bytes, mode: int, group: int = -1) -> None:
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    """For a file that has one writer. What an earlier, killed write left behind is removed."""
+    prefix = f".{path.name}."
+    for leftover in path.parent.glob(glob.escape(prefix) + "[a-z0-9_]" * 8):
+        leftover.unlink(missing_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=prefix)
     try:
         with open(descriptor, "wb") as file:
             os.fchown(descriptor, -1, group)
@@ -26,8 +31,8 @@ def write_atomically(path: Path, data: bytes, mode: int, group: int = -1) -> Non
         raise
 
 
-def claim_directory(directory: Path, mode: int, lock_name: str) -> None:
-    """Create a directory if need be, and hold it until this process ends."""
+def claim_directory(directory: Path, mode: int, lock_name: str) -> int:
+    """Create a directory if need be, and hold it while the returned descriptor is open."""
     directory.mkdir(mode, parents=True, exist_ok=True)
     if directory.stat().st_uid != os.geteuid():
         raise CannotServe(f"cannot use {directory}: it belongs to another user")
@@ -40,3 +45,4 @@ def claim_directory(directory: Path, mode: int, lock_name: str) -> None:
     except BlockingIOError:
         os.close(lock)
         raise CannotServe(f"cannot use {directory}: another daemon is running there") from None
+    return lock

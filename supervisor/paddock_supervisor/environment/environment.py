@@ -18,12 +18,14 @@ from paddock_protocol.servers import (
     Replacement,
     SettingsAtRevision,
 )
+from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.lifecycle import LifecycleLock
 from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.sessions import SessionTable
+from paddock_supervisor.environment.storage import Storage
 from paddock_supervisor.state.identity import Identity
 from paddock_supervisor.state.material import names_of
 from paddock_supervisor.state.mirror import Mirror
@@ -35,8 +37,16 @@ from paddock_supervisor.upstream.states import StateMachine
 class Environment:
     """Use `open_environment`. `on_fork` is told each new identity, and may block."""
 
-    def __init__(self, services: Services, registry: Registry, contents: Contents) -> None:
-        self.registry = registry
+    def __init__(
+        self,
+        services: Services,
+        store: Store,
+        mirror: Mirror,
+        contents: Contents,
+        start_soon: StartSoon,
+    ) -> None:
+        self.storage = Storage(store, services.audit, self._contents)
+        self.registry = registry = Registry(services, self.storage, mirror, start_soon)
         self._services = services
         self.audit = services.audit
         self.budget = services.budget
@@ -88,7 +98,7 @@ class Environment:
 
     async def rotate(self, server_id: str, material: Material) -> ServerRecord:
         """Needs no leave of the lifecycle lock: it changes nothing that a Run was promised."""
-        async with self.registry.writing():
+        async with self.storage.writing():
             record = self.registry.get(server_id).record.rotated(material)
             message = "new values for " + ", ".join(names_of(material).flat())
             return await self._commit("credentials.rotated", message, record)
@@ -122,7 +132,7 @@ class Environment:
         async with self.lock.change():
             authorizer = self._with_oauth(server_id).vault.authorizer
             revision, credentials = await authorizer.complete(callback)
-            async with self.registry.writing():
+            async with self.storage.writing():
                 record = self._at_revision(server_id, revision).authorized(credentials)
                 await self._commit("authorization.completed", "a grant was stored", record)
         return record
@@ -138,11 +148,15 @@ class Environment:
         return server
 
     async def set_suspended(self, server_id: str, suspended: bool) -> ManagedServer:
-        server = self.registry.get(server_id)
-        if server.record.suspended != suspended:
-            await self.registry.amend(server_id, lambda old: replace(old, suspended=suspended))
+        async with self.storage.writing():
+            server = self.registry.get(server_id)
+            record = replace(server.record, suspended=suspended)
             word = "suspended" if suspended else "resumed"
-            server.monitor.report(f"server.{word}", f"{word} on request")
+            events = [(f"server.{word}", f"{word} on request", record)]
+            if record != server.record:
+                await self.registry.commit([record], events=events)
+            elif suspended and self.storage.error:
+                await self.registry.commit([record], withdraws=True)
         return server
 
     async def apply(self, configuration: Configuration) -> Applied:
@@ -178,13 +192,13 @@ class Environment:
     async def fork(self, environment_id: str) -> Identity:
         shapes.validate_environment_id(environment_id)
         parent = self.identity
-        async with self.registry.writing():
+        async with self.storage.writing():
             self._require_unforked(parent)
             if environment_id in (self.identity.environment_id, *self.identity.ancestors):
                 raise shapes.invalid("environmentId", "is this Environment's, or an ancestor's")
             identity = self.identity.forked(environment_id)
             records = [old.forked() for old in self.registry.records()]
-            await trio.to_thread.run_sync(self.registry.store.reset, identity, records)
+            await self.storage.save(lambda store: store.rewrite(Contents(identity, records, [])))
             parents = list(self.registry.servers.values())
             for server in parents:
                 server.leave_to_parent()
@@ -203,6 +217,10 @@ class Environment:
         cause, servers = Unavailable("the daemon is stopping"), self.registry.servers.values()
         return [closing for server in servers for closing in server.revision.fence(cause)]
 
+    def _contents(self) -> Contents:
+        leases = list(self.lock.leases.records.values())
+        return Contents(self.identity, self.registry.records(), leases)
+
     def _become(self, identity: Identity, records: list[ServerRecord]) -> None:
         self.identity = identity
         self.redactor.remember(self, [identity.control_token, identity.harness_token])
@@ -211,7 +229,7 @@ class Environment:
     @asynccontextmanager
     async def _change(self) -> AsyncIterator[None]:
         identity = self.identity
-        async with self.lock.change(), self.registry.writing():
+        async with self.lock.change(), self.storage.writing():
             self._require_unforked(identity)
             yield
 
@@ -271,9 +289,9 @@ async def open_environment(
     async with trio.open_nursery() as outer:
         await outer.start(services.launcher.run)
         async with trio.open_nursery() as servers:
-            registry = Registry(services, store, mirror, servers.start_soon)
-            environment = Environment(services, registry, contents)
-            await registry.write_mirror()
+            environment = Environment(services, store, mirror, contents, servers.start_soon)
+            await environment.registry.write_mirror()
+            servers.start_soon(environment.storage.keep_up)
             servers.start_soon(environment.lock.expire_in_time)
             servers.start_soon(environment.sessions.end_abandoned)
             yield environment

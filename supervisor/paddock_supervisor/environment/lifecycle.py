@@ -14,7 +14,8 @@ from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.state.leases import LeaseRecord, Leases
 
-# The wall clock jumps when a sandbox is paused and resumed, and trio's clock does not.
+# The wall clock jumps when a sandbox is paused and resumed, and trio's clock does not. But the wall
+# clock can also be set back, so a lease ends when either says so.
 _LONGEST_NAP_SECONDS: Final = 5.0
 
 
@@ -23,6 +24,7 @@ class LifecycleLock:
         self, registry: Registry, audit: AuditTrail, stored: Iterable[LeaseRecord]
     ) -> None:
         self._registry = registry
+        self._storage = registry.storage
         self._audit = audit
         # First come, first served: a stream of changes cannot keep a lease waiting for ever.
         self._door = trio.StrictFIFOLock()
@@ -30,6 +32,7 @@ class LifecycleLock:
         self._changes_ended = trio.Event()
         self._leases_changed = trio.Event()
         self._forks = 0
+        self._deadlines: dict[LeaseRecord, float] = {}
         self._adopt(stored)
 
     def after_fork(self) -> None:
@@ -38,6 +41,10 @@ class LifecycleLock:
 
     def _adopt(self, records: Iterable[LeaseRecord]) -> None:
         self.leases = Leases(records)
+        self._deadlines = {
+            lease: self._deadlines.get(lease, trio.current_time() + lease.ttl_seconds)
+            for lease in self.leases.records.values()
+        }
         self._registry.rolling_back = self.leases.held_for("rollback")
         self._leases_changed.set()
 
@@ -64,7 +71,7 @@ class LifecycleLock:
                 self._changes_ended = trio.Event()
                 await self._changes_ended.wait()
             await self._release_expired()
-            async with self._registry.writing():
+            async with self._storage.writing():
                 if forks != self._forks:
                     raise ControlError("environment_not_found", "the Environment has been forked")
                 lease = self.leases.grant(kind, ttl_seconds, now())
@@ -77,43 +84,48 @@ class LifecycleLock:
 
     async def renew(self, kind: LeaseKind, lease_id: str, ttl_seconds: int | None) -> LeaseRecord:
         await self._release_expired()
-        async with self._registry.writing():
+        async with self._storage.writing():
             lease = self.leases.renew(kind, lease_id, ttl_seconds, now())
             await self._store(self.leases.including(lease))
         return lease
 
     async def release(self, kind: LeaseKind, lease_id: str) -> None:
         await self._release_expired()
-        async with self._registry.writing():
+        async with self._storage.writing():
             lease = self.leases.find(kind, lease_id)
-            await self._store(self.leases.excluding(lease))
+            await self._store(self.leases.excluding(lease), withdraws=True)
             await self._ended(lease, "released")
 
     async def expire_in_time(self) -> None:
         while True:
             self._leases_changed = trio.Event()
             await self._release_expired()
-            left = [(r.expires_at - now()).total_seconds() for r in self.leases.records.values()]
+            left = list(map(self._seconds_left, self._deadlines))
             nap = max(0, min(*left, _LONGEST_NAP_SECONDS)) if left else float("inf")
             with trio.move_on_after(nap):
                 await self._leases_changed.wait()
 
-    async def _release_expired(self) -> None:
-        if not self.leases.expired(now()):
-            return
-        async with self._registry.writing():
-            expired = self.leases.expired(now())
-            remaining = self.leases.excluding(*expired)
-            # A row that a full disk keeps is harmless: it has expired at any later start too.
-            with suppress(ControlError):
-                await self._store(remaining)
-            self._adopt(remaining.records.values())
-            for lease in expired:
-                await self._ended(lease, "expired")
+    def _seconds_left(self, lease: LeaseRecord) -> float:
+        by_the_wall = (lease.expires_at - now()).total_seconds()
+        return min(by_the_wall, self._deadlines[lease] - trio.current_time())
 
-    async def _store(self, leases: Leases) -> None:
-        await trio.to_thread.run_sync(self._registry.store.save_leases, leases.records.values())
-        self._adopt(leases.records.values())
+    def _expired(self) -> list[LeaseRecord]:
+        return [lease for lease in self._deadlines if self._seconds_left(lease) <= 0]
+
+    async def _release_expired(self) -> None:
+        if not self._expired():
+            return
+        with suppress(ControlError):
+            async with self._storage.writing():
+                expired = self._expired()
+                await self._store(self.leases.excluding(*expired), withdraws=True)
+                for lease in expired:
+                    await self._ended(lease, "expired")
+
+    async def _store(self, leases: Leases, *, withdraws: bool = False) -> None:
+        records = leases.records.values()
+        await self._storage.save(lambda store: store.save_leases(records), withdraws=withdraws)
+        self._adopt(records)
 
     async def _ended(self, lease: LeaseRecord, how: str) -> None:
         self._audit.record(f"lease.{how}", f"{lease.kind} {lease.id} is {how}")

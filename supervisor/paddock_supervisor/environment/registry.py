@@ -1,7 +1,6 @@
 """The configured servers. A change goes to the database first, then to the running server."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterable, Sequence
 
 import trio
 
@@ -10,18 +9,19 @@ from paddock_protocol.lifecycle import CONFIGURATION_VERSION, Configuration, Con
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
+from paddock_supervisor.environment.storage import Storage
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
-from paddock_supervisor.state.store import Store
 from paddock_supervisor.state.stored import Amendment, StoredServer
+from paddock_supervisor.state.withdrawal import takes_access_away
 from paddock_supervisor.upstream.states import StateMachine
 
 
 class Registry:
     def __init__(
-        self, services: Services, store: Store, mirror: Mirror, start_soon: StartSoon
+        self, services: Services, storage: Storage, mirror: Mirror, start_soon: StartSoon
     ) -> None:
-        self.store = store
+        self.storage = storage
         self.mirror = mirror
         self.servers: dict[str, ManagedServer] = {}
         self.rolling_back = False
@@ -29,14 +29,6 @@ class Registry:
         self._start_soon = start_soon
         self._by_name: dict[str, ManagedServer] = {}
         self._departing: dict[str, trio.Event] = {}
-        self._writer = trio.Lock()
-
-    @asynccontextmanager
-    async def writing(self) -> AsyncIterator[None]:
-        """The right to write. Once it is had, the work ends even if its caller hangs up."""
-        async with self._writer:
-            with trio.CancelScope(shield=True):
-                yield
 
     def find(self, name_or_id: str) -> ManagedServer | None:
         return self.servers.get(name_or_id) or self._by_name.get(name_or_id)
@@ -68,13 +60,18 @@ class Registry:
         changed: Sequence[ServerRecord],
         deleted: Sequence[str] = (),
         events: Sequence[tuple[str, str, ServerRecord]] = (),
+        *,
+        withdraws: bool = False,
     ) -> None:
         """Store a change, record its `events` and put it in force. The caller is `writing`.
 
         On return, nothing more goes out on a connection that the change closed.
         """
-        before = [self.servers[r.id].record.mirrored() for r in changed if r.id in self.servers]
-        await trio.to_thread.run_sync(self.store.save_servers, changed, deleted)
+        pairs = [(self.servers[new.id].record, new) for new in changed if new.id in self.servers]
+        await self.storage.save(
+            lambda store: store.save_servers(changed, deleted),
+            withdraws=withdraws or bool(deleted) or any(takes_access_away(*each) for each in pairs),
+        )
         for event in events:
             self._services.audit.record(*event)
         closed: list[StateMachine] = []
@@ -89,6 +86,7 @@ class Registry:
             else:
                 self._add(record)
         self._index()
+        before = [old.mirrored() for old, _ in pairs]
         if deleted or self.mirror.stale or before != [record.mirrored() for record in changed]:
             await self.write_mirror()
         for closing in closed:
@@ -96,7 +94,7 @@ class Registry:
 
     async def amend(self, server_id: str, amendment: Amendment) -> bool:
         """A change that raises no revision, and so needs no leave of the lifecycle lock."""
-        async with self.writing():
+        async with self.storage.writing():
             server = self.servers.get(server_id)
             record = amendment(server.record) if server else None
             if record is not None:

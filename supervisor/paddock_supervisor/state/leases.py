@@ -70,9 +70,6 @@ class Leases:
             raise ControlError("lease_not_found", f"there is no such {kind}; it may have expired")
         return lease
 
-    def expired(self, now: datetime) -> list[LeaseRecord]:
-        return [record for record in self.records.values() if record.expires_at <= now]
-
     def including(self, lease: LeaseRecord) -> "Leases":
         return Leases([*self.records.values(), lease])
 

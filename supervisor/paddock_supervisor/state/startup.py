@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from paddock_protocol.errors import ControlError
-from paddock_supervisor.base.files import CannotServe, claim_directory
+from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.state.identity import Identity
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
@@ -13,7 +13,6 @@ from paddock_supervisor.state.store import Contents, Store
 def open_state(
     directory: Path, mirror: Mirror, environment_id: str, control_token: str | None
 ) -> tuple[Store, Contents]:
-    claim_directory(directory, 0o700, "state.lock")
     store = Store(directory / "paddock.db")
     try:
         contents = store.load() or _seed(store, mirror, environment_id)
@@ -34,5 +33,6 @@ def _seed(store: Store, mirror: Mirror, environment_id: str) -> Contents:
     servers = (
         [ServerRecord.restored(each) for each in configuration.servers] if configuration else []
     )
-    store.reset(identity, servers)
-    return Contents(identity, servers, [])
+    contents = Contents(identity, servers, [])
+    store.rewrite(contents)
+    return contents

@@ -1,5 +1,6 @@
 """The database: identity, servers with their credentials, and leases. It is the truth."""
 
+import contextlib
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,8 @@ from typing import Final, NamedTuple, TypeVar
 import msgspec
 
 from paddock_protocol.errors import ControlError
-from paddock_supervisor.base.files import CannotServe
+from paddock_protocol.status import Event
+from paddock_supervisor.base.files import CannotServe, claim_directory
 from paddock_supervisor.state.identity import Identity
 from paddock_supervisor.state.leases import LeaseRecord
 from paddock_supervisor.state.records import ServerRecord
@@ -18,15 +20,22 @@ T = TypeVar("T")
 
 FORMAT_VERSION: Final = 2
 
-_TABLES: Final = ("identity", "servers", "leases")
+_TABLES: Final = ("identity", "servers", "leases", "events")
+_LOCK_NAME: Final = "state.lock"
+
+_Statement = tuple[str, tuple[str, ...]]
 
 
 class Contents(NamedTuple):
-    """`moved` are the servers that a migration has just given a uid of their own."""
+    """`events` are the last change's, which the audit trail may not have written yet.
+
+    `moved` are the servers that a migration has just given a uid of their own.
+    """
 
     identity: Identity
     servers: list[ServerRecord]
     leases: list[LeaseRecord]
+    events: Sequence[Event] = ()
     moved: Sequence[ServerRecord] = ()
 
 
@@ -35,8 +44,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
-        self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._lock = self._claim()
+        self._connect()
 
     def load(self) -> Contents | None:
         """None for a new database. One that cannot be used is left as it is."""
@@ -47,23 +56,37 @@ class Store:
                 f"cannot read the database {self.path}: it is corrupt ({error})"
             ) from None
 
-    def reset(self, identity: Identity, servers: Sequence[ServerRecord]) -> None:
+    def is_in_place(self) -> bool:
+        """Whether the file has been neither deleted nor replaced. Any thread may ask."""
+        return _is_at(self.path, self._file)
+
+    def rewrite(self, contents: Contents) -> None:
         """Begin afresh, leaving no byte of what was there."""
-        statements: list[tuple[str, tuple[str, ...]]] = []
+        try:
+            if not self.is_in_place():
+                self._reopen()
+        except (OSError, CannotServe, sqlite3.Error) as error:
+            raise self._failure(error) from None
+        statements: list[_Statement] = []
         for table in _TABLES:
             columns = "id TEXT PRIMARY KEY, document TEXT NOT NULL"
             statements.append((f"CREATE TABLE IF NOT EXISTS {table} ({columns})", ()))
             statements.append((f"DELETE FROM {table}", ()))
         statements.append((f"PRAGMA user_version = {FORMAT_VERSION}", ()))
-        statements.append(_upsert("identity", "self", identity))
-        self._commit([*statements, *(_upsert("servers", each.id, each) for each in servers)])
+        statements.append(_upsert("identity", "self", contents.identity))
+        statements += [_upsert("servers", each.id, each) for each in contents.servers]
+        self._commit([*statements, *(_upsert("leases", each.id, each) for each in contents.leases)])
 
     def save_identity(self, identity: Identity) -> None:
         self._commit([_upsert("identity", "self", identity)])
 
-    def save_servers(self, changed: Iterable[ServerRecord], deleted: Iterable[str]) -> None:
-        deletions = [("DELETE FROM servers WHERE id = ?", (each,)) for each in deleted]
-        self._commit([*deletions, *(_upsert("servers", each.id, each) for each in changed)])
+    def save_servers(
+        self, changed: Iterable[ServerRecord], deleted: Iterable[str], events: Sequence[Event] = ()
+    ) -> None:
+        statements: list[_Statement] = [("DELETE FROM events", ())] if events else []
+        statements += [_upsert("events", str(each.seq), each) for each in events]
+        statements += [("DELETE FROM servers WHERE id = ?", (each,)) for each in deleted]
+        self._commit([*statements, *(_upsert("servers", each.id, each) for each in changed)])
 
     def save_leases(self, leases: Iterable[LeaseRecord]) -> None:
         rows = [_upsert("leases", lease.id, lease) for lease in leases]
@@ -71,6 +94,33 @@ class Store:
 
     def close(self) -> None:
         self._database.close()
+
+    def _claim(self) -> int:
+        return claim_directory(self.path.parent, 0o700, _LOCK_NAME)
+
+    def _connect(self) -> None:
+        os.close(os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+        self._database = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        self._file = self.path.stat()
+
+    def _configure(self) -> None:
+        # Freed pages are zeroed, and the rollback journal is deleted at each commit, so that a
+        # removed secret is in no file. EXTRA makes that deletion, and so the commit, durable.
+        self._database.executescript(
+            "PRAGMA secure_delete = ON; PRAGMA synchronous = EXTRA;"
+            "PRAGMA temp_store = MEMORY; PRAGMA cache_size = -256;"
+        )
+
+    def _reopen(self) -> None:
+        if not _is_at(self.path.with_name(_LOCK_NAME), os.fstat(self._lock)):
+            former, self._lock = self._lock, self._claim()
+            os.close(former)
+        # What has taken the database's place is not ours to trust.
+        self.path.unlink(missing_ok=True)
+        former_database = self._database
+        self._connect()
+        former_database.close()
+        self._configure()
 
     def _load(self) -> Contents | None:
         execute = self._database.execute
@@ -82,41 +132,44 @@ class Store:
             )
         if (verdict := execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise ValueError(verdict)
-        # Freed pages are zeroed, and the rollback journal is deleted at each commit, so that a
-        # removed secret is in no file. EXTRA makes that deletion, and so the commit, durable.
-        execute("PRAGMA secure_delete = ON")
-        execute("PRAGMA synchronous = EXTRA")
-        execute("PRAGMA temp_store = MEMORY")
-        execute("PRAGMA cache_size = -256")
+        self._configure()
         if version == 0 and not execute("SELECT 1 FROM sqlite_master").fetchone():
             return None
         (identity,) = self._rows("identity", Identity)
         servers, leases = self._rows("servers", ServerRecord), self._rows("leases", LeaseRecord)
         if version == FORMAT_VERSION:
-            return Contents(identity, servers, leases)
+            return Contents(identity, servers, leases, self._rows("events", Event))
         # In format 1, the server user ran every server.
         servers = [record.housed("server") for record in servers]
-        rows = [_upsert("servers", each.id, each) for each in servers]
-        self._commit([*rows, (f"PRAGMA user_version = {FORMAT_VERSION}", ())])
         moved = [record for record in servers if record.run_as == "private"]
-        return Contents(identity, servers, leases, moved)
+        contents = Contents(identity, servers, leases, moved=moved)
+        self.rewrite(contents)
+        return contents
 
     def _rows(self, table: str, shape: type[T]) -> list[T]:
         rows = self._database.execute(f"SELECT document FROM {table} ORDER BY rowid")
         return [msgspec.json.decode(document, type=shape) for (document,) in rows]
 
-    def _commit(self, statements: Iterable[tuple[str, tuple[str, ...]]]) -> None:
+    def _commit(self, statements: Iterable[_Statement]) -> None:
         try:
             with self._database:
                 self._database.execute("BEGIN IMMEDIATE")
                 for statement in statements:
                     self._database.execute(*statement)
         except sqlite3.Error as error:
-            message = f"cannot write the database {self.path}: {error}; nothing has changed"
-            raise ControlError("storage_failed", message) from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> ControlError:
+        return ControlError("storage_failed", f"cannot write the database {self.path}: {error}")
 
 
-def _upsert(table: str, key: str, document: object) -> tuple[str, tuple[str, ...]]:
+def _is_at(path: Path, file: os.stat_result) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(path.stat(), file)
+    return False
+
+
+def _upsert(table: str, key: str, document: object) -> _Statement:
     # Not REPLACE, which would move the row: servers are listed in the order of their creation.
     on_conflict = "ON CONFLICT (id) DO UPDATE SET document = excluded.document"
     return (

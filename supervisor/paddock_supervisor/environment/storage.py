@@ -1,0 +1,85 @@
+"""Keeps the database equal to what is in force, even after it could not be written.
+
+Theory of operation. A change is stored first and put in force after, so one that cannot be stored
+does not happen. The exception is a change that takes access away: it happens anyway, its caller is
+told that it was not stored, and the database is then behind. While it is behind or gone, it is
+written whole from memory, before any other write and every few seconds.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Final
+
+import trio
+
+from paddock_protocol.errors import ControlError
+from paddock_supervisor.observe.events import AuditTrail
+from paddock_supervisor.state.store import Contents, Store
+
+_LOOK_SECONDS: Final = 2.0
+
+
+class Storage:
+    """`in_force` gives all that belongs in the database. `error` is why that is behind."""
+
+    def __init__(self, store: Store, audit: AuditTrail, in_force: Callable[[], Contents]) -> None:
+        self.error: str | None = None
+        self._store = store
+        self._audit = audit
+        self._in_force = in_force
+        self._writer = trio.Lock()
+        self._unstored = False
+
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """The right to write. Once it is had, the work ends even if its caller hangs up."""
+        async with self._writer:
+            self._unstored = False
+            with trio.CancelScope(shield=True):
+                yield
+            if self._unstored:
+                message = f"this is in force, but will be stored only later: {self.error}"
+                raise ControlError("storage_failed", message, {"inForce": True})
+
+    async def save(self, write: Callable[[Store], None], *, withdraws: bool = False) -> None:
+        """The caller is `writing`, and puts the change in force if this returns."""
+        try:
+            await self._catch_up()
+            await trio.to_thread.run_sync(write, self._store)
+        except ControlError as failure:
+            if not withdraws:
+                message = f"{failure.message}; nothing has changed"
+                raise ControlError(failure.code, message) from None
+            self._unstored = True
+            self._fall_behind(failure)
+
+    async def keep_up(self) -> None:
+        try:
+            while True:
+                await trio.sleep(_LOOK_SECONDS)
+                await self._try_to_catch_up()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._try_to_catch_up()
+
+    async def _try_to_catch_up(self) -> None:
+        if self.error or not self._store.is_in_place():
+            with suppress(ControlError):
+                async with self.writing():
+                    await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        if not self.error and self._store.is_in_place():
+            return
+        try:
+            await trio.to_thread.run_sync(self._store.rewrite, self._in_force())
+        except ControlError as failure:
+            self._fall_behind(failure)
+            raise
+        self.error = None
+        self._audit.record("storage.recovered", f"the database {self._store.path} is written anew")
+
+    def _fall_behind(self, failure: ControlError) -> None:
+        if self.error is None:
+            self._audit.record("storage.failed", failure.message)
+        self.error = failure.message
