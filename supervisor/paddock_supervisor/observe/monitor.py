@@ -4,6 +4,7 @@ from paddock_protocol.errors import Refusal
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.metrics import ServerMetrics
+from paddock_supervisor.observe.secrets import ServerSecrets
 from paddock_supervisor.observe.server_log import STDERR_FOLLOWS, ServerLog
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
@@ -15,9 +16,10 @@ class Monitor:
     def __init__(self, stored: StoredServer, audit: AuditTrail, redactor: Redactor) -> None:
         self._stored = stored
         self._audit = audit
-        self._redactor = redactor
+        self.secrets = ServerSecrets(stored.record, redactor)
+        self._redactor = self.secrets.redactor
         self._muted = False
-        self.log = ServerLog(redactor)
+        self.log = ServerLog(self._redactor)
         self.metrics = ServerMetrics()
         self.failure: Refusal | None = None
         self.last_error: str | None = None
@@ -25,6 +27,7 @@ class Monitor:
     def report(self, event_type: str, message: str, record: ServerRecord | None = None) -> None:
         """`record` is for what happens at an earlier revision."""
         if not self._muted:
+            message = self._redactor.text(message)
             self._audit.record(event_type, message, record or self._stored.record)
 
     def report_call(

@@ -5,9 +5,9 @@ from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.masking import Masking
 from paddock_supervisor.pipeline.filters.pins import Pins
 from paddock_supervisor.pipeline.filters.policy import Policy
-from paddock_supervisor.pipeline.filters.redaction import Redaction
 from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.state.records import ServerRecord
@@ -21,7 +21,7 @@ def filters_for(
         Policy(record),
         Pins(record, listings),
         ArgumentHeaders(),
+        Masking(record, monitor),
         TextBlocks(),
-        Redaction(redactor),
         Audit(record, monitor),
     ]
