@@ -11,7 +11,7 @@ import trio
 from msgspec.structs import replace
 
 from paddock_protocol.errors import ControlError
-from paddock_protocol.servers import AuthorizationCallback, AuthorizationStart
+from paddock_protocol.servers import CLIENT_SECRET, AuthorizationCallback, AuthorizationStart
 from paddock_supervisor.oauth import clients, tokens
 from paddock_supervisor.oauth.addresses import parse_url
 from paddock_supervisor.oauth.bearer import Bearer
@@ -21,6 +21,7 @@ from paddock_supervisor.oauth.failures import OAuthFailure, Refused, shown
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
 from paddock_supervisor.oauth.probe import probe
 from paddock_supervisor.oauth.refresher import Refresher
+from paddock_supervisor.oauth.server_url import lacks_value
 from paddock_supervisor.oauth.states import STATE_SECONDS, Pending, States
 from paddock_supervisor.oauth.vault import Vault
 from paddock_supervisor.state.oauth import Client, OAuthCredentials, Terms
@@ -95,19 +96,23 @@ class Authorizer:
         return pending.revision, replace(self._vault.record.oauth, grant=grant)
 
     async def _begin(self, fetcher: Fetcher) -> AuthorizationStart:
+        if fetcher.record.missing.client_secret:
+            raise lacks_value(fetcher.record, CLIENT_SECRET)
         challenge = self._demands.challenge(fetcher.record, await probe(fetcher))
         found = await discover(fetcher, challenge)
         scopes = self._demands.scopes(fetcher.record, found, challenge)
+        known_scopes = (*scopes, *(found.resource.scopes_supported or ()))
+        fetcher.url.check_told(" ".join(known_scopes), "its provider")
         metadata = found.metadata
         pending = Pending(
             revision=fetcher.record.revision,
             terms=Terms(
-                server_url=fetcher.server_url,
+                server_url=fetcher.url.written,
                 provider=found.provider,
                 token_endpoint=metadata.token_endpoint,
                 auth_methods=metadata.auth_methods,
                 client=await self._client(fetcher, found, scopes),
-                resource=found.resource.resource,
+                resource=fetcher.url.as_resource(found.resource.resource),
                 scopes=scopes,
             ),
             issuer=metadata.issuer,
@@ -115,6 +120,7 @@ class Authorizer:
             expires_at=self._clock() + STATE_SECONDS,
         )
         url = _with_query(metadata.authorization_endpoint, self._query(fetcher, pending))
+        fetcher.url.check_told(url, "a browser")
         self._states.add(pending)
         return AuthorizationStart(
             state=pending.state,

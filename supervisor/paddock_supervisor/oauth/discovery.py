@@ -51,11 +51,11 @@ class _NotFound(OAuthFailure):
 
 
 async def discover(fetcher: Fetcher, challenge: Challenge | None) -> Discovered:
-    server = parse_url(fetcher.server_url)
+    server = fetcher.url.public
     named = challenge and challenge.metadata_url
     places = [named] if named else _resource_places(server)
     try:
-        check = partial(_check_resource, server)
+        check = partial(_check_resource, parse_url(fetcher.url.filled))
         resource = await _first(
             fetcher, places, ResourceMetadata, "protected resource metadata", check
         )
@@ -80,7 +80,7 @@ async def _discover_as_in_2025_03_26(
     except _NotFound:
         if not challenged:
             raise OAuthFailure(
-                f"{shown(fetcher.server_url)} has no OAuth metadata and asks for no token;"
+                f"{shown(fetcher.url.written)} has no OAuth metadata and asks for no token;"
                 " check its `url` and `authentication`"
             ) from None
         metadata = ProviderMetadata(

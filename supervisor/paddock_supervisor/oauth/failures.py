@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from typing import Final
 from urllib.parse import quote, quote_plus
 
+REDACTED: Final = "[redacted]"
+CUT: Final = "..."
+
 _QUOTED_CHARACTERS: Final = 300
 
 
@@ -23,9 +26,9 @@ def quoted(text: str, secrets: Iterable[str] = ()) -> str:
     """A peer's words as one short line. The secrets go first, since a cut would split one."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         for spelling in (secret, quote_plus(secret), quote(secret, safe="")):
-            text = text.replace(spelling, "[redacted]")
+            text = text.replace(spelling, REDACTED)
     line = "".join(c if c.isprintable() else " " for c in text[:_QUOTED_CHARACTERS])
-    return line + "..." if len(text) > _QUOTED_CHARACTERS else line
+    return line + CUT if len(text) > _QUOTED_CHARACTERS else line
 
 
 def shown(url: str) -> str:

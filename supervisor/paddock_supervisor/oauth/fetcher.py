@@ -12,6 +12,7 @@ import trio
 from paddock_protocol.servers import OAuthOverrides
 from paddock_supervisor.oauth.addresses import AddressGuard, parse_url, same_origin
 from paddock_supervisor.oauth.failures import OAuthFailure, Refused, quoted, shown
+from paddock_supervisor.oauth.server_url import ServerUrl
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports import web
 
@@ -85,19 +86,18 @@ class Fetcher:
     """The exchanges on behalf of one server, as it stands in `record`."""
 
     def __init__(self, client: httpx.AsyncClient, record: ServerRecord) -> None:
-        assert record.spec.url is not None
         self.record = record
-        self.server_url = record.spec.url
+        self.url = ServerUrl(record)
         self.overrides = record.settings.oauth or OAuthOverrides()
         self.guard = AddressGuard(
-            parse_url(self.server_url), allow_private=self.overrides.allow_private_provider
+            self.url.public, allow_private=self.overrides.allow_private_provider
         )
         self._client = client
 
     async def knock(self, method: str, headers: dict[str, str], **body: Any) -> Reply:
         """A request to the server's own URL, for the head of its reply."""
         return await self.request(
-            method, self.server_url, at_server=True, head_only=True, headers=headers, **body
+            method, self.url.filled, at_server=True, head_only=True, headers=headers, **body
         )
 
     async def request(
@@ -117,6 +117,7 @@ class Fetcher:
         try:
             with trio.fail_after(EXCHANGE_SECONDS):
                 for _ in range(_REDIRECTS):
+                    self.url.check_request(target)
                     await self.guard.approve(target, at_server=at_server)
                     async with self._client.stream(method, target, headers=headers, **body) as got:
                         onward = got.next_request and parse_url(str(got.next_request.url))
@@ -131,7 +132,8 @@ class Fetcher:
             problem = f"no answer within {EXCHANGE_SECONDS} s"
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             problem = web.describe_failure(error)
-        raise OAuthFailure(f"cannot reach {shown(url)}: {problem}")
+        named = self.url.written if url == self.url.filled else url
+        raise OAuthFailure(f"cannot reach {shown(named)}: {problem}")
 
 
 class Fetchers:
@@ -149,7 +151,12 @@ class Fetchers:
                 self._open.add(scope)
                 try:
                     async with self._new_client() as client:
-                        yield Fetcher(client, record)
+                        fetcher = Fetcher(client, record)
+                        try:
+                            yield fetcher
+                        except OAuthFailure as failure:
+                            failure.args = (fetcher.url.hidden(str(failure)),)
+                            raise
                 finally:
                     self._open.remove(scope)
         if self._cut_off:
