@@ -4,11 +4,9 @@ A change never alters a revision. The server gets a new one and the old one is f
 was built from the old definition goes together.
 """
 
-from functools import partial
-
 import trio
 
-from paddock_protocol.errors import Refusal
+from paddock_protocol.errors import Refusal, Unavailable
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.base.tasks import Job, TaskGroup
 from paddock_supervisor.observe.monitor import Monitor
@@ -41,6 +39,8 @@ class Revision:
         predecessor_gone: trio.Event | None,
     ) -> None:
         self.record = record = stored.record
+        self._stored = stored
+        self._monitor = monitor
         self.predecessor_gone = predecessor_gone
         self.gone = trio.Event()
         self._server_obstacle = obstacle
@@ -56,7 +56,8 @@ class Revision:
             traits=traits_of(record.spec),
             connect_timeout=connect_timeout,
             monitor=monitor,
-            new_transport=partial(transports.new, record),
+            # A rotation changes the stored material, and raises no revision.
+            new_transport=lambda: transports.new(stored.record),
             obstacle=self._obstacle,
             screen=self.chain.screen,
         )
@@ -82,6 +83,26 @@ class Revision:
         self.parking.abandon(session)
         self.chain.abandon(session)
         self.links.release(session)
+
+    def rotate(self, *, reconnect: bool = False) -> Job:
+        """Put newly stored credentials in force. Returns what waits for the old processes' end.
+
+        A remote connection reads its headers for each request, so it stays unless `reconnect`.
+        """
+        self.record = record = self._stored.record
+        self._monitor.clear_failure()
+        replaced = []
+        if reconnect or traits_of(record.spec).runs_process:
+            cause = f"server {record.spec.name} was restarted with new credentials"
+            replaced = self.links.replace(Unavailable(cause))
+
+        async def wait_until_gone() -> None:
+            for each in replaced:
+                await each.wait_until_gone()
+            if self.predecessor_gone is not None:
+                await self.predecessor_gone.wait()
+
+        return wait_until_gone
 
     def fence(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
         """From this moment, no request goes out at this revision."""

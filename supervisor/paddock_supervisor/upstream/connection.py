@@ -9,6 +9,9 @@ Every end goes through the router, whether the transport is lost, the handshake 
 closes it. The router lets nothing more out, puts the connection into CLOSING, and fails the calls,
 all in one step. The link hears of it in that step too, so whoever sees a failure finds it in the
 status. `run` then wakes, gives the farewell a second, and stops what is left.
+
+A call has no time limit, but a listing has. When one runs out, the server is probed, and a server
+that answers nothing, though no call keeps it busy, is given up.
 """
 
 import logging
@@ -20,7 +23,13 @@ import trio
 
 from paddock_protocol import conversions, eras, headers, rawjson
 from paddock_protocol.eras import Client, Era, Peer
-from paddock_protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, Refusal, Unavailable
+from paddock_protocol.errors import (
+    HEADER_MISMATCH,
+    UNSUPPORTED_VERSION,
+    LimitExceeded,
+    Refusal,
+    Unavailable,
+)
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import Job
@@ -38,8 +47,15 @@ T = TypeVar("T")
 # A first `npx` or `uvx` start is a download, which would be lost with each kill.
 _PROCESS_START_SECONDS: Final = 600.0
 _FAREWELL_SECONDS: Final = 1.0
+_PROBE_SECONDS: Final = 10.0
+# The end of a call is polled for, so that the calls themselves pay nothing for being watched.
+_POLL_SECONDS: Final = 0.1
 
 _log: Final = logging.getLogger("paddock")
+
+
+class Unresponsive(Unavailable):
+    """The server is there, but answers nothing."""
 
 
 class Ending(NamedTuple):
@@ -78,7 +94,10 @@ class Connection:
         self._first_id_of_session = 0
         self._life = trio.CancelScope()
         self._tasks: trio.Nursery | None = None
+        self._probing = False
         self.states = StateMachine()
+        # How many tasks have been handed this connection, and may be about to send on it.
+        self.users = 0
         self.ending: Ending | None = None
         # Both are None while there is no session with the server.
         self.peer: Peer | None = None
@@ -89,6 +108,10 @@ class Connection:
     @property
     def state(self) -> State:
         return self.states.state
+
+    @property
+    def was_ready(self) -> bool:
+        return self.ready_since is not None
 
     @property
     def process(self) -> ServerProcess | None:
@@ -113,6 +136,15 @@ class Connection:
 
     def callers(self) -> list[Caller]:
         return [call.caller for call in self._router.calls.values() if call.caller]
+
+    def has_calls(self) -> bool:
+        return any(call.session for call in self._router.calls.values())
+
+    def is_in_use(self) -> bool:
+        return self.users > 0 or self.has_calls()
+
+    async def wait_until_unused(self) -> None:
+        await _wait_while(self.is_in_use)
 
     async def run(self, turn: Job) -> None:
         """Live until closed. `turn` returns when it may start."""
@@ -204,7 +236,13 @@ class Connection:
         timeout = self._destination.connect_timeout
         with trio.move_on_after(timeout):
             return await work()
-        raise self._timed_out(f"answer {method}", timeout)
+        failure = self._timed_out(f"answer {method}", timeout)
+        if self.state is State.READY:
+            self._monitor.note_failure(failure)
+            if not self._probing:
+                self._probing = True
+                self.spawn(self._probe)
+        raise failure
 
     def is_out_of_step(self, reply: Reply) -> bool:
         """Learn from an error. True if the server refused the call unrun, for its version."""
@@ -253,6 +291,29 @@ class Connection:
 
         work = partial(gather, fetch, params, headers_matter=self.mirrors_headers)
         return await self.with_timeout("tools/list", work)
+
+    async def _probe(self) -> None:
+        method = "ping" if self.era == "legacy" else "server/discover"
+        seconds = min(self._destination.connect_timeout, _PROBE_SECONDS)
+        while True:
+            # A server that does one thing at a time is rightly silent while it works on a call.
+            was_busy = self.has_calls()
+            with trio.move_on_after(seconds) as patience:
+                try:
+                    await self.start(method, {}).result()
+                except LimitExceeded:
+                    await trio.sleep_forever()  # It does not even read.
+                except Refusal:
+                    pass  # The transport has failed in a way of its own, which has been noted.
+            if not patience.cancelled_caught:
+                self._probing = False
+                return
+            if not was_busy and not self.has_calls():
+                name = self._destination.name
+                message = f"server {name} has stopped answering, even {method}, and is replaced"
+                self._router.close(Unresponsive(message + self._transport.last_words()))
+                return
+            await _wait_while(self.has_calls)
 
     async def _open(self, turn: Job) -> None:
         await turn()
@@ -306,6 +367,11 @@ class Connection:
     def _timed_out(self, what: str, seconds: float) -> Unavailable:
         message = f"timed out: server {self._destination.name} did not {what} in {seconds:g} s"
         return Unavailable(message + self._transport.last_words())
+
+
+async def _wait_while(condition: Callable[[], bool]) -> None:
+    while condition():  # noqa: ASYNC110
+        await trio.sleep(_POLL_SECONDS)
 
 
 def _first_refusal(error: BaseException) -> Refusal:

@@ -4,29 +4,33 @@ Theory of operation. A link outlives its connections, and so holds what the harn
 server: who listens, at which log level, and to which resources. Each fresh session with the server
 is brought up to that before a request goes out. When a connection ends, the next request starts
 another, once the last one's processes are gone and the pause after a failure has passed.
+
+A connection that is replaced, as for new credentials, leaves the link at once and drains: it gets
+no further request, and is closed when its calls have ended.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Final, Protocol
 
 import trio
 
 from paddock_protocol import eras, rawjson
-from paddock_protocol.errors import Refusal
+from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.jsonrpc import DONE, Reply
 from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.pauses import Pauses
 from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.upstream.calls import Question
-from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.connection import Connection, Unresponsive
 from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.handshake import EraRefused
-from paddock_supervisor.upstream.states import State, StateMachine
+from paddock_supervisor.upstream.states import CLOSED, State, StateMachine
 from paddock_supervisor.upstream.subscriptions import Listener, Subscriptions
 
-_BACKOFF_SECONDS: Final = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
-_WORTH_WAITING_SECONDS: Final = 1.0
-_HEALTHY_SECONDS: Final = 10.0
+_DRAIN_SECONDS: Final = 30.0
+_SLOW_START_SECONDS: Final = 5.0
 
 
 class Member(Listener, Protocol):
@@ -37,39 +41,63 @@ class Member(Listener, Protocol):
         """The level that it needs of a legacy server; None if it takes no log messages."""
 
 
+class Superseded(Unavailable):
+    """A connection was replaced while it was waited for. Another has taken its place."""
+
+
 class Link:
-    """`launch` runs a connection when a job has returned, and raises if the revision is fenced."""
+    """`launch` runs a connection when a job has returned, and raises if the revision is fenced.
+
+    `ask_owner` takes the questions that come outside any call, if the link is one session's own.
+    """
 
     def __init__(
         self,
         destination: Destination,
         greeting: Greeting,
         launch: Callable[[Connection, Job], None],
-        ask_owner: Callable[[Question], None] | None = None,
     ) -> None:
         self._destination = destination
         self._monitor = destination.monitor
-        self._greeting = greeting
         self._launch = launch
-        self._ask_owner = ask_owner
         self._connection: Connection | None = None
-        self._previous: StateMachine | None = None
-        self._failures = 0
-        self._not_before = 0.0
-        self._start_failure: Refusal | None = None
+        self._draining: Connection | None = None
+        self._predecessors: tuple[StateMachine, ...] = ()
+        self._next_is_restart = False
+        self._pauses = Pauses()
+        self._made_at = trio.current_time()
+        self._claimed = False
+        self._closed = False
+        self._early_questions: list[Question] = []
         self._asked_log_level: str | None = None
         self._log_level_in_force: str | None = None
+        self.greeting = greeting
+        self.ask_owner: Callable[[Question], None] | None = None
         self.members: set[Member] = set()
         self.subscriptions = Subscriptions()
 
+    @property
+    def is_slow_start(self) -> bool:
+        """Whether it has a process that was long waited for, and that has served nobody yet."""
+        if self._claimed or not self._connection or not self._destination.traits.runs_process:
+            return False
+        long = min(self._destination.connect_timeout, _SLOW_START_SECONDS)
+        return trio.current_time() >= self._made_at + long
+
     async def connect(self) -> Connection:
         if self._connection is None:
-            wait = self._not_before - trio.current_time()
-            if self._start_failure and wait > _WORTH_WAITING_SECONDS:
-                raise self._start_failure.anew()
+            self._pauses.require_worth_waiting()
         connection = self._connection or self._start()
         if connection.state is not State.READY:
+            # The time that the last process gets for its calls is not that of a slow start.
+            if self._draining and self._destination.traits.runs_process:
+                await self._draining.states.wait_for(CLOSED)
             await connection.wait_until_ready()
+            if connection is not self._connection:
+                raise Superseded("the connection has been replaced")
+        self._claimed = True
+        while self._early_questions and self.ask_owner:
+            self.ask_owner(self._early_questions.pop(0))
         return connection
 
     def connect_at_once(self) -> Connection | None:
@@ -77,12 +105,29 @@ class Link:
         return connection if connection and connection.takes_at_once else None
 
     def close(self, failure: Refusal) -> None:
-        if self._connection:
-            self._connection.close(failure)
+        """For good."""
+        self._closed = True
+        for connection in filter(None, (self._connection, self._draining)):
+            connection.close(failure)
+
+    def replace(self, cause: Refusal) -> None:
+        """Give later requests to a new connection. Calls that outlast their time get `cause`."""
+        self._pauses.forget()
+        if (old := self._connection) is None:
+            if self.subscriptions:
+                self._start_unasked()
+            return
+        self._let_go(old)
+        if old.state is State.READY and old.is_in_use():
+            self._draining = old
+            old.spawn(partial(_drain, old, cause))
+        else:
+            old.close(cause if old.has_calls() else Superseded(cause.message))
+        self._start_unasked()
 
     def reset_backoff(self) -> None:
         """Let the next start come at once, because an operator asks for it."""
-        self._not_before = 0.0
+        self._pauses.skip()
 
     def notify(self, method: str, params: Members) -> None:
         """Pass on a harness's notification, which is no reason to start the server."""
@@ -132,56 +177,65 @@ class Link:
             listener.hear(method, screened)
 
     def take_question(self, question: Question) -> bool:
-        if self._ask_owner:
-            self._ask_owner(question)
-        return self._ask_owner is not None
+        if self.ask_owner and self._claimed:
+            self.ask_owner(question)
+        elif self.greeting.private:
+            self._early_questions.append(question)
+        return self.greeting.private
 
     def connection_closed(self, connection: Connection) -> None:
-        crashed = self._retire(connection)
+        assert connection.ending is not None
+        self._early_questions.clear()
+        if connection is self._draining:
+            self._draining = None
+        if connection is not self._connection:
+            return
+        failure, wanted = connection.ending
+        self._let_go(connection)
+        is_process = self._destination.traits.runs_process
+        if wanted:
+            self._pauses.forget()
+        elif is_process:
+            failure = self._pauses.note(failure, connection.ready_since)
+            self._monitor.note_failure(failure)
+            self._monitor.report("server.failed", failure.message)
+        elif not isinstance(failure, EraRefused):
+            self._monitor.note_failure(failure)
         # A subscriber makes no request that would bring the server back.
-        if crashed and self.subscriptions and not self._destination.obstacle():
-            with suppress(Refusal):
-                self._start()
+        awaited = self.subscriptions and (wanted or (is_process and connection.was_ready))
+        if awaited or (is_process and isinstance(failure, Unresponsive)):
+            self._start_unasked()
 
     def _start(self) -> Connection:
-        connection = Connection(self._destination, self._greeting, self)
-        previous = self._previous
+        connection = Connection(self._destination, self.greeting, self)
+        predecessors = self._predecessors
 
         async def turn() -> None:
-            if previous:
-                await previous.wait_until_gone()
-            await trio.sleep_until(self._not_before)
+            for predecessor in predecessors:
+                await predecessor.wait_until_gone()
+            await self._pauses.wait()
 
         self._launch(connection, turn)
-        self._monitor.metrics.restarts += previous is not None
+        self._monitor.metrics.restarts += self._next_is_restart
         self._connection = connection
         return connection
 
-    def _retire(self, connection: Connection) -> bool:
-        """Let go of a closed connection. True if it was a process that had worked, and crashed."""
-        assert connection.ending is not None
-        failure, wanted = connection.ending
+    def _start_unasked(self) -> None:
+        if not self._closed and not self._destination.obstacle():
+            with suppress(Refusal):
+                self._start()
+
+    def _let_go(self, connection: Connection) -> None:
         self._connection = None
         is_process = self._destination.traits.runs_process
-        was_ready = connection.ready_since is not None
-        if is_process or was_ready:
-            self._previous = connection.states
-        if wanted:
-            self._failures, self._not_before, self._start_failure = 0, 0.0, None
-        elif is_process:
-            self._back_off(connection.ready_since, failure)
-        elif not isinstance(failure, EraRefused):
-            self._monitor.note_failure(failure)
-        return is_process and was_ready and not wanted
+        self._next_is_restart |= is_process or connection.was_ready
+        # Two processes of one server would compete for its ports and files.
+        if is_process or (connection.was_ready and connection.ending):
+            living = (each for each in self._predecessors if each.state is not State.GONE)
+            self._predecessors = (*living, connection.states)
 
-    def _back_off(self, ready_since: float | None, failure: Refusal) -> None:
-        now = trio.current_time()
-        if ready_since is not None and now - ready_since > _HEALTHY_SECONDS:
-            self._failures = 0
-        self._not_before = now + _BACKOFF_SECONDS[min(self._failures, len(_BACKOFF_SECONDS) - 1)]
-        self._failures += 1
-        if self._failures > 2:
-            failure = type(failure)(f"crash loop ({self._failures} in a row): {failure.message}")
-        self._start_failure = failure if ready_since is None else None
-        self._monitor.note_failure(failure)
-        self._monitor.report("server.failed", failure.message)
+
+async def _drain(connection: Connection, cause: Refusal) -> None:
+    with trio.move_on_after(_DRAIN_SECONDS):
+        await connection.wait_until_unused()
+    connection.close(cause)

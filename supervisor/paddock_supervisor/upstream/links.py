@@ -2,6 +2,9 @@
 
 Sessions share one link, unless a session is the `Owner` of its own. A server that serves the eras
 apart has a link for each, and a harness gets the one of its own era if the server speaks that.
+
+An owner that gives up on a slow start would throw the work away, and so would its every retry. Such
+a link has served nobody, so it is kept as a spare, for the next owner that would greet it alike.
 """
 
 from collections.abc import Awaitable, Callable
@@ -18,7 +21,7 @@ from paddock_supervisor.upstream.calls import Question
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.handshake import EraRefused
-from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.link import Link, Superseded
 from paddock_supervisor.upstream.states import StateMachine
 
 T = TypeVar("T")
@@ -26,6 +29,7 @@ T = TypeVar("T")
 Work: TypeAlias = Callable[[Link, Connection], Awaitable[T]]
 
 _OTHER: Final[dict[Era, Era]] = {"legacy": "modern", "modern": "legacy"}
+_SPARES: Final = 4
 
 
 class Owner(Protocol):
@@ -45,6 +49,7 @@ class Links:
         self._spawn = spawn
         self._predecessor_gone = predecessor_gone
         self._links: dict[tuple[Owner | None, Era | None], Link] = {}
+        self._spares: list[Link] = []
         self._era_spoken_to: dict[Era, Era] = {"legacy": "legacy", "modern": "modern"}
         self.connections: set[Connection] = set()
 
@@ -53,9 +58,9 @@ class Links:
     ) -> T:
         """Do `work` on the right connection; again, if the server had forgotten our session."""
         try:
-            return await work(*await self._connect(client, owner, even_if_disabled))
+            return await _as_user(work, *await self._connect(client, owner, even_if_disabled))
         except SessionExpired:
-            return await work(*await self._connect(client, owner, even_if_disabled))
+            return await _as_user(work, *await self._connect(client, owner, even_if_disabled))
 
     def connect_at_once(self, owner: Owner | None) -> tuple[Link, Connection] | None:
         """What `use` would pick, if a request can go out on it now."""
@@ -70,19 +75,37 @@ class Links:
 
     def release(self, owner: Owner) -> None:
         """End the connections that `owner` had to itself."""
+        ended = Unavailable("the session has ended")
         for era in (None, "legacy", "modern"):
-            if link := self._links.pop((owner, era), None):
-                link.close(Unavailable("the session has ended"))
+            if (link := self._links.pop((owner, era), None)) is None:
+                continue
+            if link.is_slow_start and not self._destination.obstacle():
+                link.ask_owner = None
+                self._spares.append(link)
+            else:
+                link.close(ended)
+        if len(self._spares) > _SPARES:
+            self._spares.pop(0).close(ended)
+
+    def replace(self, cause: Refusal) -> list[StateMachine]:
+        """Let the calls in flight end, and give all later ones to new connections."""
+        replaced = [connection.states for connection in self.connections]
+        for link in (*self._links.values(), *self._spares):
+            link.replace(cause)
+        return replaced
 
     def interrupt(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
         """Close every connection now. Returns what tells how far each has come with its end."""
-        for connection in self.connections:
+        # A link may answer with a new connection, for the sake of its subscribers.
+        closing = list(self.connections)
+        for connection in closing:
             connection.close(cause, farewell=farewell)
-        return [connection.states for connection in self.connections]
+        return [connection.states for connection in closing]
 
     def clear(self) -> None:
         """For a revision that is gone, though a fenced session may hold on to it for long."""
         self._links.clear()
+        self._spares.clear()
 
     async def _connect(
         self, client: Client, owner: Owner | None, even_if_disabled: bool
@@ -96,7 +119,10 @@ class Links:
                 # An owner that has just left would never release the link.
                 await trio.lowlevel.checkpoint_if_cancelled()
                 link = self._links[owner, era] = self._new_link(client, owner, era)
-            connection = await link.connect()
+            try:
+                connection = await link.connect()
+            except Superseded:
+                return await connect(era)
             # So too would a listener that has left never leave the link again.
             await trio.lowlevel.checkpoint_if_cancelled()
             return link, connection
@@ -124,7 +150,12 @@ class Links:
         # `server/discover` could not be told from a slow start. So `initialize` goes first.
         order: tuple[Era, ...] = (era,) if era else ("legacy", "modern")
         greeting = Greeting(order, client if owner else eras.SHARED_CLIENT, owner is not None)
-        return Link(self._destination, greeting, self._launch, owner.ask if owner else None)
+        if link := next((spare for spare in self._spares if spare.greeting == greeting), None):
+            self._spares.remove(link)
+        else:
+            link = Link(self._destination, greeting, self._launch)
+        link.ask_owner = owner.ask if owner else None
+        return link
 
     def _launch(self, connection: Connection, turn: Job) -> None:
         async def turn_after_predecessor() -> None:
@@ -140,3 +171,11 @@ class Links:
 
         self._spawn(live)
         self.connections.add(connection)
+
+
+async def _as_user(work: Work[T], link: Link, connection: Connection) -> T:
+    connection.users += 1
+    try:
+        return await work(link, connection)
+    finally:
+        connection.users -= 1

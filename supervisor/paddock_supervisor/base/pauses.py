@@ -1,0 +1,44 @@
+"""The pauses between the starts of a process that keeps failing."""
+
+from typing import Final
+
+import trio
+
+from paddock_protocol.errors import Refusal
+
+_BACKOFF_SECONDS: Final = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0)
+_WORTH_WAITING_SECONDS: Final = 1.0
+_HEALTHY_SECONDS: Final = 10.0
+
+
+class Pauses:
+    def __init__(self) -> None:
+        self.failures = 0
+        self._not_before = 0.0
+        self._start_failure: Refusal | None = None
+
+    def note(self, failure: Refusal, ready_since: float | None) -> Refusal:
+        """Count the end of a process. Returns the failure as it is to be reported."""
+        now = trio.current_time()
+        if ready_since is not None and now - ready_since > _HEALTHY_SECONDS:
+            self.failures = 0
+        self._not_before = now + _BACKOFF_SECONDS[min(self.failures, len(_BACKOFF_SECONDS) - 1)]
+        self.failures += 1
+        if self.failures > 2:
+            failure = type(failure)(f"crash loop ({self.failures} in a row): {failure.message}")
+        self._start_failure = failure if ready_since is None else None
+        return failure
+
+    def require_worth_waiting(self) -> None:
+        """Nobody is kept waiting long for a server that never got through its handshake."""
+        if self._start_failure and self._not_before - trio.current_time() > _WORTH_WAITING_SECONDS:
+            raise self._start_failure.anew()
+
+    async def wait(self) -> None:
+        await trio.sleep_until(self._not_before)
+
+    def skip(self) -> None:
+        self._not_before = 0.0
+
+    def forget(self) -> None:
+        self.failures, self._not_before, self._start_failure = 0, 0.0, None
