@@ -55,11 +55,15 @@ class ServerUrl:
                 )
 
     def hidden(self, message: str) -> str:
-        for value in self._secrets.values():
-            for spelling in (value, quote(value), quote(value, safe=""), quote_plus(value)):
-                *cut, last = message.replace(spelling, REDACTED).split(CUT)
-                message = CUT.join([*(_without_stub(piece, spelling) for piece in cut), last])
-        return message
+        spellings = [
+            spelling
+            for value in self._secrets.values()
+            for spelling in (value, quote(value), quote(value, safe=""), quote_plus(value))
+        ]
+        for spelling in sorted(spellings, key=len, reverse=True):
+            message = message.replace(spelling, REDACTED)
+        *cut, last = message.split(CUT)
+        return CUT.join([*(_without_stub(piece, spellings) for piece in cut), last])
 
 
 def lacks_value(record: ServerRecord, name: str) -> OAuthFailure:
@@ -73,9 +77,9 @@ def _before_references(url: str) -> str:
     return head if has_query else head.rpartition("/")[0]
 
 
-def _without_stub(piece: str, secret: str) -> str:
+def _without_stub(piece: str, secrets: list[str]) -> str:
     """A quotation that was cut short may end in the beginning of a secret."""
-    for length in range(min(len(secret), len(piece)), 1, -1):
-        if piece.endswith(secret[:length]):
-            return piece[:-length] + REDACTED
+    for start in range(len(piece) - 1):
+        if any(secret.startswith(piece[start:]) for secret in secrets):
+            return piece[:start] + REDACTED
     return piece
