@@ -31,14 +31,14 @@ def tool_of(method: str, params: Members) -> str | None:
     if method == "tools/call":
         return called_tool(params)
     # A lax server could take another spelling for a gated method, and so go round the gate.
-    if _GATED_METHODS.get(_skeleton(method), method) != method:
+    if _GATED_METHODS.get(skeleton(method), method) != method:
         raise RpcError(METHOD_NOT_FOUND, "method not found")
     return None
 
 
 def attempted_tool(method: str, params: Members) -> str | None:
     """For the record of a refused message: the name that it gave, if it looks like a tool call."""
-    if _GATED_METHODS.get(_skeleton(method)) != "tools/call":
+    if _GATED_METHODS.get(skeleton(method)) != "tools/call":
         return None
     return rawjson.get_text(params, "name") or ""
 
@@ -49,12 +49,12 @@ def called_tool(params: Members) -> str:
     if name is None or "\x00" in name:
         raise RpcError(INVALID_PARAMS, "params.name must be a tool's name")
     for key in params:
-        if key not in ("name", "arguments", "_meta") and _skeleton(key) == "name":
+        if key not in ("name", "arguments", "_meta") and skeleton(key) == "name":
             raise RpcError(INVALID_PARAMS, "params has a second key that could be read as name")
     params["name"] = rawjson.raw(name)
     return name
 
 
-def _skeleton(word: str) -> str:
+def skeleton(word: str) -> str:
     """What remains for a parser that ignores case and punctuation, or stops at a NUL."""
     return _IGNORABLE.sub("", word.casefold())
