@@ -9,6 +9,8 @@ STATUS_OF_CODE: Final = {
     "environment_not_found": 404,
     "mcp_server_not_found": 404,
     "lease_not_found": 404,
+    "approval_not_found": 404,
+    "call_not_found": 404,
     "not_found": 404,
     "method_not_allowed": 405,
     "mcp_revision_conflict": 409,
@@ -106,3 +108,19 @@ class AuthenticationRequired(Refusal):
 
 class LimitExceeded(Refusal):
     number, reason = 1004, "mcp_limit_exceeded"
+
+
+class CallRejected(Refusal):
+    number, reason = 1005, "mcp_call_rejected"
+
+
+class RateLimited(Refusal):
+    number, reason = 1006, "mcp_rate_limited"
+
+    def __init__(self, message: str, retry_after_ms: int = 0) -> None:
+        super().__init__(message)
+        self.data = {"code": self.reason, "retryAfterMs": retry_after_ms}
+
+
+class CallTimedOut(Refusal):
+    number, reason = 1007, "mcp_call_timed_out"

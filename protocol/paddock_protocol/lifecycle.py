@@ -8,6 +8,7 @@ from msgspec import Meta, field
 from paddock_protocol import limits
 from paddock_protocol.errors import ControlError
 from paddock_protocol.pins import Pin
+from paddock_protocol.rules import RuleList, validate_rules
 from paddock_protocol.servers import MaterialNames, RunAs, ServerSpec, Settings
 from paddock_protocol.shapes import ClosedShape, EnvironmentId, Shape, invalid
 from paddock_protocol.validation import validate_settings, validate_spec
@@ -68,6 +69,7 @@ class ConfiguredServer(ServerSpec, frozen=True, kw_only=True):
 
     settings: Settings = field(default_factory=Settings)
     pins: dict[str, Pin] | None = None
+    rules: RuleList | None = None
     material_names: MaterialNames | None = None
     tenancy: Tenancy | None = None
     suspended: bool = False
@@ -100,6 +102,7 @@ def validate_configuration(configuration: Configuration) -> None:
         try:
             validate_spec(server)
             validate_settings(server.settings)
+            validate_rules(server.rules or (), runs_here=server.transport == "stdio")
             if server.name in names:
                 raise invalid("name", f"`{server.name}` is given twice")
             if server.tenancy and (server.tenancy.key in keys or not server.tenancy.key.isalnum()):

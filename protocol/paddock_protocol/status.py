@@ -1,10 +1,12 @@
 """What the daemon tells an operator: health, status, events and logs."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from paddock_protocol.callers import Caller
+from paddock_protocol.changes import Author, Change
 from paddock_protocol.lifecycle import LeaseKind
 from paddock_protocol.servers import RunAs, Transport
 from paddock_protocol.shapes import ClosedShape, Shape
@@ -19,6 +21,8 @@ ServerState = Literal[
     "suspended",
     "paused",
 ]
+
+_Term = Annotated[str, Meta(min_length=1, max_length=1024)]
 
 
 class Health(Shape, frozen=True):
@@ -92,6 +96,12 @@ class Event(Shape, frozen=True, gc=False):
     duration_ms: float | None = None
     message: str | None = None
     missed: int | None = None
+    call_id: str | None = None
+    caller: Caller | None = None
+    runs: list[str] | None = None
+    arguments: dict[str, Any] | None = None
+    by: Author | None = None
+    changes: list[Change] | None = None
 
 
 class LogLine(Shape, frozen=True, gc=False):
@@ -108,3 +118,15 @@ class FeedQuery(ClosedShape, frozen=True):
     after: Annotated[int, Meta(ge=0, description="Only entries with a greater `seq`")] = 0
     limit: Annotated[int, Meta(ge=1, description="Only the newest so many")] | None = None
     follow: Annotated[bool, Meta(description="Stream JSON Lines as they come")] = False
+
+
+class EventQuery(FeedQuery, frozen=True):
+    server: Annotated[_Term | None, Meta(description="A server's name or id")] = None
+    type: Annotated[_Term | None, Meta(description="A type, or a glob such as tool.*")] = None
+    tool: Annotated[_Term | None, Meta(description="A tool's name, or a glob")] = None
+    run: Annotated[_Term | None, Meta(description="Only calls during this Run")] = None
+    mentions: Annotated[_Term | None, Meta(description="Text anywhere in the event")] = None
+    since: Annotated[datetime, Meta(tz=True)] | None = None
+    order: Annotated[
+        Literal["newest", "oldest"], Meta(description="With oldest, `limit` counts from `after`")
+    ] = "newest"

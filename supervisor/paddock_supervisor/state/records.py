@@ -1,7 +1,7 @@
 """A server as it is stored, and the rules by which one revision becomes the next."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from msgspec import UNSET, Struct, field
@@ -12,6 +12,7 @@ from paddock_protocol.confinement import Confinement
 from paddock_protocol.credentials import Credential, declared
 from paddock_protocol.lifecycle import ConfiguredServer, Tenancy
 from paddock_protocol.pins import Pin
+from paddock_protocol.rules import Rule
 from paddock_protocol.servers import (
     Check,
     CredentialNames,
@@ -44,6 +45,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tenancy: Tenancy | None = None
     confinement: Confinement = field(default_factory=Confinement)
     pins: dict[str, Pin] | None = None
+    rules: tuple[Rule, ...] = ()
+    rules_version: int = 0
     suspended: bool = False
     last_check: Check | None = None
 
@@ -153,7 +156,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     def reconfigured(self, configured: ConfiguredServer, *, first: bool = False) -> Self:
-        """What a document leaves out stays. Approvals and names are no reason for a revision."""
+        """What a document leaves out stays. Pins, rules and names raise no revision."""
         same = first or (
             configured.spec_fields() == self.spec.spec_fields()
             and configured.settings.over(self.settings) == self.settings
@@ -164,11 +167,16 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             if wanted != record.material_names:
                 lost = materials.lacking(wanted, configured, record.material)
                 record = replace(record, lost=lost)
+        if configured.rules is not None and tuple(configured.rules) != self.rules:
+            record = record.ruled(configured.rules)
         pins = self.pins if configured.pins is None else configured.pins
         return record._with_settings(configured.settings, pins)
 
     def resettled(self, settings: Settings) -> Self:
         return self._next()._with_settings(settings, self.pins)
+
+    def ruled(self, rules: Iterable[Rule]) -> Self:
+        return replace(self, rules=tuple(rules), rules_version=self.rules_version + 1)
 
     def authorized(self, oauth: OAuthCredentials) -> Self:
         return self._next(oauth=oauth)
@@ -187,6 +195,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             **self.spec.spec_fields(),
             settings=self.settings,
             pins=self.pins,
+            rules=list(self.rules) or None,
             material_names=self.material_names or None,
         )
 
