@@ -151,11 +151,13 @@ class AuthorizationStart(ClosedShape, frozen=True):
 
 
 class AuthorizationCallback(ClosedShape, frozen=True):
-    """What the provider's redirect carried. An `iss` of "" says that it carried none."""
+    """What the redirect carried: a `code` or an `error`. An `iss` of "" says that it had none."""
 
     state: Annotated[str, Meta(min_length=32, max_length=200)]
-    code: Annotated[str, Meta(min_length=1, max_length=4096)]
+    code: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None
     iss: Annotated[str, Meta(max_length=2048)] | None = None
+    error: Annotated[str, Meta(max_length=4096)] | None = None
+    error_description: Annotated[str, Meta(max_length=4096)] | None = None
 
 
 class OAuthOverrides(ClosedShape, frozen=True):

@@ -122,9 +122,17 @@ class BaseClient:
 
     @_Method
     def complete_authorization(
-        self, server_id: str, *, state: str, code: str, iss: str | None
+        self,
+        server_id: str,
+        *,
+        state: str,
+        iss: str | None,
+        code: str | None = None,
+        error: str | None = None,
+        error_description: str | None = None,
     ) -> Call[Server]:
-        return Call(ops.COMPLETE_AUTHORIZATION, server_id, AuthorizationCallback(state, code, iss))
+        callback = AuthorizationCallback(state, code, iss, error, error_description)
+        return Call(ops.COMPLETE_AUTHORIZATION, server_id, callback)
 
     @_Method
     def remove_credentials(self, server_id: str) -> Call[Server]:
