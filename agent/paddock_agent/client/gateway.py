@@ -67,7 +67,8 @@ async def open_session(
         with ungrouped():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(session._read)
-                await session.request("initialize", _GREETING)
+                greeting = await session.request("initialize", _GREETING)
+                session.greeting = rawjson.members_or_none(greeting)
                 link.send(jsonrpc.encode_notification("notifications/initialized"))
                 yield session
                 nursery.cancel_scope.cancel()
@@ -88,6 +89,7 @@ class Session:
 
     def __init__(self, link: Link, name: str) -> None:
         self.name = name
+        self.greeting: rawjson.Members = {}
         self._link = link
         self._ids = itertools.count(1)
         self._pending: dict[object, _Pending] = {}
