@@ -43,7 +43,8 @@ URL_PASSWORD: Final = re.compile(r"://[^\s/:@]*:(?P<value>[^\s/]+)@")
 URL_USER: Final = re.compile(r"://(?P<value>[^\s/:@]+):?@")
 # In a query, a connection string, a cookie or a JSON document.
 PAIR: Final = re.compile(
-    r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]*+)(?:=["']?|"\s*:\s*")(?P<value>[^\s&;"'#]+)"""
+    r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]*+)(?:=["']?|"\s*:\s*")"""
+    r"""(?:(?:Bearer|Basic|[Tt]oken) +)?(?P<value>[^\s&;"'#]+)"""
 )
 
 
@@ -66,7 +67,8 @@ def looks_generated(text: str) -> bool:
         return False
     if _UUID.fullmatch(text) or _HEX.search(text) or _ISSUED.match(text):
         return True
-    return any(map(_is_jumbled, re.split("[-_/]", text))) or _is_jumbled(text, one_in=3)
+    one_case = text.islower() or text.isupper()
+    return any(map(_is_jumbled, re.split("[-_/]", text))) or _is_jumbled(text, 3 if one_case else 4)
 
 
 def is_path(value: str) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -135,6 +136,13 @@ class Daemon:
         finally:
             self.kill()
 
+    def reboot(self):
+        """Start again as after a boot, when only the root filesystem is left."""
+        self.stop()
+        shutil.rmtree(self.state_dir)
+        shutil.rmtree(self.runtime_dir)
+        self.start()
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -162,6 +170,9 @@ class Daemon:
     def put_settings(self, server, **settings):
         body = {"revision": self.get(server)["revision"], **settings}
         return data(self.api.put(f"mcp-servers/{server['id']}/settings", json=body))
+
+    def rotate(self, server, **material):
+        return self.api.put(f"mcp-servers/{server['id']}/credentials", json={"material": material})
 
     def check(self, server):
         return data(self.api.post(f"mcp-servers/{server['id']}/check"))

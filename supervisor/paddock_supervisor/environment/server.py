@@ -82,11 +82,10 @@ class ManagedServer:
         if record.pins != old.pins and old.pins is not None:
             for session in self._sessions:
                 session.announce(eras.TOOLS_CHANGED)
+        if record.material != old.material:
+            self.revision.rotate(reconnect=record.material.env != old.material.env)
         if (record.suspended or self._unmet) and (obstacle := self.obstacle()):
             return self.interrupt(obstacle)
-        if record.material != old.material:
-            self.monitor.clear_failure()
-            self.revision.links.reset_backoff()
         if was_held_back:
             self.reconnect_listeners()
         return []

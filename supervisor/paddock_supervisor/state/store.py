@@ -94,6 +94,7 @@ class Store:
 
     def close(self) -> None:
         self._database.close()
+        os.close(self._lock)
 
     def _claim(self) -> int:
         return claim_directory(self.path.parent, 0o700, _LOCK_NAME)

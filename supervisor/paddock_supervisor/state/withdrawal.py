@@ -11,6 +11,7 @@ def takes_access_away(old: ServerRecord, new: ServerRecord) -> bool:
         or (old.has_credentials and not new.has_credentials)
         or (new.settings.pin_tools and not old.settings.pin_tools)
         or (bool(new.confinement) and new.confinement != old.confinement)
+        or any(rule not in old.rules for rule in new.rules)
         or _denies_more(old.spec.tool_policy, new.spec.tool_policy)
     )
 

@@ -14,8 +14,9 @@ def all_that_the_daemon_says(daemon, server):
     return json.dumps(parts) + daemon.metrics() + daemon.log
 
 
-def test_a_server_gets_its_secrets_and_results_are_never_altered(daemon):
-    daemon.add_scripted(material=MATERIAL)
+def test_a_server_gets_its_secrets(daemon):
+    server = daemon.add_scripted(material=MATERIAL)
+    daemon.put_settings(server, maskResults=False)
     environment = json.loads(text_of(daemon.harness().call("whoami")))["env"]
     assert environment.items() >= MATERIAL["env"].items()
 
@@ -46,10 +47,10 @@ def test_errors_log_messages_and_descriptions_are_redacted(daemon, scratch):
     server = daemon.add_scripted("scripted", f"--tools-file={scratch}/tools", material=MATERIAL)
     harness = daemon.harness()
     failure = harness.call("fail", {"error": {"code": 5, "message": SECRET, "data": [SECRET]}})
-    assert failure["error"] == {"code": 5, "message": "[redacted]", "data": ["[redacted]"]}
+    assert failure["error"] == {"code": 5, "message": "[redacted:KEY]", "data": ["[redacted:KEY]"]}
     log = {"method": "notifications/message", "params": {"level": "info", "data": SECRET}}
     harness.call("notify", log)
-    assert harness.message("notifications/message")["params"]["data"] == "[redacted]"
+    assert harness.message("notifications/message")["params"]["data"] == "[redacted:KEY]"
     harness.call(SECRET)
 
     daemon.put_settings(server, pinTools=True)

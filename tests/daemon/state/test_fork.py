@@ -45,7 +45,9 @@ def test_a_clone_of_memory_becomes_another_environment(start_daemon, scratch):
     assert daemon.events() == []
     assert daemon.status()["lock"]["state"] == "free"
     assert daemon.status(child)["sessions"] == 0
-    assert SECRET not in str(daemon.harness().call("whoami"))
+    assert daemon.get(child, "credentials") == {"stored": [], "missing": ["KEY"]}
+    data(daemon.rotate(child, env={"KEY": "the-childs-own"}))
+    assert "result" in daemon.harness().call("echo")
 
 
 def test_a_fork_leaves_the_parents_remote_session_alone(daemon, start_daemon):

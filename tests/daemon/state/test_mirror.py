@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 
 import pytest
 
@@ -23,22 +22,24 @@ def exported(daemon):
     return data(daemon.api.get("mcp-config"))
 
 
-def reboot(daemon):
-    daemon.stop()
-    shutil.rmtree(daemon.state_dir)
-    shutil.rmtree(daemon.runtime_dir)
-    daemon.start()
+def mirrored(mirror):
+    """What the mirror has in common with the export."""
+    document = json.loads(mirror.read_text())
+    for server in document["servers"]:
+        server.pop("tenancy", None)
+    return document
 
 
 def test_the_mirror_follows_each_change_and_holds_no_secret(daemon, mirror):
     server = daemon.add("git", command="true", material=SECRET)
     daemon.put_settings(server, isolation="session")
     settings = {"settings": {"isolation": "session", "pinTools": False}}
+    settings["materialNames"] = {"env": ["KEY"]}
     expected = {"version": 1, "servers": [definition("git", command="true") | settings]}
-    assert json.loads(mirror.read_text()) == exported(daemon) == expected
+    assert mirrored(mirror) == exported(daemon) == expected
     mirror.write_text("an old one")
     daemon.put(server)
-    assert json.loads(mirror.read_text()) == expected
+    assert mirrored(mirror) == expected
     daemon.api.delete(f"mcp-servers/{server['id']}")
     assert json.loads(mirror.read_text())["servers"] == []
 
@@ -57,7 +58,7 @@ def test_an_old_mirror_put_back_changes_nothing(daemon, mirror, running):
         mirror.write_bytes(snapshot)
         daemon.start()
     assert daemon.get(server) == current
-    assert json.loads(mirror.read_text()) == exported(daemon)
+    assert mirrored(mirror) == exported(daemon)
     assert daemon.status()["seededFromMirror"] is False
 
 
@@ -68,7 +69,7 @@ def test_after_a_rollback_that_reboots_export_and_apply_restore_the_policy(daemo
     saved = exported(daemon)
     mirror.write_bytes(b"\xef\xbb\xbf" + snapshot.replace(b"\n", b"\r\n"))
 
-    reboot(daemon)
+    daemon.reboot()
 
     (seeded,) = data(daemon.api.get("mcp-servers"))
     assert seeded == server | {"id": seeded["id"], "credentialConfigured": False}
@@ -132,7 +133,7 @@ def test_a_change_stands_when_the_mirror_cannot_be_written(daemon, mirror):
     mirror.parent.unlink()
     daemon.put(server)
     assert daemon.status()["mirrorStale"] is False
-    assert json.loads(mirror.read_text()) == exported(daemon)
+    assert mirrored(mirror) == exported(daemon)
 
 
 def test_applying_a_configuration_matches_by_name_and_is_all_or_nothing(daemon):

@@ -1,8 +1,10 @@
 import contextlib
+import copy
 import itertools
 import json
 import random
 import resource
+import shutil
 import sqlite3
 import threading
 from pathlib import Path
@@ -10,13 +12,24 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.daemon import data, definition, error
+from paddock_supervisor.state.store import Store
+from tests.support.daemon import data, definition, deny, error
 from tests.support.harness import text_of
+from tests.support.waiting import eventually
+
+
+def fill_disk(daemon):
+    """No file of the daemon's may grow or be written past this size."""
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (1024, resource.RLIM_INFINITY))
+
+
+def free_disk(daemon):
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
 
 
 def test_sigkill_during_writes_loses_nothing_answered_and_mixes_nothing_up(daemon):
     chance = random.Random(7)
-    server = daemon.add_scripted(material={"env": {"KEY": "secret-of-1"}})
+    server = daemon.add_scripted(material={"env": {"MARK": "value-of-1"}})
     answered = 1
     for _ in range(6):
         killer = threading.Timer(chance.uniform(0.02, 0.25), daemon.process.kill)
@@ -26,7 +39,7 @@ def test_sigkill_during_writes_loses_nothing_answered_and_mixes_nothing_up(daemo
                 change = {
                     "revision": revision,
                     "name": f"at-{revision + 1}",
-                    "material": {"env": {"KEY": f"secret-of-{revision + 1}"}},
+                    "material": {"env": {"MARK": f"value-of-{revision + 1}"}},
                 }
                 data(daemon.api.put(f"mcp-servers/{server['id']}", json=server | change))
                 answered = revision + 1
@@ -38,7 +51,7 @@ def test_sigkill_during_writes_loses_nothing_answered_and_mixes_nothing_up(daemo
         assert stored["revision"] in (answered, answered + 1)
         answered = stored["revision"]
         described = json.loads(text_of(daemon.harness(server["id"]).call("whoami")))
-        assert described["env"]["KEY"] == f"secret-of-{answered}"
+        assert described["env"]["MARK"] == f"value-of-{answered}"
         assert stored["name"] == (f"at-{answered}" if answered > 1 else "scripted")
     assert answered > 1
 
@@ -46,22 +59,75 @@ def test_sigkill_during_writes_loses_nothing_answered_and_mixes_nothing_up(daemo
 def test_a_full_disk_fails_the_change_and_calls_go_on(daemon):
     server = daemon.add_scripted()
     harness = daemon.harness()
-    # No file of the daemon's may grow or be written past this size.
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (1024, resource.RLIM_INFINITY))
+    fill_disk(daemon)
 
     for refused in (
         daemon.api.post("mcp-servers", json=definition("more", command="true")),
         daemon.api.put(f"mcp-servers/{server['id']}", json=server),
-        daemon.api.delete(f"mcp-servers/{server['id']}"),
         daemon.api.post("runs"),
         daemon.api.post("fork", json={"environmentId": "child"}),
     ):
-        error(refused, 507, "storage_failed")
+        assert "nothing has changed" in error(refused, 507, "storage_failed")["message"]
 
     assert "result" in harness.call("echo")
     assert data(daemon.api.get("mcp-servers")) == [server]
-    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    free_disk(daemon)
     assert daemon.put(server)["revision"] == 2
+
+
+def test_on_a_full_disk_access_is_taken_away_at_once_and_stored_later(daemon):
+    names = ("suspended", "disabled", "narrowed", "deleted", "stripped")
+    servers = {
+        n: daemon.add_scripted(n, material={"env": {"TOKEN": "t-0123456789"}}) for n in names
+    }
+    path = {name: f"mcp-servers/{server['id']}" for name, server in servers.items()}
+    harnesses = {name: daemon.harness(name, follow=True) for name in names[:4]}
+    run = data(daemon.api.post("runs"), 201)
+    fill_disk(daemon)
+
+    for answer in (
+        daemon.api.put(f"{path['suspended']}/suspension"),
+        daemon.api.put(f"{path['suspended']}/suspension"),
+        daemon.api.delete(f"runs/{run['id']}"),
+        daemon.api.put(path["disabled"], json=servers["disabled"] | {"enabled": False}),
+        daemon.api.put(path["narrowed"], json=servers["narrowed"] | {"toolPolicy": deny("echo")}),
+        daemon.api.delete(path["deleted"]),
+        daemon.api.delete(f"{path['stripped']}/authorization"),
+    ):
+        assert error(answer, 507, "storage_failed")["details"] == {"inForce": True}
+
+    for harness in harnesses.values():
+        assert "error" in harness.call("echo")
+    assert "details" not in error(
+        daemon.api.delete(f"{path['suspended']}/suspension"), 507, "storage_failed"
+    )
+    assert "paddock.db" in daemon.status()["storageError"]
+    assert len(daemon.events("storage.failed")) == 1
+    in_force = data(daemon.api.get("mcp-servers"))
+
+    free_disk(daemon)
+    eventually(lambda: "storageError" not in daemon.status())
+    assert daemon.events("storage.recovered")
+    daemon.kill()
+    daemon.start()
+    assert data(daemon.api.get("mcp-servers")) == in_force
+    assert daemon.status(servers["suspended"])["state"] == "suspended"
+    assert daemon.status()["lock"]["state"] == "free"
+
+
+@pytest.mark.parametrize("then_suspend", [True, False])
+def test_a_deleted_state_directory_is_written_again(daemon, then_suspend):
+    server = daemon.add_scripted(material={"env": {"TOKEN": "t-0123456789"}})
+    token = daemon.token("control")
+    shutil.rmtree(daemon.state_dir)
+    if then_suspend:
+        data(daemon.api.put(f"mcp-servers/{server['id']}/suspension"))
+    eventually(lambda: daemon.events("storage.recovered"))
+    assert daemon.state_dir.stat().st_mode & 0o777 == 0o700
+    daemon.kill()
+    daemon.start()
+    assert (daemon.get(server), daemon.token("control")) == (server, token)
+    assert (daemon.status(server)["state"] == "suspended") == then_suspend
 
 
 def execute(path, statement):
@@ -75,7 +141,7 @@ def execute(path, statement):
         (lambda path: path.write_bytes(b"not a database" * 100), "corrupt"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "corrupt"),
         (lambda path: execute(path, "UPDATE servers SET document = '{}'"), "corrupt"),
-        (lambda path: execute(path, "PRAGMA user_version = 2"), "newer Paddock"),
+        (lambda path: execute(path, "PRAGMA user_version = 3"), "newer Paddock"),
     ],
 )
 def test_a_database_that_cannot_be_read_stops_the_start_untouched(daemon, damage, cause):
@@ -104,8 +170,27 @@ def test_a_database_of_format_1_opens_whole(start_daemon, scratch):
     assert local["credentialConfigured"] and remote["credentialConfigured"]
     assert daemon.status(local)["state"] == "suspended"
     exported = json.loads((Path(__file__).parent / "format-1.json").read_text())
-    assert data(daemon.api.get("mcp-config")) == exported
+    with_names = copy.deepcopy(exported)
+    with_names["servers"][0]["materialNames"] = {"env": ["KEY"]}
+    assert data(daemon.api.get("mcp-config")) == with_names
+    assert daemon.get(local, "credentials") == {"stored": ["KEY"], "missing": []}
+    assert [event["server"] for event in daemon.events("server.moved")] == ["local"]
+
+    daemon.stop()
+    with contextlib.closing(Store(state / "paddock.db")) as store:
+        migrated = store.load()
+    assert [record.run_as for record in migrated.servers] == ["private", "server"]
+    assert not migrated.moved
 
     seeded = start_daemon(home="seeded")
     data(seeded.api.put("mcp-config", json=exported))
     assert data(seeded.api.get("mcp-config")) == exported
+
+
+def test_a_mirror_of_format_1_seeds_whole(start_daemon, scratch):
+    exported = (Path(__file__).parent / "format-1.json").read_text()
+    (scratch / "servers.json").write_text(exported)
+    (scratch / ".servers.json.k1ll3d_x").write_text("left by a killed write")
+    daemon = start_daemon("--mirror", scratch / "servers.json")
+    assert data(daemon.api.get("mcp-config")) == json.loads(exported)
+    assert not list(scratch.glob(".servers.json.*"))

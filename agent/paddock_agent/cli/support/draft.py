@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from paddock_agent.cli.support.credentials import read_material, secret_options
+from paddock_protocol.destinations import usual_transport
 from paddock_protocol.extraction import Extraction
 from paddock_protocol.servers import (
     NAME_PATTERN,
@@ -217,8 +218,7 @@ class Draft:
             if len(target) > 1:
                 raise click.UsageError("A URL takes no arguments. For headers, see --header.")
             url = target[0]
-            usual: Transport = "sse" if url.split("?")[0].rstrip("/").endswith("/sse") else "http"
-            transport = spec.transport if url == spec.url else usual
+            transport = spec.transport if url == spec.url else usual_transport(url)
             spec = replace(spec, transport=transport, url=url, command=None, args=None)
         elif target:
             program, *args = target

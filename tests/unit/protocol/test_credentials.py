@@ -1,0 +1,103 @@
+import base64
+import random
+
+import pytest
+
+from paddock_protocol import references
+from paddock_protocol.credentials import credentials_of, is_plain, looks_generated
+from paddock_protocol.extraction import Extraction
+
+KEY = "9fQ2xL7pVb31mZ0cT8aK4wEr"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("GITHUB_TOKEN", "anything", "anything"),
+        ("PGPASSWORD", "pw", "pw"),
+        ("apiKey", "abc", "abc"),
+        ("Authorization", "Bearer abc", "abc"),
+        ("X-Custom", f"Token {KEY}", KEY),
+        ("SOMETHING", KEY, KEY),
+        ("AWS_SECRET_ACCESS_KEY", f"/{KEY}/Zx9", f"/{KEY}/Zx9"),
+        ("DATABASE_URL", "postgres://app:p%40ss@db/x", "p@ss"),
+        ("REDIS_URL", "redis://:a@b@cache", "a@b"),
+        ("SENTRY_DSN", f"https://{KEY}@sentry.example/1", KEY),
+        ("CONNECTION", "Server=db;Password=abc;User Id=app", "abc"),
+        ("ENDPOINT", "https://api.example/mcp?api_key=abc", "abc"),
+        ("SLACK_WEBHOOK_URL", f"https://hooks.example/services/T1/{KEY}", KEY),
+        ("OPENAPI_MCP_HEADERS", f'{{"Authorization": "Bearer {KEY}", "V": "1"}}', KEY),
+    ],
+)
+def test_credentials_are_known_by_name_or_shape(name, value, secret):
+    assert secret in {each.value for each in credentials_of(name, value)}
+    assert not is_plain(name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "plain"),
+    [
+        ("NODE_ENV", "production", True),
+        ("MEMORY_FILE_PATH", "/workspace/memory.jsonl", True),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/gcp/key.json", True),
+        ("AUTH_MODE", "oauth2-device", True),
+        ("TOKEN_URL", "https://login.example/oauth/token", True),
+        ("USE_AUTH", "true", True),
+        ("MODEL", "text-embedding-3-small-2024-01-25", True),
+        ("TEAM_ID", "3f2b8c1e-9d4a-4b7e-8a61-0c5d2e7f9a13", False),
+        ("GREETING", "ThisIsJustAVeryLongCamelCaseName", False),
+    ],
+)
+def test_other_values_are_none_and_are_plain_only_beyond_doubt(name, value, plain):
+    assert list(credentials_of(name, value)) == []
+    assert is_plain(name, value) == plain
+
+
+def test_nearly_every_random_key_looks_generated():
+    chance = random.Random(1)
+    keys = [base64.urlsafe_b64encode(chance.randbytes(24)).decode() for _ in range(1000)]
+    keys += [chance.randbytes(16).hex() for _ in range(1000)]
+    assert sum(map(looks_generated, keys)) >= 1990
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hidden"),
+    [
+        (["--api-key", "abc"], ["--api-key", "${secret:API_KEY}"]),
+        (["--token=a&b"], ["--token=${secret:TOKEN}"]),
+        (["postgresql://app:pw@db/x"], ["postgresql://app:${secret:URL_PASSWORD}@db/x"]),
+        (["-e", "GH_TOKEN=abc"], ["-e", "GH_TOKEN=${secret:GH_TOKEN}"]),
+        (["Authorization: Bearer abc"], ["Authorization: Bearer ${secret:AUTHORIZATION}"]),
+        (["--url=https://h/?key=abc&v=1"], ["--url=https://h/?key=${secret:KEY}&v=1"]),
+        (['{"apiKey": "abc"}'], ['{"apiKey": "${secret:APIKEY}"}']),
+        (["--key", "a", "--key", "b"], ["--key", "${secret:KEY}", "--key", "${secret:KEY_2}"]),
+        ([KEY], ["${secret:KEY_ARGUMENT}"]),
+    ],
+)
+def test_a_credential_in_arguments_becomes_a_reference_that_fills_to_the_same(arguments, hidden):
+    extraction = Extraction()
+    assert extraction.from_arguments(arguments) == hidden
+    assert [references.filled_argument(each, extraction.env) for each in hidden] == arguments
+    assert Extraction().from_arguments(hidden) == hidden
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-y", "@modelcontextprotocol/server-sequential-thinking@2026.8.31"],
+        ["--key-file", "key.pem", "--token", "/run/token", "--no-auth", "serve"],
+        ["--auth", "--port", "80", "-e", "GITHUB_PERSONAL_ACCESS_TOKEN"],
+        ["--header", "Authorization:${AUTH_HEADER}"],
+        ["image@sha256:" + "0123456789abcdef" * 4],
+    ],
+)
+def test_ordinary_arguments_stay(arguments):
+    assert Extraction().from_arguments(arguments) == arguments
+
+
+def test_a_credential_in_a_url_becomes_a_reference():
+    extraction = Extraction()
+    url = f"https://h/s/{KEY}/mcp?apiKey=a%2Bb&v=1"
+    hidden = extraction.from_url(url)
+    assert hidden == "https://h/s/$%7Bsecret:URL_KEY%7D/mcp?apiKey=$%7Bsecret:APIKEY%7D&v=1"
+    assert references.filled_url(hidden, extraction.env) == url
