@@ -11,8 +11,9 @@ import trio
 from paddock_agent.gateway.intake import Submission, read
 from paddock_agent.runtime import HELLO_VERSION
 from paddock_protocol import jsonrpc
+from paddock_protocol.destinations import destination_of
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
-from paddock_protocol.hello import Hello, ListedServer, Welcome
+from paddock_protocol.hello import Destination, Hello, ListedServer, Welcome
 from paddock_protocol.jsonrpc import Malformed
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.base.lines import read_lines
@@ -105,6 +106,11 @@ class _Peer:
         if hello.version != HELLO_VERSION:
             raise RpcError(
                 INVALID_REQUEST, f"this daemon takes greetings of version {HELLO_VERSION}"
+            )
+        if hello.server is None and hello.destinations:
+            specs = (record.spec for record in self._environment.registry.records())
+            return Welcome(
+                destinations=[Destination(s.name, s.enabled, destination_of(s)) for s in specs]
             )
         if hello.server is None:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
