@@ -1,66 +1,147 @@
-"""Who runs commands, and which of the daemon's variables they get."""
+"""Who runs a server: a uid of its own, the agent's user, or the user that servers share."""
 
+import grp
 import os
 import pwd
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Final, NamedTuple
 
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
-_INHERITED = {
-    *("PATH", "LANG", "LANGUAGE", "TZ"),
-    *_PROXIES,
-    *map(str.lower, _PROXIES),
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"),
-}
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+from paddock_protocol.servers import RunAs
+from paddock_supervisor.state.records import ServerRecord
 
-_CAPABILITIES_TO_SWITCH = {"CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
+from .failure import CannotStart
+from .homes import Homes
+
+_CAPABILITIES_TO_SWITCH: Final = {"CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
 
 
-class CannotStart(Exception):
-    """A command was not started. The message names the cause."""
+class Ids(NamedTuple):
+    uid: int
+    gid: int
+    groups: list[int]
 
 
 @dataclass(frozen=True)
 class Account:
+    run_as: RunAs
     name: str
     home: str
-    ids: tuple[int, int, list[int]] | None
-    """The uid, gid and groups to take. None keeps the daemon's, which it then cannot shed."""
+    ids: Ids | None
+    """None keeps the daemon's, which it then cannot shed."""
+    has_own_home: bool = False
+    """Whether `home` is for this server alone. It is made at the first start."""
 
-    def variables(self) -> dict[str, str]:
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name in _INHERITED or name.startswith("LC_")
-        }
-        own = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
-        return {"PATH": _DEFAULT_PATH} | inherited | own
+    @property
+    def uid(self) -> int:
+        return self.ids.uid if self.ids else os.geteuid()
 
 
-def find_account(user: str | None) -> Account:
+class Users:
+    """`closed_groups` open the daemon's sockets, so an `agent` server does not get them."""
+
+    def __init__(
+        self,
+        server_user: str | None,
+        agent_user: str | None,
+        homes: Homes,
+        closed_groups: Collection[int | None] = (),
+    ) -> None:
+        self.homes = homes
+        self.shared = _find(server_user, "server")
+        # A server that runs as root, or as the daemon, could reach any other whatever its uid.
+        self.apart = self.shared.uid not in (0, os.geteuid())
+        self.agent = None if agent_user is None else self._find_agent(agent_user, closed_groups)
+        self.refusal: str | None = None
+        if server_user is None and os.geteuid() == 0:
+            self.refusal = (
+                "cannot start stdio commands as root: "
+                "name their user with --server-user (root is accepted)"
+            )
+
+    def account_of(self, record: ServerRecord) -> Account:
+        """Who really runs this server. The first time, a private one is given its uid."""
+        if self.apart and record.run_as == "private":
+            assert self.shared.ids
+            uid = self.homes.uid_of(record.key, _is_unused)
+            ids = Ids(uid, uid, self.shared.ids.groups)
+            return Account("private", _name_of(uid), self.homes.of_uid(uid), ids, True)
+        account = self.agent if self.apart and record.run_as == "agent" else self.shared
+        if account is None:
+            raise CannotStart(
+                "it is to run as the agent, and the daemon has no --agent-user; "
+                "give that flag, or set the server's runAs to server"
+            )
+        if record.confinement.files:
+            home = self.homes.of_shared_uid(record.key, account.uid)
+            return replace(account, home=home, has_own_home=True)
+        return account
+
+    def known_account_of(self, record: ServerRecord) -> Account | None:
+        """None for a remote server, and for one whose start would say why it has no account."""
+        try:
+            return self.account_of(record) if record.tenancy else None
+        except CannotStart:
+            return None
+
+    def describe_move(self, old: ServerRecord | None, new: ServerRecord) -> str:
+        """For a server that has become private. With no `old`, it ran as the shared user."""
+        before = ((old and self.known_account_of(old)) or self.shared).home
+        if not self.apart:
+            return f"it is private now, but one user runs all servers here: its HOME stays {before}"
+        after = self.known_account_of(new)
+        place = f"uid {after.uid}, with the HOME {after.home}" if after else "a uid of its own"
+        return f"it now runs under {place}; what it kept in its old HOME, {before}, stays there"
+
+    def _find_agent(self, user: str, closed_groups: Collection[int | None]) -> Account:
+        agent = _find(user, "agent")
+        if not (agent.ids and self.shared.ids):
+            return agent
+        uid, gid, groups = agent.ids
+        gid = self.shared.ids.gid if gid in closed_groups else gid
+        groups = [group for group in groups if group not in closed_groups]
+        return replace(agent, ids=Ids(uid, gid, groups))
+
+
+def _name_of(uid: int) -> str:
+    """As in systemd/sysusers.conf."""
+    return f"paddock-{uid}"
+
+
+def _is_unused(number: int) -> bool:
+    """Whether no other account has it, as a uid or as a gid."""
+    for look_up in pwd.getpwuid, grp.getgrgid:
+        try:
+            if look_up(number)[0] != _name_of(number):
+                return False
+        except KeyError:
+            continue
+    return number not in (os.geteuid(), os.getegid())
+
+
+def _find(user: str | None, role: RunAs) -> Account:
     """The account with this name or number. None is the daemon's own."""
     own_uid = os.geteuid()
     wanted = str(own_uid) if user is None else user
     try:
         entry = pwd.getpwuid(int(wanted)) if wanted.isdecimal() else pwd.getpwnam(wanted)
-    except KeyError:
+    except (KeyError, OverflowError):
         if user is not None:
             raise CannotStart(f"cannot run commands as {user}: no such user") from None
         # Containers often run under a uid that has no entry.
-        return Account(wanted, os.environ.get("HOME", "/"), None)
+        return Account(role, wanted, os.environ.get("HOME", "/"), None)
 
     is_own = entry.pw_uid == own_uid
     missing = _missing_capabilities()
     if missing and not is_own:
         raise CannotStart(
             f"cannot run commands as {user}: the daemon lacks {', '.join(missing)}; "
-            "start it as root or with those ambient capabilities, or leave out --server-user"
+            f"start it as root or with those ambient capabilities, or leave out --{role}-user"
         )
     home = os.environ.get("HOME", entry.pw_dir) if is_own else entry.pw_dir
-    ids = entry.pw_uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid)
-    return Account(entry.pw_name, home, None if missing else ids)
+    ids = Ids(entry.pw_uid, entry.pw_gid, os.getgrouplist(entry.pw_name, entry.pw_gid))
+    return Account(role, entry.pw_name, home, None if missing else ids)
 
 
 def _missing_capabilities() -> list[str]:

@@ -4,13 +4,23 @@ import contextlib
 import functools
 import os
 import resource
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import trio
 
-from .account import CannotStart, find_account
+from paddock_supervisor.state.records import ServerRecord
+
+from . import orders
+from .account import Account, Users
+from .failure import CannotStart
+from .homes import Homes
 from .keeper import kernel, tree
+from .keeper.home import TEMPORARY
+from .network import Network, Passage
 from .server import ServerProcess
+from .variables import variables_for
 
 # Once a user's pipes add up to 64 MiB, Linux gives all of that user's new pipes two pages.
 _LARGE_PIPE_BYTES = 1 << 20
@@ -22,16 +32,16 @@ _POLL_SECONDS = 0.05
 class Launcher:
     """Making one also closes this process's memory to its user, and raises its descriptor limit."""
 
-    def __init__(self, server_user: str | None, workdir: str) -> None:
-        self._account = find_account(server_user)
+    def __init__(self, users: Users | str | None, workdir: str, passed: Sequence[str] = ()) -> None:
+        """`passed` has the names or patterns of the daemon's variables that every server gets."""
+        if not isinstance(users, Users):
+            users = Users(users, None, Homes(Path("/var/lib/paddock-homes"), range(60706, 61184)))
+        self.users = users
+        self.refusal = users.refusal
         self._workdir = os.path.abspath(workdir)
+        self._passed = passed
         self._keepers: set[tree.Process] = set()
-        self.refusal: str | None = None
-        if server_user is None and os.geteuid() == 0:
-            self.refusal = (
-                "cannot start stdio commands as root: "
-                "name their user with --server-user (root is accepted)"
-            )
+        self._unenforceable: dict[str, str] | None = None
 
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         self._open_files = _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -50,19 +60,82 @@ class Launcher:
 
     @contextlib.asynccontextmanager
     async def running(
-        self, command: str, args: Sequence[str], env: Mapping[str, str], cwd: str | None
+        self,
+        record: ServerRecord,
+        report: Callable[[str, str], None],
+        network: Network | None = None,
     ) -> AsyncIterator[ServerProcess]:
-        """Run a command. Leaving the block, in whatever way, ends all that it started."""
-        if self.refusal:
-            raise CannotStart(self.refusal)
-        variables = {**self._account.variables(), **env}
-        order = {
-            "argv": [os.fsencode(word) for word in (command, *args)],
+        """Run a server's command. Leaving the block, in whatever way, ends all that it started.
+
+        `report` takes the type and the message of an event.
+        """
+        if self.users.refusal:
+            raise CannotStart(self.users.refusal)
+        assert record.spec.command
+        account, limits = self.users.account_of(record), record.confinement
+        argv = [record.spec.command, *record.arguments()]
+        variables = variables_for(account, argv, record.variables(), self._passed)
+        order = orders.place(record, account, self._workdir)
+        async with contextlib.AsyncExitStack() as held:
+            if account.has_own_home:
+                order["own_home"] = held.enter_context(self.users.homes.occupied(account.home))
+            if limits.files:
+                variables.setdefault("TMPDIR", f"{account.home}/{TEMPORARY}")
+            passage = None
+            if network:
+                own_uid = account.uid if account.run_as == "private" else None
+                passage = await held.enter_async_context(network.open(variables, own_uid))
+                variables, order["listeners"] = dict(passage.variables), passage.order
+            if limits.files:
+                provided = passage.readable if passage else ()
+                order["file_limits"] = orders.file_limits(
+                    limits.files, account, variables, provided
+                )
+            started = self._started(account, argv, variables, order, passage)
+            server = await held.enter_async_context(started)
+            if limits.memory_mib or limits.processes:
+                from .limits import enforce
+
+                self._watchers.start_soon(enforce, server, limits, report)
+            yield server
+
+    async def cannot_enforce(self) -> dict[str, str]:
+        """Each part of a confinement that this machine lacks the means for, with the cause."""
+        if self._unenforceable is None:
+            from .keeper import landlock
+
+            causes = {}
+            if missing := landlock.obstacle():
+                causes["files"] = f"a file limit needs {missing}"
+            # Only a trial tells, and it must be made as the user that servers run as.
+            trial = {"cwd": "/", "listeners": []}
+            try:
+                async with self._started(self.users.shared, ["/bin/sh"], {"PATH": ""}, trial):
+                    pass
+            except CannotStart as error:
+                causes["network"] = str(error).replace("its", "a", 1).partition(";")[0]
+            self._unenforceable = causes
+        return self._unenforceable
+
+    @contextlib.asynccontextmanager
+    async def _started(
+        self,
+        account: Account,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        order: Mapping[str, Any],
+        passage: Passage | None = None,
+    ) -> AsyncIterator[ServerProcess]:
+        """`order` has the arguments for keeper/launch.py that are not made from the others."""
+        whole_order = {
+            **order,
+            "argv": list(map(os.fsencode, argv)),
             "env": {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
-            "cwd": os.fsencode(os.path.join(self._workdir, cwd) if cwd else self._workdir),
-            "user": self._account.name,
-            "ids": self._account.ids,
+            "user": account.name,
+            "ids": account.ids and tuple(account.ids),
             "open_files": self._open_files,
+            # The agent needs no group to edit its own files, and would not open them to one.
+            "umask": 0o022 if account.run_as == "agent" else 0,
         }
         large_pipes = len(self._keepers) < _SERVERS_WITH_LARGE_PIPES
         with contextlib.ExitStack() as descriptors:
@@ -73,7 +146,7 @@ class Launcher:
             self._keepers.add(server.keeper)
             self._watchers.start_soon(self._watch, server)
             try:
-                await server.launch(order)
+                await server.launch(whole_order, passage)
                 yield server
             finally:
                 await server.stop()

@@ -14,8 +14,9 @@ from typing import Any
 import trio
 from trio.lowlevel import FdStream
 
-from .account import CannotStart
+from .failure import CannotStart
 from .keeper import TERM_SECONDS, tree
+from .network import Passage
 
 _EOF_SECONDS = 1.5
 _KILL_SECONDS = 1
@@ -25,7 +26,13 @@ _RUN_MODULE = (
     "import sys; _, path, name, *args = sys.argv; sys.path.append(path); "
     "__import__('keeper.' + name, fromlist=['main']).main(*args)"
 )
-_ADOPT = [sys.executable, "-I", "-S", "-c", _RUN_MODULE, os.path.dirname(__file__), "adopt"]
+# The one variable that an interpreter may need in order to start.
+KEEPER_VARIABLES = {name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}}
+
+
+def keeper_command(module: str, *args: str) -> list[str]:
+    """What runs `main` of a module in keeper/, in a bare interpreter."""
+    return [sys.executable, "-I", "-S", "-c", _RUN_MODULE, os.path.dirname(__file__), module, *args]
 
 
 class ServerProcess:
@@ -61,18 +68,18 @@ class ServerProcess:
             # The keeper is told when the thread that started it ends, so that must be trio's own:
             # trio's open_process would use a worker thread, which retires when idle.
             self._keeper = subprocess.Popen(
-                [*_ADOPT, str(launch.fileno()), str(status)],
+                keeper_command("adopt", str(launch.fileno()), str(status)),
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
                 pass_fds=(launch.fileno(), status),
-                # The one variable that an interpreter may need in order to start.
-                env={name: os.environ[name] for name in os.environ.keys() & {"LD_LIBRARY_PATH"}},
+                env=KEEPER_VARIABLES,
                 cwd="/",
                 start_new_session=True,
             )
         self.keeper = tree.Process(self._keeper.pid)
         self._ending = "was stopped"
+        self._blamed: str | None = None
         self._exited = trio.Event()
         self._stopping = trio.Event()
         self._gone = trio.Event()
@@ -80,7 +87,16 @@ class ServerProcess:
     async def exited(self) -> str:
         """Wait until the server's own process has ended, and say how."""
         await self._exited.wait()
-        return self._ending
+        return self._blamed or self._ending
+
+    def blame(self, ending: str) -> None:
+        """Give the reason for a kill, which `exited` then tells instead of the signal."""
+        self._blamed = ending
+
+    async def is_gone_within(self, seconds: float) -> bool:
+        with trio.move_on_after(seconds):
+            await self._gone.wait()
+        return self._gone.is_set()
 
     async def stop(self) -> None:
         """Close stdin, then TERM, then KILL. Returns when the whole tree is gone."""
@@ -119,7 +135,7 @@ class ServerProcess:
                         memory += process.memory_info().rss
         return memory, seconds
 
-    async def launch(self, order: dict[str, Any]) -> None:
+    async def launch(self, order: dict[str, Any], passage: Passage | None) -> None:
         """Have the keeper's child become the command: `order` is for keeper/launch.py."""
         with contextlib.suppress(ConnectionError):
             if greeting := await self._launch.recv(64):
@@ -128,6 +144,8 @@ class ServerProcess:
                 with contextlib.suppress(trio.BrokenResourceError):
                     await stream.send_all(marshal.dumps(order))
                     await stream.send_eof()
+                    if passage:
+                        await passage.receive_listeners(self._launch)
                     if failure := b"".join([chunk async for chunk in stream]):
                         raise CannotStart(failure.decode(errors="replace"))
                     self._launch.close()

@@ -1,7 +1,6 @@
 """What the agent's user and the servers' user can and cannot reach."""
 
 import grp
-import json
 import os
 import pwd
 import shutil
@@ -14,14 +13,12 @@ import paddock_agent
 import paddock_protocol
 from tests.support.daemon import SERVERS, Daemon
 from tests.support.family import Family
-from tests.support.harness import text_of
+from tests.support.users import PYTHON, needs_root, process_status, whoami
 
 IS_ROOT = os.geteuid() == 0
-needs_root = pytest.mark.skipif(not IS_ROOT, reason="only root can act as other users")
 
-# Accounts that every distribution has, and an interpreter that is in nobody's home.
+# Accounts that every distribution has.
 SERVER, AGENT, OPERATOR = map(pwd.getpwnam, ["daemon", "nobody", "bin"])
-PYTHON = "/usr/bin/python3"
 
 REACH = """
 import os, socket, stat, sys
@@ -48,10 +45,6 @@ def reaches(account, path):
     attempt = subprocess.run(command, capture_output=True, text=True)
     assert attempt.stderr in ("", "denied\n")
     return attempt.returncode == 0
-
-
-def whoami(harness):
-    return json.loads(text_of(harness.call("whoami")))
 
 
 @pytest.fixture
@@ -81,9 +74,8 @@ def contained(start_daemon, public):
 
 @pytest.fixture
 def agent(contained, public):
-    """A harness that runs as the agent's user, with a session on a server that has a secret."""
-    material = {"env": {"KEY": "the-secret"}}
-    contained.add("scripted", command=PYTHON, args=["servers/scripted.py"], material=material)
+    """A harness that runs as the agent's user, with a session on a server."""
+    contained.add("scripted", command=PYTHON, args=["servers/scripted.py"])
     bridge = f"import sys; sys.path.append({str(public)!r}); import paddock_agent.connect as c"
     contained.bridge_command = lambda server: [
         shutil.which("env"),
@@ -98,10 +90,8 @@ def agent(contained, public):
 @needs_root
 def test_a_command_runs_as_the_server_user_and_nothing_more(agent):
     server = whoami(agent)
-    assert server["env"]["KEY"] == "the-secret"
     assert (server["env"]["HOME"], server["env"]["USER"]) == (SERVER.pw_dir, SERVER.pw_name)
-    lines = Path(f"/proc/{server['pid']}/status").read_text().splitlines()
-    status = {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+    status = process_status(server["pid"])
     assert set(status["Uid"]) == {str(SERVER.pw_uid)}
     assert set(status["Gid"]) == {str(SERVER.pw_gid)}
     assert set(map(int, status["Groups"])) == set(os.getgrouplist(SERVER.pw_name, SERVER.pw_gid))
@@ -138,10 +128,11 @@ def test_another_users_server_can_reopen_its_pipes(contained, public):
 def test_what_is_closed_to_the_server_user_is_named(contained, scratch):
     closed = scratch / "closed"
     closed.mkdir(mode=0o700)
-    server = contained.add("closed", command="absent", material={"env": {"PATH": f"{closed}/bin"}})
+    server = contained.add("closed", command="absent")
+    contained.put_settings(server, env={"PATH": f"{closed}/bin"})
     assert "command not found: absent" in contained.check(server)["message"]
     server = contained.put(server, command="true")
-    contained.put_settings(server, cwd=str(closed))
+    contained.put_settings(server, cwd=str(closed), env={})
     expected = f"user {SERVER.pw_name} cannot enter the working directory {closed}"
     assert expected in contained.check(server)["message"]
 

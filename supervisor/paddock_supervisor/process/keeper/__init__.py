@@ -16,3 +16,7 @@ LAUNCH_FD = 3
 STATUS_FD = 4
 
 TERM_SECONDS = 2
+
+
+class Refused(Exception):
+    """The command is not run. The message goes to the daemon."""

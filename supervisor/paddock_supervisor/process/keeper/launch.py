@@ -2,6 +2,9 @@
 
 The command and its variables come through a socket, so they show in no argument list, and act on
 no program that still has privileges.
+
+Each step needs something that a later one takes away: the HOME needs the daemon's uid, the network
+needs capabilities and a writable /proc, and finding the program needs to read it.
 """
 
 import errno
@@ -10,7 +13,12 @@ import os
 import resource
 import sys
 
-from . import LAUNCH_FD, kernel
+from . import LAUNCH_FD, Refused, kernel, program
+
+# The `typing` module would take milliseconds to import, at every start.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def main() -> None:
@@ -22,55 +30,87 @@ def main() -> None:
     with open(LAUNCH_FD, "rb", closefd=False) as daemon:
         os.write(LAUNCH_FD, b"%d\n" % os.getpid())
         order = marshal.loads(daemon.read())
-    os.write(LAUNCH_FD, os.fsencode(_become(**order)))
+    try:
+        _become(**order)
+    except Refused as refusal:
+        os.write(LAUNCH_FD, os.fsencode(str(refusal)))
     sys.exit(127)
 
 
 def _become(
     argv: list[bytes],
     env: dict[bytes, bytes],
-    cwd: bytes,
+    cwd: str,
     user: str,
     ids: tuple[int, int, list[int]] | None,
     open_files: tuple[int, int],
-) -> str:
-    """Returns only if it fails, with the reason."""
+    umask: int = 0,
+    relative: dict[str, str] | None = None,
+    own_home: "dict[str, Any] | None" = None,
+    file_limits: "dict[str, Any] | None" = None,
+    listeners: list[tuple[str, int]] | None = None,
+) -> None:
+    # The server's user may be unable to read these.
+    if own_home:
+        from . import home
+    if file_limits:
+        from . import files
+    if listeners is not None:
+        from . import network
+
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
+        os.umask(os.umask(0) | umask)
+        uid = os.geteuid()
         if ids:
             uid, gid, groups = ids
             os.setgroups(groups)
             os.setresgid(gid, gid, gid)
-            os.setresuid(uid, uid, uid)
+        if own_home:
+            home.prepare(uid, **own_home)
+        os.setresuid(uid, uid, uid)
+        if listeners is not None and (failure := network.enter(listeners)):
+            raise Refused(failure)
         kernel.drop_capabilities()
     except OSError as error:
-        return f"cannot drop privileges to user {user}: {error.strerror}"
+        raise Refused(f"cannot drop privileges to user {user}: {error.strerror}") from None
 
+    _enter(cwd, user)
+    _require_at_hand(relative or {})
+    command, path = os.fsdecode(argv[0]), os.fsdecode(env[b"PATH"])
+    executable = program.find(command, path)
+    if file_limits:
+        files.confine(list(map(os.fsdecode, argv)), path, **file_limits)
+    try:
+        os.execve(executable or "", argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            cause = f"command not executable by user {user}: {command}: {error.strerror}"
+        elif executable and os.path.exists(executable):
+            cause = f"command not executable: {command}: its interpreter does not exist"
+        else:
+            cause = f"command not found: {command}"
+        raise Refused(cause) from None
+
+
+def _enter(cwd: str, user: str) -> None:
     try:
         os.chdir(cwd)
     except FileNotFoundError:
-        return f"the working directory {os.fsdecode(cwd)} does not exist"
+        raise Refused(f"the working directory {cwd} does not exist") from None
     except OSError as error:
-        return (
-            f"user {user} cannot enter the working directory {os.fsdecode(cwd)}: {error.strerror}"
-        )
-
-    command = os.fsdecode(argv[0])
-    program = _find(argv[0], env[b"PATH"])
-    try:
-        os.execve(program or b"", argv, env)
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            return f"command not executable by user {user}: {command}: {error.strerror}"
-        if program and os.path.exists(program):
-            return f"command not executable: {command}: its interpreter does not exist"
-        return f"command not found: {command}"
+        cause = f"user {user} cannot enter the working directory {cwd}: {error.strerror}"
+        raise Refused(cause) from None
 
 
-def _find(command: bytes, path: bytes) -> bytes | None:
-    """Unlike execvp, this does not take a directory that is closed to the user for a match."""
-    if b"/" in command:
-        return command
-    candidates = (os.path.join(directory, command) for directory in path.split(b":"))
-    files = filter(os.path.isfile, candidates)
-    return max(files, key=lambda file: os.access(file, os.X_OK), default=None)
+def _require_at_hand(relative: dict[str, str]) -> None:
+    """`relative` has each word that may be a relative path, and what it is in the workspace."""
+    for word, in_workspace in relative.items():
+        # A bare dot exists anywhere, but a HOME is not what it was written for.
+        if os.path.exists(in_workspace) and (not os.path.exists(word) or not word.strip("./")):
+            raise Refused(
+                f"{word} is in the workspace, as {os.path.normpath(in_workspace)}, but a server "
+                "with a uid of its own starts in its HOME. Give the absolute path, or set cwd "
+                "(`paddock edit SERVER --cwd DIR`): whoever can write to that folder can then "
+                "make the server run their code, and so take its credentials"
+            )

@@ -1,7 +1,6 @@
 """Hours pass on trio's virtual clock, with the supervisor in this process and a real server."""
 
 import contextlib
-import getpass
 import json
 import sys
 
@@ -16,11 +15,11 @@ from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.downstream.session import SessionOptions
 from paddock_supervisor.environment.environment import open_environment
 from paddock_supervisor.environment.services import Services
-from paddock_supervisor.process import Launcher
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.startup import open_state
 from tests.support.daemon import SERVERS, definition
 from tests.support.harness import META, MODERN
+from tests.support.launching import own_launcher
 
 HOUR = 3600
 ELICIT = {"name": "ask", "arguments": {"method": "elicitation/create"}}
@@ -29,7 +28,7 @@ ELICIT = {"name": "ask", "arguments": {"method": "elicitation/create"}}
 @pytest.fixture
 async def environment(scratch, mock_clock):
     mock_clock.rate = 1
-    services = Services(Launcher(getpass.getuser(), str(scratch)), Redactor(), 30, "")
+    services = Services(own_launcher(scratch), Redactor(), 30, "")
     store, contents = open_state(scratch / "state", Mirror(None), "local", None)
     with contextlib.closing(store):
         async with open_environment(services, store, Mirror(None), contents) as environment:

@@ -1,12 +1,10 @@
-import os
-
 import pytest
 
-from paddock_supervisor.process import Launcher
+from tests.support.launching import own_launcher
 
 
 @pytest.fixture
 async def launcher(scratch, nursery):
-    launcher = Launcher(str(os.geteuid()), str(scratch))
+    launcher = own_launcher(scratch)
     await nursery.start(launcher.run)
     return launcher

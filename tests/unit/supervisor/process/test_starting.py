@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,18 +11,8 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddock_supervisor.process import CannotStart, Launcher
-
-
-async def output_of(launcher, command, *args, env=None, cwd=None):
-    async with launcher.running(command, args, env or {}, cwd) as server:
-        return b"".join([chunk async for chunk in server.stdout]).decode()
-
-
-async def refusal(launcher, command, *args, **options):
-    with pytest.raises(CannotStart) as caught:
-        await output_of(launcher, command, *args, **options)
-    return str(caught.value)
+from paddock_supervisor.process import CannotStart, Homes, Users
+from tests.support.launching import output_of, own_launcher, refusal, running
 
 
 def variables(listing):
@@ -47,7 +38,7 @@ TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
 @given(words=st.lists(TEXT, max_size=5), value=TEXT)
 async def test_text_arrives_as_it_was_given(words, value):
     words = [*words, "$(false) `false` * ~ \"'"]
-    launcher = Launcher(str(os.geteuid()), "/")
+    launcher = own_launcher(Path("/"))
     async with trio.open_nursery() as nursery:
         await nursery.start(launcher.run)
         printed = await output_of(launcher, "printf", r"%s\0", *words)
@@ -66,7 +57,7 @@ async def test_the_largest_definition_starts(launcher):
 async def test_the_keeper_sees_nothing_of_the_command(launcher):
     # PYTHONHOME would stop any interpreter of ours that it reached.
     env = {"KEY": "hidden-value", "PYTHONHOME": "/nowhere"}
-    async with launcher.running("sh", ["-c", "read hidden_argument"], env, None) as server:
+    async with running(launcher, "sh", "-c", "read hidden_argument", env=env) as server:
         keeper = psutil.Process(server.pid).parent()
         assert keeper.ppid() == os.getpid()
         assert "hidden" not in str([keeper.cmdline(), keeper.environ()])
@@ -100,7 +91,7 @@ async def test_no_privilege_or_signal_state_is_inherited(launcher):
 async def test_the_descriptor_limit_rises_for_the_daemon_alone(scratch, nursery):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (777, most))
-    launcher = Launcher(str(os.geteuid()), str(scratch))
+    launcher = own_launcher(scratch)
     await nursery.start(launcher.run)
     assert resource.getrlimit(resource.RLIMIT_NOFILE) == (most, most)
     assert await output_of(launcher, "sh", "-c", "ulimit -n") == "777\n"
@@ -172,4 +163,4 @@ async def test_a_start_can_be_cancelled_at_any_moment(launcher):
 
 def test_an_unknown_user_is_named():
     with pytest.raises(CannotStart, match="as no-such-user: no such user"):
-        Launcher("no-such-user", "/")
+        Users("no-such-user", None, Homes(Path("/"), range(1)))

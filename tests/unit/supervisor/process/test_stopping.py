@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from paddock_supervisor.process.keeper import tree
+from tests.support.launching import running
 from tests.support.waiting import PATIENCE, eventually, is_running
 
 
@@ -17,7 +18,7 @@ from tests.support.waiting import PATIENCE, eventually, is_running
 async def settled(launcher, family, script):
     """The family is in place, and the server has become this shell script."""
     command, *args = *family.prefix, "sh", "-c", script
-    async with launcher.running(command, args, {}, None) as server:
+    async with running(launcher, command, *args) as server:
         await trio.to_thread.run_sync(eventually, lambda: "started" in family.notes)
         yield server
 
@@ -33,7 +34,7 @@ async def settled(launcher, family, script):
     ],
 )
 async def test_an_exit_is_seen_while_a_descendant_holds_the_pipes(launcher, script, ending):
-    async with launcher.running("sh", ["-c", f"sleep 60 & {script}"], {}, None) as server:
+    async with running(launcher, "sh", "-c", f"sleep 60 & {script}") as server:
         assert await server.exited() == ending
         assert await server.stderr.receive_some() == b""
 
@@ -47,7 +48,7 @@ async def test_an_exit_is_seen_while_a_descendant_holds_the_pipes(launcher, scri
     ],
 )
 async def test_a_stop_goes_from_end_of_file_to_term_to_kill(launcher, script, ending):
-    async with launcher.running("sh", ["-c", script], {}, None) as server:
+    async with running(launcher, "sh", "-c", script) as server:
         await server.stdout.receive_some()
         await server.stop()
         assert not is_running(server.pid)
@@ -75,7 +76,7 @@ async def test_kill_lets_nobody_say_goodbye(launcher, family):
 async def test_a_killed_keeper_leaks_nothing_and_harms_no_other(launcher, family):
     async with (
         settled(launcher, family, "exec sleep 60") as server,
-        launcher.running("cat", [], {}, None) as neighbour,
+        running(launcher, "cat") as neighbour,
     ):
         with subprocess.Popen("cat", stdin=subprocess.PIPE) as unrelated:
             psutil.Process(server.pid).parent().kill()
@@ -93,7 +94,7 @@ async def test_a_frozen_keeper_cannot_hold_up_a_stop(launcher, family):
 
 
 async def test_orphans_are_reaped_while_the_server_runs(launcher):
-    async with launcher.running("sh", ["-c", "(true & echo $!); cat"], {}, None) as server:
+    async with running(launcher, "sh", "-c", "(true & echo $!); cat") as server:
         orphan = int(await server.stdout.receive_some())
         await trio.to_thread.run_sync(eventually, lambda: not psutil.pid_exists(orphan))
         assert is_running(server.pid)
@@ -102,7 +103,7 @@ async def test_orphans_are_reaped_while_the_server_runs(launcher):
 async def test_usage_counts_orphans_and_a_keeper_costs_little(launcher, family):
     hog = "import os; held = b'x' * (32 << 20); os.fork() or (print(flush=True), os.read(0, 1))"
     script = f'{family.prefix[0]} -c "{hog}"; cat'
-    async with launcher.running("sh", ["-c", script], {}, None) as server:
+    async with running(launcher, "sh", "-c", script) as server:
         await server.stdout.receive_some()
         memory, seconds = server.usage()
         assert 16 << 20 < memory < 64 << 20

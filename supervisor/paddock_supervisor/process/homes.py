@@ -1,0 +1,132 @@
+"""The folders of servers that have a HOME of their own, and the uids that go with them.
+
+    ROOT/60706/         the daemon's. While it exists, uid 60706 is given to no other server
+    ROOT/60706/key      the key of the server that has that uid
+    ROOT/60706/home/    the server's. keeper/home.py makes it, since the daemon cannot chown
+    ROOT/KEY-1000/home/ the same, for a server with file limits that shares uid 1000
+
+The folders are the only record of which server has which uid. So whatever restores or loses a HOME
+does the same to its uid, and no server can meet files that its uid owned in another's day.
+"""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Final
+
+from paddock_supervisor.base.files import write_atomically
+
+from .failure import CannotStart
+
+_PASSABLE: Final = 0o711
+
+
+class Homes:
+    """`template` is copied into each new HOME."""
+
+    def __init__(self, root: Path, uids: range, template: Path | None = None) -> None:
+        self._root = root
+        self._template = template
+        self._range = uids
+        self._uids: dict[str, int] = {}
+        self._processes: Counter[str] = Counter()
+
+    def of_uid(self, uid: int) -> str:
+        return f"{self._root}/{uid}/home"
+
+    def of_shared_uid(self, key: str, uid: int) -> str:
+        return f"{self._root}/{key}-{uid}/home"
+
+    def uid_of(self, key: str, is_unused: Callable[[int], bool]) -> int:
+        """The uid that this key has, or else the first free one."""
+        known = self._uids.get(key)
+        if known is not None and self._key_of(known) == key:
+            return known
+        with self._explained():
+            self._open_root()
+            taken = [int(name) for name in os.listdir(self._root) if name.isdecimal()]
+            self._uids = {owner: uid for uid in taken if (owner := self._key_of(uid))}
+            if key not in self._uids:
+                self._uids[key] = self._claim(key, is_unused)
+        return self._uids[key]
+
+    @contextmanager
+    def occupied(self, home: str) -> Iterator[dict[str, object]]:
+        """For the life of a process. Gives the arguments for `prepare` of keeper/home.py."""
+        with self._explained():
+            self._open_root()
+            _make(Path(home).parent)
+            if self._template:
+                _require_guarded(self._template, {0}, "--home-template")
+        self._processes[home] += 1
+        try:
+            yield {
+                "home": home,
+                "template": self._template and os.path.realpath(self._template),
+                "alone": self._processes[home] == 1,
+            }
+        finally:
+            self._processes -= Counter([home])
+
+    def _claim(self, key: str, is_unused: Callable[[int], bool]) -> int:
+        for uid in self._range:
+            # A folder can be removed from under a server that still runs.
+            if self.of_uid(uid) in self._processes or not is_unused(uid):
+                continue
+            if _make(folder := self._root / str(uid)):
+                write_atomically(folder / "key", key.encode(), 0o600)
+                return uid
+        raise CannotStart(
+            f"no uid from {self._range[0]} to {self._range[-1]} is free; widen --server-uids, "
+            f"or remove the folders of deleted servers from {self._root}"
+        )
+
+    def _key_of(self, uid: int) -> str | None:
+        with suppress(OSError):
+            return (self._root / f"{uid}/key").read_text(errors="replace")
+        return None
+
+    def _open_root(self) -> None:
+        for folder in (*reversed(self._root.parents), self._root):
+            if not folder.exists():
+                _make(folder)
+        _require_guarded(self._root, {0, os.geteuid()}, "--server-homes")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CannotStart(
+                f"cannot make its HOME: {error.filename or self._root}: {error.strerror}; "
+                "--server-homes must name a folder that the daemon owns or may create"
+            ) from None
+
+
+def _make(folder: Path) -> bool:
+    """Whether it is new. Of two daemons that share the root, only one hears that it is."""
+    try:
+        folder.mkdir(_PASSABLE)
+    except FileExistsError:
+        return False
+    folder.chmod(_PASSABLE)
+    return True
+
+
+def _require_guarded(folder: Path, owners: set[int], flag: str) -> None:
+    """Whoever can write to a folder, or replace one above it, decides what a server runs."""
+    if not folder.is_dir():
+        raise CannotStart(f"{flag} names {folder}, which is not a folder")
+    real = folder.resolve()
+    for place in dict.fromkeys((real, *real.parents, *folder.parents)):
+        found = place.stat()
+        # Under the sticky bit, as in /tmp, others can add names but not replace ours.
+        sticky = found.st_mode & stat.S_ISVTX and place != real
+        if found.st_uid not in owners or (found.st_mode & 0o022 and not sticky):
+            only = "root" if owners == {0} else "root or the daemon"
+            raise CannotStart(
+                f"{flag} is not safe: others can change {place}; only {only} may own or write to it"
+            )

@@ -1,0 +1,22 @@
+"""Lets the daemon be started as process 1."""
+
+import os
+import signal
+
+from .server import KEEPER_VARIABLES, keeper_command
+
+
+def leave_process_one() -> None:
+    """Returns in a child, which goes on as the daemon. Process 1 becomes keeper/init.py.
+
+    Process 1 inherits every orphan of the sandbox, the agent's too. The daemon could not tell those
+    from what a killed keeper leaves behind, and would end them.
+    """
+    if os.getpid() != 1:
+        return
+    # The kernel drops a signal for which process 1 has no handler, unless it is blocked.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if daemon := os.fork():
+        command = keeper_command("init", str(daemon))
+        os.execve(command[0], command, KEEPER_VARIABLES)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,56 @@
+"""Limits a server to the files that were listed, the system's, its program's and its own."""
+
+import os
+
+from . import Refused, landlock, program
+
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix/store", "/sys"),
+    # Often a link into /run.
+    "/etc/resolv.conf",
+    # Landlock itself closes the memory, variables, descriptors and root of every other process.
+    "/proc",
+)
+_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+
+
+def confine(
+    argv: list[str], path: str, read: list[str], write: list[str], home: str, provided: list[str]
+) -> None:
+    """Call it as the server's user, in its working directory. `provided` need not exist."""
+    if missing := landlock.obstacle():
+        raise Refused(
+            f"its file limit needs {missing}; "
+            "allow that, or lift the limit with `paddock confine SERVER --lift files`"
+        )
+    writable = [os.path.realpath(each) for each in (home, *write)]
+    # What the server can change must not decide what it may read at its next start.
+    implied = [
+        each
+        for each in (*provided, *program.parts(argv, path, writable))
+        if not any(program.is_within(link, writable) for link in program.links_to(each))
+    ]
+    try:
+        rules = landlock.Ruleset()
+        for places, rights in ((*_SYSTEM, *implied), landlock.READ), (_DEVICES, landlock.WRITE):
+            for place in filter(os.path.exists, places):
+                rules.allow(place, rights)
+        rules.allow(home, landlock.WRITE)
+        for places, rights in (tuple(read), landlock.READ), (tuple(write), landlock.WRITE):
+            for place in places:
+                _require_steady(place, writable)
+                rules.allow(place, rights)
+        rules.enforce()
+    except OSError as error:
+        about = error.filename or "Landlock"
+        raise Refused(f"cannot apply its file limit: {about}: {error.strerror}") from None
+
+
+def _require_steady(place: str, writable: list[str]) -> None:
+    """Whoever can point a link elsewhere could widen the limit with it."""
+    for link in program.links_to(place):
+        if os.lstat(link).st_uid != 0 or program.is_within(link, writable):
+            raise Refused(
+                f"its file limit lists {place}, which leads through the link {link}, and others "
+                f"than root can change that; if {os.path.realpath(place)} is meant, list that"
+            )

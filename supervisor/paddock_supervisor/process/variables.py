@@ -1,0 +1,117 @@
+"""Which of the daemon's variables a command gets."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Final
+
+from .account import Account
+from .failure import CannotStart
+
+_DEFAULT_PATH: Final = "/usr/local/bin:/usr/bin:/bin"
+
+CERTIFICATES: Final = (
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"),
+)
+_PROXY: Final = re.compile(r"(?i:(https?|all)_proxy)")
+_GENERAL: Final = re.compile(
+    rf"PATH|LANG|LANGUAGE|LC_.*|TZ|{_PROXY.pattern}|(?i:no_proxy)|NODE_USE_ENV_PROXY|"
+    + "|".join(CERTIFICATES)
+)
+
+# What tells the daemon how to run. A pattern such as * does not hand these on.
+_DAEMONS_OWN: Final = re.compile(r"(PADDOCK|LISTEN|WATCHDOG)_.*|NOTIFY_SOCKET")
+
+# These decide what code runs. With one cache for all, any server could edit another's package.
+_SHARED_CODE: Final = re.compile(
+    r"(?i)(npm_config_)?node[_-]options|npm_config_(cache|prefix|store_dir)|UV_TOOL_DIR|"
+    r"NODE_COMPILE_CACHE|PYTHONPYCACHEPREFIX|XDG_(CACHE|DATA)_HOME|(?!.*_NO_).*_CACHE_(DIR|FOLDER)"
+)
+
+# In a URL, whatever stands before the host or in the query is taken for a credential. People paste
+# passwords that hold a slash, so a colon goes with the last @ unless it comes before a port.
+_URL_CREDENTIALS: Final = re.compile(r"(?<=://)([^/\s:\[]*:(?![0-9]+/)\S*|[^/\s]*)@|\?\S*=\S*")
+
+
+class _PackageManager:
+    def __init__(self, programs: str, settings: str, logins: str) -> None:
+        self.programs = re.compile(programs)
+        self.settings = re.compile(settings)
+        self.logins = re.compile(logins)
+
+
+_MANAGERS: Final = (
+    _PackageManager(
+        r"np[mx]|pnp[mx]|yarn|bunx?",
+        r"(?i)npm_config_((@.+:)?registry|offline|prefer[_-](offline|online)|strict[_-]ssl|ca|"
+        r"cafile|(https[_-]|no)?proxy)",
+        r"(?i)npm_config_(//.*:)?(_auth|_authtoken|_password|username)",
+    ),
+    _PackageManager(
+        r"uvx?",
+        r"UV_(INDEX|DEFAULT_INDEX|(EXTRA_)?INDEX_URL|INDEX_STRATEGY|NO_INDEX|FIND_LINKS|OFFLINE|"
+        r"NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|PYTHON_DOWNLOADS|PYTHON_INSTALL_MIRROR)",
+        r"UV_INDEX_.+_(USERNAME|PASSWORD)",
+    ),
+    _PackageManager(
+        r"pip[0-9.]*|pipx",
+        r"PIP_((EXTRA_)?INDEX_URL|NO_INDEX|FIND_LINKS|TRUSTED_HOST|PROXY)",
+        r"(?!)",
+    ),
+)
+_WRAPPERS: Final = re.compile(r"env|(ba|da|z)?sh|python[0-9.]*|timeout|nice")
+
+
+def variables_for(
+    account: Account, argv: Sequence[str], own: Mapping[str, str], passed: Sequence[str]
+) -> dict[str, str]:
+    """`own` are the server's variables, and `passed` the patterns of --pass-env."""
+    variables = {"PATH": _DEFAULT_PATH}
+    withheld: dict[_PackageManager, list[str]] = {}
+    for name, value in os.environ.items():
+        if name in own or (account.has_own_home and _SHARED_CODE.fullmatch(name)):
+            continue
+        if _GENERAL.fullmatch(name) or _is_passed(name, passed):
+            variables[name] = value
+            continue
+        for manager in _MANAGERS:
+            if manager.settings.fullmatch(name):
+                # Without its password the registry refuses, where no setting at all would send
+                # a package manager that some script starts to the public one.
+                variables[name] = _URL_CREDENTIALS.sub("", value)
+            elif not manager.logins.fullmatch(name):
+                continue
+            if value != variables.get(name, ""):
+                withheld.setdefault(manager, []).append(name)
+    for manager, names in withheld.items():
+        _refuse_if_started_by(manager, argv, sorted(names))
+
+    variables |= {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, **own}
+    if any(value and _PROXY.fullmatch(name) for name, value in variables.items()):
+        variables.setdefault("NODE_USE_ENV_PROXY", "1")
+    return variables
+
+
+def _is_passed(name: str, patterns: Sequence[str]) -> bool:
+    if _DAEMONS_OWN.fullmatch(name):
+        return name in patterns
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _refuse_if_started_by(manager: _PackageManager, argv: Sequence[str], names: list[str]) -> None:
+    for program in filter(manager.programs.fullmatch, _programs(argv)):
+        flags = " ".join(f"--pass-env {name}" for name in names)
+        raise CannotStart(
+            f"{program} needs the registry credential in the daemon's {', '.join(names)}, which "
+            f"no server gets unasked; start the daemon with {flags} to let every server read it, "
+            "or give it to this server alone as a write-only variable"
+        )
+
+
+def _programs(argv: Sequence[str]) -> Iterable[str]:
+    """The command's name, and if that only starts others, whatever could be one of theirs."""
+    wraps = _WRAPPERS.fullmatch(os.path.basename(argv[0]))
+    words = re.split(r"[\s;&|()'\"]+", " ".join(argv)) if wraps else argv[:1]
+    return map(os.path.basename, words)

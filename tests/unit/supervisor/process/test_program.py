@@ -1,0 +1,81 @@
+"""What counts as a server's own program, which it may read whatever its file limit."""
+
+import os
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddock_supervisor.process.keeper.program import is_within, links_to, parts
+
+
+def lay_out(root, files):
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if content.startswith("-> "):
+            path.symlink_to(content[3:])
+        else:
+            path.write_text(content)
+            path.chmod(0o755)
+
+
+def readable(root, files, argv, untrusted=()):
+    lay_out(root, files)
+    found = parts(argv, f"{root}/tools", [str(root / each) for each in untrusted])
+    return {name for name in files if is_within(str(root / name), found)}
+
+
+def test_a_virtual_environment_and_the_python_behind_it(scratch):
+    program = {
+        "tools/server": "-> ../venv/bin/server",
+        "venv/bin/server": f"#!{scratch}/venv/bin/python\n",
+        "venv/bin/python": f"-> {scratch}/home/bin/python3",
+        "venv/pyvenv.cfg": "",
+        "venv/lib/module.py": "",
+        "home/bin/python3": "",
+        "home/lib/os.py": "",
+    }
+    others = {"venv/.env": "", "home/.ssh/key": "", "home/share/keyring": "", "tools/other": ""}
+    assert readable(scratch, program | others, ["server"]) == program.keys()
+
+
+def test_a_script_its_packages_and_not_its_arguments(scratch):
+    script = "app/node_modules/server/dist/index.js"
+    program = {"tools/node": "", script: "", "app/node_modules/library/index.js": ""}
+    argv = ["node", "--no-warnings", f"{scratch}/{script}", f"{scratch}/app/data.js"]
+    assert readable(scratch, program | {"app/data.js": ""}, argv) == program.keys()
+
+
+def test_the_interpreter_that_env_finds(scratch):
+    program = {"run": "#!/usr/bin/env -S node --flag\n", "tools/node": ""}
+    assert readable(scratch, program, [f"{scratch}/run"]) == program.keys()
+
+
+def test_nothing_is_taken_from_what_the_server_can_rewrite(scratch):
+    files = {"out/link": "-> ../secret", "out/script": f"#!{scratch}/secret\n", "secret": ""}
+    assert not readable(scratch, files, [f"{scratch}/out/link"], ["out"])
+    assert not parts([f"{scratch}/out/script"], "", [f"{scratch}/out"])
+
+
+def test_circles_end(scratch):
+    files = {"a": f"#!{scratch}/b\n", "b": f"#!{scratch}/a\n", "loop": "-> loop"}
+    assert readable(scratch, files, [f"{scratch}/a"]) == {"a", "b"}
+    assert set(links_to(f"{scratch}/loop")) == {f"{scratch}/loop"}
+
+
+STEPS = st.lists(st.sampled_from(["folder", "..", ".", "up", "down", "chain"]), max_size=6)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(steps=STEPS)
+def test_the_links_on_the_way_are_those_that_the_kernel_follows(tmp_path_factory, steps):
+    """A path leads elsewhere, or nowhere, without any link that is found, and no other matters."""
+    root = tmp_path_factory.mktemp("links").resolve()
+    links = {"up": "-> ..", "down": f"-> {root}/folder", "chain": "-> down", "folder/up": "-> .."}
+    lay_out(root, links)
+    path = "/".join([str(root), *steps])
+    if os.path.exists(path):
+        found = links_to(path)
+        for name in links:
+            (root / name).rename(root / "aside")
+            assert os.path.exists(path) == (str(root / name) not in found)
+            (root / "aside").rename(root / name)
