@@ -41,12 +41,8 @@ class StdioTransport:
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         spec = self._record.spec
-        assert spec.command is not None
-        launch = (spec.command, spec.args or (), self._record.material.env or {})
         try:
-            async with self._launcher.running(
-                *launch, self._record.settings.cwd or None
-            ) as self.process:
+            async with self._launcher.running(self._record, self._report) as self.process:
                 self._report("process.started", f"started process {self.process.pid}")
                 await self._supervise(self.process, receiver, task_status.started)
         except CannotStart as error:
