@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.outside.boot import image
+from tests.support.harness import text_of
 
 TOOLS = ("debootstrap", "qemu-system-x86_64", "mke2fs", "npm")
 KERNEL_ARGUMENTS = "root=/dev/vda rw console=ttyS0 mitigations=off"
@@ -41,23 +42,34 @@ class Guest:
     def service(self, name):
         return self.run(f"systemctl show --value --property {name} paddock.service")
 
-    def call(self, server, tool, **arguments):
-        """A tool's text, fetched by the agent's user through the bridge."""
+    def converse(self, server, *steps, under=""):
+        """The agent's session: a step is a tool with its arguments, or else a shell command."""
         hello = {
             "protocolVersion": "2025-11-25",
             "capabilities": {},
             "clientInfo": {"name": "boot", "version": "1"},
         }
-        messages = [
-            {"id": 1, "method": "initialize", "params": hello},
+        script = [
+            {"id": "hello", "method": "initialize", "params": hello},
             {"method": "notifications/initialized"},
-            {"id": 2, "method": "tools/call", "params": {"name": tool, "arguments": arguments}},
         ]
-        lines = [json.dumps({"jsonrpc": "2.0", **message}) for message in messages]
-        command = shlex.join(["python3", "/opt/converse.py", server, *lines])
-        reply = json.loads(self.run(command, "agent"))
+        for number, step in enumerate(steps):
+            if isinstance(step, str):
+                script.append(step)
+            else:
+                params = {"name": step[0], "arguments": step[1]}
+                script.append({"id": number, "method": "tools/call", "params": params})
+        command = shlex.join(["python3", "/opt/converse.py", server, json.dumps(script)])
+        return json.loads(self.run(f"{under} {command}"))[1:]
+
+    def reply(self, server, tool, **arguments):
+        return self.converse(server, (tool, arguments))[0]
+
+    def call(self, server, tool, **arguments):
+        """The text of a tool that succeeds."""
+        reply = self.reply(server, tool, **arguments)
         assert "result" in reply and not reply["result"].get("isError"), reply
-        return reply["result"]["content"][0]["text"]
+        return text_of(reply)
 
 
 @pytest.fixture(scope="session")

@@ -1,55 +1,76 @@
 """A Debian disk image with Paddock installed the way that docs/images.md describes."""
 
+import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 
+import trustme
+
 from tests.support.node import CACHE, node_path
 from tests.support.paths import CHECKOUT
+from tests.support.registry import publish
+from tests.support.warm import EVERYTHING, FILESYSTEM, UV
 
-PACKAGES = "systemd-sysv,udev,linux-image-cloud-amd64,python3,nodejs,procps"
+PACKAGES = "systemd-sysv,udev,linux-image-cloud-amd64,python3,nodejs,procps,git,ca-certificates"
 NPM = "npm@10.9.2"
-UV = "uv==0.9.5"
-NPX_SERVER = "@modelcontextprotocol/server-filesystem@2025.8.21"
-UVX_SERVER = "mcp-server-time"
+MEMORY = "@modelcontextprotocol/server-memory@2026.8.31"
+GIT = "mcp-server-git"
+TEMPLATE = "/var/lib/paddock-template"
+SITE = "http://127.0.0.1:8080"
+GUEST_SCRIPTS = (
+    *("outside/boot/console", "outside/boot/converse", "outside/boot/website"),
+    *("servers/family", "servers/scripted", "servers/prying"),
+)
 
-CONSOLE_UNIT = """\
+UNIT = """\
 [Unit]
 After=paddock.service
 
 [Service]
-ExecStart=/usr/bin/python3 /opt/console.py
+ExecStart=/usr/bin/python3 /opt/{}.py
 
 [Install]
 WantedBy=multi-user.target
 """
-SET_UP = """
-systemd-sysusers
-useradd --create-home --groups paddock-harness agent
+BEFORE_THE_RECIPE = "useradd --create-home agent"
+AFTER_THE_RECIPE = f"""
 useradd --create-home --groups paddock-operator operator-user
-usermod --append --groups agent paddock-server
-install -d -o agent -g agent -m 2775 /workspace
-echo PADDOCK_WORKDIR=/workspace >> /etc/paddock/paddock.env
+cat >> /etc/paddock/paddock.env <<END
+PADDOCK_HOME_TEMPLATE={TEMPLATE}
+npm_config_offline=true
+UV_INDEX_URL={SITE}/simple
+UV_FIND_LINKS=/opt/wheels
+SSL_CERT_FILE=/opt/authority.pem
+END
+chmod -R go=u-w {TEMPLATE} /opt
+mv /opt/npm-cache /home/agent/.npm
+chown -R agent: /home/agent
+
 # An emulated processor is slow.
-echo PADDOCK_CONNECT_TIMEOUT=600 >> /etc/paddock/paddock.env
+echo PADDOCK_CONNECT_TIMEOUT=900 >> /etc/paddock/paddock.env
 echo DefaultTimeoutStartSec=600 >> /etc/systemd/system.conf
-systemctl enable paddock.service test-console.service
+systemctl enable test-console.service test-website.service
 systemctl mask getty.target systemd-udev-trigger.service timers.target
-install -d -o paddock-server -g paddock-server -m 700 /var/lib/paddock-server
-mv /opt/npm-cache /var/lib/paddock-server/.npm
-chown -R paddock-server: /var/lib/paddock-server
 """
+
+
+def recipe():
+    """As the manual gives it, less `make install`, which is run from outside."""
+    block = re.search(r"(?s)```sh\n(.*?)```", (CHECKOUT / "docs/images.md").read_text())[1]
+    return block.removeprefix("make install\n")
 
 
 def run(*command, **options):
     subprocess.run(list(map(str, command)), check=True, **options)
 
 
-def cached(name, fill):
-    done = CACHE / name
+def cached(fill, *inputs):
+    done = CACHE / f"{fill.__name__}-{hashlib.sha256(str(inputs).encode()).hexdigest()[:8]}"
     if not done.exists():
-        partial = CACHE / f"{name}.partial"
+        partial = done.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         fill(partial)
@@ -57,34 +78,46 @@ def cached(name, fill):
     return done
 
 
-def bootstrap(root):
+def debian(root):
     run("debootstrap", "--variant=minbase", f"--include={PACKAGES}", "bookworm", root)
 
 
-def fetch_launchers(root):
-    """npx with a published server in its cache, and uvx with the wheels of another."""
+def launchers(root):
+    """npx with published servers in its caches, and uvx with the wheels of another."""
     env = os.environ | {"PATH": node_path()}
     local = root / "usr/local"
     run("npm", "install", "--global", "--prefix", local, NPM, env=env)
-    cache = root / "opt/npm-cache"
-    npx = [local / "bin/npx", "--cache", cache, "--yes", "--package", NPX_SERVER, "--call", "true"]
-    run(*npx, env=env, cwd=root)
+    agents, template = root / "opt/npm-cache", root / TEMPLATE.lstrip("/") / ".npm"
+    for cache, package in (agents, FILESYSTEM), (agents, MEMORY), (template, EVERYTHING):
+        npx = [local / "bin/npx", "--cache", cache, "--yes", "--package", package]
+        run(*npx, "--call", "true", env=env, cwd=root)
 
     pip = [sys.executable, "-m", "pip", "--quiet"]
     run(*pip, "install", "--ignore-installed", "--prefix", local, UV)
     wheels = ["--dest", root / "opt/wheels", "--python-version=3.11", "--only-binary=:all:"]
-    run(*pip, "download", *wheels, "-c", CHECKOUT / "constraints.txt", UVX_SERVER)
+    run(*pip, "download", *wheels, "-c", CHECKOUT / "constraints.txt", GIT)
+
+
+def layers():
+    return cached(debian, PACKAGES), cached(launchers, NPM, UV, EVERYTHING, FILESYSTEM, MEMORY, GIT)
 
 
 def build(directory):
     """Returns the disk, the kernel and the initial RAM disk."""
     root, disk = directory / "root", directory / "disk.ext4"
-    for layer in cached("debian", bootstrap), cached("launchers", fetch_launchers):
+    for layer in layers():
         run("cp", "--archive", f"{layer}/.", root)
     run("make", "-sC", CHECKOUT, "install", f"DESTDIR={root}")
-    for script in "boot/console", "boot/converse", "servers/family", "servers/scripted":
+    for script in GUEST_SCRIPTS:
         shutil.copy(CHECKOUT / f"tests/{script}.py", root / "opt")
-    (root / "etc/systemd/system/test-console.service").write_text(CONSOLE_UNIT)
-    run("chroot", root, "sh", "-ec", SET_UP)
+    for name in "console", "website":
+        (root / f"etc/systemd/system/test-{name}.service").write_text(UNIT.format(name))
+    publish(root / "opt/registry", SITE, "/opt/scripted.py")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(root / "opt/authority.pem")
+    certificate = authority.issue_cert("localhost")
+    certificate.private_key_and_cert_chain_pem.write_to_path(root / "opt/website.pem")
+    (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
+    run("chroot", root, "sh", "-ec", "\n".join([BEFORE_THE_RECIPE, recipe(), AFTER_THE_RECIPE]))
     run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "3G")
     return disk, (root / "vmlinuz").resolve(), (root / "initrd.img").resolve()
