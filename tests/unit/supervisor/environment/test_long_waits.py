@@ -1,6 +1,7 @@
 """Hours pass on trio's virtual clock, with the supervisor in this process and a real server."""
 
 import contextlib
+import datetime
 import json
 import sys
 
@@ -13,6 +14,7 @@ from paddock_protocol.servers import Definition
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.downstream.session import SessionOptions
+from paddock_supervisor.environment import lifecycle
 from paddock_supervisor.environment.environment import open_environment
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.state.mirror import Mirror
@@ -96,3 +98,13 @@ async def test_a_parked_call_expires(environment, mock_clock):
     assert (await server.status()).calls_in_flight == 0
     peer.send(id=2, method="tools/call", params=ELICIT | {"_meta": meta, "requestState": state})
     assert "expired" in (await peer.receive())["error"]["message"]
+
+
+async def test_a_lease_ends_in_time_though_the_clock_is_set_back(
+    environment, mock_clock, monkeypatch
+):
+    await environment.lock.acquire("run", 2)
+    monkeypatch.setattr(lifecycle, "now", lambda: shapes.now() - datetime.timedelta(days=1))
+    assert environment.lock.leases.held_for("run")
+    mock_clock.jump(2)
+    await environment.lock.require_free()
