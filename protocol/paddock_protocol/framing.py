@@ -38,7 +38,6 @@ class LineSplitter:
         self._limit = limit
         # It gives up its bytes without a copy, where joining a list would touch each page twice.
         self._unfinished = io.BytesIO()
-        self._begins_object = False
         self._dropped: Dropped | None = None
         self.buffered = 0
 
@@ -46,11 +45,6 @@ class LineSplitter:
     def dropping(self) -> Dropped | None:
         """What is known so far of an unfinished line that is being dropped."""
         return self._dropped
-
-    @property
-    def within_message(self) -> bool:
-        """Whether an unfinished line is kept that looks like JSON, and not like a prompt."""
-        return bool(self.buffered) and self._begins_object
 
     def feed(self, chunk: bytes) -> list[bytes | Dropped]:
         """The lines that `chunk` completes, without their line feeds."""
@@ -71,8 +65,6 @@ class LineSplitter:
             head += piece[: EDGE_BYTES - len(head)]
             self._dropped = Dropped(head, (tail + piece[-EDGE_BYTES:])[-EDGE_BYTES:])
             return
-        if not self.buffered:
-            self._begins_object = piece.startswith(b"{")
         self.buffered += self._unfinished.write(piece)
         if self.buffered > self._limit:
             self.drop()

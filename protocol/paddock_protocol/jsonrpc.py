@@ -1,15 +1,16 @@
 """The JSON-RPC envelope. It is always rebuilt, so a peer sees only the members we read."""
 
 import codecs
+import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from msgspec import Raw, Struct
 
-from paddock_protocol import rawjson
-from paddock_protocol.errors import INVALID_REQUEST, PARSE_ERROR, RpcError
-from paddock_protocol.framing import Dropped
+from paddock_protocol import limits, rawjson, scanning
+from paddock_protocol.errors import INVALID_REQUEST, PARSE_ERROR, LimitExceeded, RpcError
+from paddock_protocol.framing import EDGE_BYTES, Dropped
 from paddock_protocol.rawjson import ABSENT, BadJson, Members
 
 NULL_ID: Final = Raw(b"null")
@@ -17,9 +18,12 @@ NULL_ID: Final = Raw(b"null")
 _BREAKS_TO_SPACES: Final = bytes.maketrans(b"\r\n", b"  ")
 _BATCH: Final = re.compile(rb"\s*\[")
 _ID: Final = re.compile(rb'"|-?\d')
+_SLICE_BYTES: Final = 256 * 1024
 
 
 class Request(Struct, gc=False):
+    """`size` is the memory that it takes."""
+
     id: Raw
     method: str
     params: Members
@@ -76,6 +80,12 @@ class Malformed(RpcError):
         super().__init__(code, message)
         self.id = request_id
 
+    @classmethod
+    def past_limit(cls, limit: LimitExceeded, request_id: Raw = NULL_ID) -> "Malformed":
+        error = cls(limit.code, limit.message, request_id)
+        error.data = limit.data
+        return error
+
 
 def id_missing() -> RpcError:
     """What is wrong with a request that comes as a notification, though nobody can be told."""
@@ -90,9 +100,14 @@ def normalized(data: bytes) -> bytes:
     """
     if b"\n" in data or b"\r" in data:
         data = data.translate(_BREAKS_TO_SPACES)
-    if not data.isascii():
-        data = data.removeprefix(codecs.BOM_UTF8).decode(errors="replace").encode()
-    return data
+    if data.isascii():
+        return data
+    # In slices, because as text it can take four times the room.
+    decoder, valid = codecs.getincrementaldecoder("utf-8")("replace"), io.BytesIO()
+    for start in range(3 * data.startswith(codecs.BOM_UTF8), len(data), _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        valid.write(decoder.decode(data[start:end], final=end >= len(data)).encode())
+    return valid.getvalue()
 
 
 def batch_items(data: bytes) -> list[Raw] | None:
@@ -100,9 +115,14 @@ def batch_items(data: bytes) -> list[Raw] | None:
     if not _BATCH.match(data):
         return None
     try:
-        return rawjson.items(data)
+        if not scanning.has_more_values(data, limits.BATCH_VALUES):
+            return rawjson.items(data, limits.BATCH_MESSAGES)
+        most = f"{limits.BATCH_VALUES} values in all"
+    except LimitExceeded:
+        most = f"{limits.BATCH_MESSAGES} messages"
     except BadJson as error:
         raise Malformed(PARSE_ERROR, str(error)) from None
+    raise Malformed.past_limit(LimitExceeded(f"a batch may hold {most}"))
 
 
 def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
@@ -110,7 +130,9 @@ def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     try:
         fields = rawjson.members(data)
     except BadJson as error:
-        raise Malformed(PARSE_ERROR, str(error), salvage_id(*Dropped.of(bytes(data)))) from None
+        raise Malformed(PARSE_ERROR, str(error), _id_at_edge(data)) from None
+    except LimitExceeded as limit:
+        raise Malformed.past_limit(limit, _id_at_edge(data)) from None
     given_id = fields.get("id")
     request_id = given_id.copy() if given_id and _ID.match(given_id) else NULL_ID
     if among_logs and "jsonrpc" not in fields and not _is_bare_response(fields):
@@ -128,13 +150,24 @@ def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     given_params = fields.get("params", NULL_ID)
     try:
         params = {} if given_params == NULL_ID else rawjson.members(given_params)
+        # Those who read it later, outside any request, then need expect no refusal.
+        meta, most = params.get("_meta", ABSENT), limits.META_VALUES
+        if len(meta) > most and scanning.has_more_values(meta, most):
+            raise LimitExceeded(f"_meta holds more than {most} values")
     except BadJson:
         raise Malformed(INVALID_REQUEST, "params must be an object", request_id) from None
+    except LimitExceeded as limit:
+        raise Malformed.past_limit(limit, request_id) from None
     if given_id is None:
         return Notification(method, params)
     if request_id is NULL_ID:
         raise Malformed(INVALID_REQUEST, "id must be a string or a number")
-    return Request(request_id, method, params, len(data))
+    return Request(request_id, method, params, len(data) + len(params) * rawjson.MEMBER_BYTES)
+
+
+def _id_at_edge(data: bytes | Raw) -> Raw:
+    view = memoryview(data)
+    return salvage_id(bytes(view[:EDGE_BYTES]), bytes(view[-EDGE_BYTES:]))
 
 
 def _is_bare_response(fields: Members) -> bool:
@@ -151,7 +184,7 @@ def salvage_id(head: bytes, tail: bytes) -> Raw:
 def id_key(request_id: Raw | None) -> str | float | None:
     """What identifies a request, however its id is spelled."""
     try:
-        value = rawjson.load(request_id) if request_id else None
+        value = rawjson.load(request_id) if request_id and _ID.match(request_id) else None
     except BadJson:
         return None
     return value if type(value) in (str, int, float) else None
@@ -168,8 +201,17 @@ def encode_notification(method: str, params: Mapping[str, object] | None = None)
 
 def encode_response(request_id: Raw, reply: Reply) -> bytes:
     """The id comes first and unchanged: the bridge finds it there without parsing the rest."""
+    return b"".join(_response_parts(request_id, reply))
+
+
+def encode_batch(answers: Iterable[tuple[Raw, Reply]]) -> bytes:
+    parts = [part for answer in answers for part in (b",", *_response_parts(*answer))]
+    return b"".join([b"[", *parts[1:], b"]"])
+
+
+def _response_parts(request_id: Raw, reply: Reply) -> tuple[bytes | Raw, ...]:
     key, value = (b',"error":', reply.error) if reply.error else (b',"result":', reply.result)
-    return b"".join((b'{"jsonrpc":"2.0","id":', request_id, key, value, b"}"))
+    return b'{"jsonrpc":"2.0","id":', request_id, key, value, b"}"
 
 
 def encode_error(request_id: Raw, error: RpcError) -> bytes:

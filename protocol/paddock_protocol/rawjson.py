@@ -1,35 +1,41 @@
 """JSON taken apart one level at a time, so that what we do not act on stays bytes.
 
-msgspec does the work. It refuses two things that real servers write and real clients accept, a
-lone surrogate escape and NaN, so the standard library reads whatever it refuses.
+msgspec does the work, and `scanning` steps in for what is large or irregular. A level with too many
+parts raises `LimitExceeded`, which is no `BadJson`: nobody may take it for one that has none.
 """
 
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any, Final, TypeAlias
 
 import msgspec
 from msgspec import Raw
 
+from paddock_protocol import limits, scanning
+from paddock_protocol.errors import LimitExceeded
+from paddock_protocol.scanning import BadJson as BadJson
+
 Members: TypeAlias = dict[str, Raw]
 
 ABSENT: Final = Raw()
 EMPTY_OBJECT: Final = Raw(b"{}")
+# What a member that has been taken apart costs, beyond its bytes.
+MEMBER_BYTES: Final = 160
+# For a client, which keeps nobody else waiting while it reads.
+ANY_NUMBER: Final = sys.maxsize
 
+# Too few for more members than an object may have.
+_SMALL_BYTES: Final = 4 * limits.OBJECT_MEMBERS
 _OBJECT: Final = msgspec.json.Decoder(Members)
 _ARRAY: Final = msgspec.json.Decoder(list[Raw])
 _ANY: Final = msgspec.json.Decoder()
-_SKIPPER: Final = json.JSONDecoder(parse_int=len)
-_PUNCTUATION: Final = re.compile(r"[ \t\r\n]*([][{}:,]?)[ \t\r\n]*")
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 
 encode: Final = msgspec.json.Encoder().encode
-
-
-class BadJson(ValueError):
-    """The bytes are not JSON, or not JSON of the expected kind."""
 
 
 def raw(value: object) -> Raw:
@@ -38,23 +44,34 @@ def raw(value: object) -> Raw:
 
 def members(data: bytes | Raw) -> Members:
     """The members of an object. Of a repeated key, the last one counts."""
-    try:
-        return _OBJECT.decode(data)
-    except msgspec.ValidationError:
-        raise BadJson("expected an object") from None
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        parts = list(_split(bytes(data), "{}"))
-        return {load(key): value for key, value in zip(parts[::2], parts[1::2], strict=True)}
+    if len(data) <= _SMALL_BYTES:
+        try:
+            return _OBJECT.decode(data)
+        except msgspec.ValidationError:
+            raise BadJson("expected an object") from None
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            pass
+    parts = list(islice(scanning.parts(data, b"{}"), 2 * limits.OBJECT_MEMBERS + 1))
+    if len(parts) > 2 * limits.OBJECT_MEMBERS:
+        raise LimitExceeded(f"an object has more than {limits.OBJECT_MEMBERS} members")
+    return {load(key): value for key, value in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def items(data: bytes | Raw) -> list[Raw]:
+def items(data: bytes | Raw, most: int = limits.ARRAY_ITEMS) -> list[Raw]:
     """The items of an array."""
-    try:
-        return _ARRAY.decode(data)
-    except msgspec.ValidationError:
-        raise BadJson("expected an array") from None
-    except (ValueError, RecursionError, msgspec.DecodeError):
-        return list(_split(bytes(data), "[]"))
+    found = None
+    if len(data) <= _SMALL_BYTES:
+        try:
+            found = _ARRAY.decode(data)
+        except msgspec.ValidationError:
+            raise BadJson("expected an array") from None
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            pass
+    if found is None:
+        found = list(islice(scanning.parts(data, b"[]"), most + 1))
+    if len(found) > most:
+        raise LimitExceeded(f"an array has more than {most} items")
+    return found
 
 
 def members_or_none(data: Raw | None) -> Members:
@@ -65,26 +82,29 @@ def members_or_none(data: Raw | None) -> Members:
         return {}
 
 
-def load(data: bytes | Raw) -> Any:
+def load(data: bytes | Raw, most: int = limits.VALUES_READ) -> Any:
     """The value, such that `encode` takes it: U+FFFD for a lone surrogate, null for NaN."""
+    if len(data) > most and scanning.has_more_values(data, most):
+        raise LimitExceeded(f"JSON that has to be read holds more than {most} values")
     try:
         return _ANY.decode(data)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        try:
-            return _encodable(json.loads(bytes(data).decode(errors="replace")))
-        except (ValueError, RecursionError) as error:
-            raise _explained(error) from None
+        return _load_irregular(bytes(data), most)
 
 
-def get(fields: Mapping[str, Raw], key: str) -> Any:
+def get(fields: Mapping[str, Raw], key: str, most: int = limits.VALUES_READ) -> Any:
     """The value of one member; None if it is absent or unreadable."""
     try:
-        return load(fields[key]) if key in fields else None
+        return load(fields[key], most) if key in fields else None
     except BadJson:
         return None
 
 
 def get_text(fields: Mapping[str, Raw], key: str) -> str | None:
+    given = fields.get(key, ABSENT)
+    # Anything but a string could be costly to read, and would be read in vain.
+    if len(given) > _SMALL_BYTES and memoryview(given)[0] != ord('"'):
+        return None
     value = get(fields, key)
     return value if isinstance(value, str) else None
 
@@ -98,32 +118,13 @@ def extended(data: Raw, additions: Mapping[str, object]) -> Raw:
     return Raw(b"".join((memoryview(data)[:-1], b"," if present else b"", encode(missing)[1:])))
 
 
-def _split(data: bytes, brackets: str) -> Iterator[Raw]:
-    """The top-level keys and values of a container, in order."""
-    text = data.decode("latin-1")  # One character a byte keeps the offsets true.
-    opening, closing = brackets[0], brackets[1]
-    expect_key = opening == "{"
-    mark, position = _punctuation(text, 0)
-    if mark != opening:
-        raise BadJson("expected an object" if expect_key else "expected an array")
-    while mark != closing:
-        try:
-            value, end = _SKIPPER.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise _explained(error) from None
-        yield Raw(data[position:end])
-        mark, position = _punctuation(text, end)
-        if not (mark == ":" and isinstance(value, str) if expect_key else mark in (",", closing)):
-            raise BadJson(f"malformed JSON at byte {end}")
-        expect_key = opening == "{" and not expect_key
-    if position != len(text):
-        raise BadJson(f"malformed JSON at byte {position}")
-
-
-def _punctuation(text: str, position: int) -> tuple[str, int]:
-    match = _PUNCTUATION.match(text, position)
-    assert match is not None
-    return match[1], match.end()
+def _load_irregular(data: bytes, most: int) -> Any:
+    if data.count(b"\\ud") + data.count(b"\\uD") > most:
+        raise BadJson(f"irregular JSON with more than {most} surrogates")
+    try:
+        return _encodable(json.loads(data.decode(errors="replace")))
+    except (ValueError, RecursionError) as error:
+        raise _explained(error) from None
 
 
 def _explained(error: Exception) -> BadJson:

@@ -57,11 +57,11 @@ def call(
     if cli.as_json:
         output.say_json(result, indent=0)
         return int(failed)
-    blocks = rawjson.get(fields, "content")
+    blocks = rawjson.get(fields, "content", rawjson.ANY_NUMBER)
     for block in blocks if isinstance(blocks, list) else []:
         output.say(_readable(block))
     if not blocks and "structuredContent" in fields:
-        output.say_json(rawjson.get(fields, "structuredContent"))
+        output.say_json(rawjson.get(fields, "structuredContent", rawjson.ANY_NUMBER))
     if failed:
         output.error(f"the tool failed; `paddock tools {server} {tool}` describes it")
     return int(failed)
