@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Final
 
 from msgspec import Raw
 
-from paddock_protocol import eras, jsonrpc
-from paddock_protocol.errors import INVALID_REQUEST, LimitExceeded, RpcError
+from paddock_protocol import eras, jsonrpc, limits
+from paddock_protocol.errors import INVALID_REQUEST, RpcError
 from paddock_protocol.jsonrpc import Malformed, Message, Reply, Request
-from paddock_supervisor.base.buffers import Outbox, no_room
+from paddock_supervisor.base.budget import Share, no_room, too_large
+from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import Session
 from paddock_supervisor.pipeline.exchange import Channel, Exchange
-
-_LARGEST_BATCH: Final = 1024
 
 
 def read(data: bytes) -> Message | list[Raw]:
@@ -29,7 +27,7 @@ class Submission:
     That may be before this has been made, and is inside whatever ended the last: it must not block.
     """
 
-    __slots__ = ("_batch", "_exchanges", "_on_done", "_open", "answers")
+    __slots__ = ("_exchanges", "_gathered", "_on_done", "_open", "answers")
 
     def __init__(
         self,
@@ -41,7 +39,7 @@ class Submission:
     ) -> None:
         self._exchanges: list[Exchange] = []
         self._on_done = on_done
-        self._batch = False
+        self._gathered: Share | None = None
         self._open = 1
         self.answers: list[tuple[Raw, Reply]] = []
         if not isinstance(given, list):
@@ -49,7 +47,7 @@ class Submission:
         elif problem := _objection(given, session.client.version):
             self._refuse(session, jsonrpc.NULL_ID, problem)
         else:
-            self._batch = True
+            self._gathered = Share(session.budget)
             for part in given:
                 try:
                     self._submit(session, jsonrpc.parse(part), channel, headers)
@@ -73,9 +71,9 @@ class Submission:
             outbox.insist(self._encoded())
 
     def _encoded(self) -> bytes:
-        if not self._batch:
+        if not self._gathered:
             return jsonrpc.encode_response(*self.answers[0])
-        return b"[%b]" % b",".join(jsonrpc.encode_response(*answer) for answer in self.answers)
+        return jsonrpc.encode_batch(self.answers)
 
     def _submit(
         self,
@@ -97,18 +95,30 @@ class Submission:
 
     def _take_answer(self, request_id: Raw, reply: Reply | None) -> None:
         if reply is not None:
-            self.answers.append((request_id, reply))
+            kept = _kept(self._gathered, request_id, reply) if self._gathered else reply
+            self.answers.append((request_id, kept))
         self._close_one()
 
     def _close_one(self) -> None:
         self._open -= 1
         if not self._open:
+            if self._gathered:
+                self._gathered.give(self._gathered.size)
             self._on_done(self)
+
+
+def _kept(gathered: Share, request_id: Raw, reply: Reply) -> Reply:
+    """An answer that waits for the rest of its batch, or a refusal if there is no room for it."""
+    size = len(request_id) + len(reply.result) + len(reply.error)
+    if gathered.size + size > limits.MESSAGE_BYTES:
+        return Reply.failure(too_large("the answer to the batch"))
+    if not gathered.take(size):
+        return Reply.failure(no_room("the server's reply"))
+    # A view would keep the server's whole line.
+    return Reply(reply.result.copy(), reply.error.copy())
 
 
 def _objection(batch: list[Raw], version: str) -> RpcError | None:
     if version not in eras.BATCHING_VERSIONS:
         return RpcError(INVALID_REQUEST, f"protocol revision {version} has no batches")
-    if len(batch) > _LARGEST_BATCH:
-        return LimitExceeded(f"a batch may hold {_LARGEST_BATCH} messages")
     return None if batch else RpcError(INVALID_REQUEST, "the batch is empty")

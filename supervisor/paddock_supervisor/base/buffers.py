@@ -1,85 +1,40 @@
-"""Bounded memory for messages in transit."""
+"""Messages on their way to a peer, within the budget."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Final
 
 import trio
 
 from paddock_protocol import limits
-from paddock_protocol.errors import LimitExceeded
+from paddock_supervisor.base.budget import (
+    MUCH_BYTES,
+    SMALL_BYTES,
+    Budget,
+    Share,
+    no_room,
+    too_large,
+)
+from paddock_supervisor.base.tasks import do_nothing
 
-_SMALL_BYTES: Final = 64 * 1024
-_RESERVED_FOR_SMALL: Final = 16 * limits.MIB
+__all__ = ["Budget", "Outbox", "Share", "no_room", "too_large"]
+
 _BATCH_BYTES: Final = 256 * 1024
-_CONGESTED_BYTES: Final = 8 * limits.MIB
-# Leaves room for a message of the largest size to someone else.
-PEER_BYTES: Final = limits.BUFFERED_BYTES - _RESERVED_FOR_SMALL - limits.MESSAGE_BYTES * 5 // 4
-
-
-def too_large(what: str) -> LimitExceeded:
-    return LimitExceeded(f"{what} is larger than {limits.MESSAGE_BYTES // limits.MIB} MiB")
-
-
-def no_room(what: str) -> LimitExceeded:
-    return LimitExceeded(f"there is no room for {what}: too much is buffered already")
-
-
-class Budget:
-    """The bytes that all peers together may have buffered.
-
-    Large messages cannot take the last of it, so small ones go on whoever hoards.
-    """
-
-    def __init__(self, total: int = limits.BUFFERED_BYTES) -> None:
-        self._total = total
-        self.used = 0
-
-    def take(self, size: int, *, of_message: int = 0) -> bool:
-        """Count `size` bytes if they fit. `of_message` is the size so far, if they are a part."""
-        reserved = _RESERVED_FOR_SMALL if max(size, of_message) > _SMALL_BYTES else 0
-        if self.used + size > self._total - reserved:
-            return False
-        self.used += size
-        return True
-
-    def give(self, size: int) -> None:
-        self.used -= size
-
-    @contextmanager
-    def holding(self) -> Iterator["Holding"]:
-        holding = Holding(self)
-        try:
-            yield holding
-        finally:
-            holding.resize(0)
-
-
-class Holding:
-    """The share of the budget that one message takes up while it arrives."""
-
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._size = 0
-
-    def resize(self, size: int) -> bool:
-        if size <= self._size:
-            self._budget.give(self._size - size)
-        elif not self._budget.take(size - self._size, of_message=size):
-            return False
-        self._size = size
-        return True
+_UNREAD_REFUSAL_BYTES: Final = 4096
+_OVERDRAFT_BYTES: Final = 16 * limits.MIB
 
 
 class Outbox:
     """Messages on their way to one peer. Adding never blocks, so a slow peer stalls nobody.
 
-    One task drains it, so no cancelled call can leave half a line behind.
+    One task drains it, so no cancelled call can leave half a line behind. `cut_off` ends the
+    connection of a peer that leaves more refusals unread than can be kept.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, cut_off: Callable[[], None] = do_nothing) -> None:
         self._budget = budget
+        self._share = Share(budget)
+        self._cut_off = cut_off
         self._queue: deque[tuple[bytes, bool]] = deque()
         self._size = 0
         self._insisted = 0
@@ -93,11 +48,11 @@ class Outbox:
 
     @property
     def congested(self) -> bool:
-        return self._size > _CONGESTED_BYTES
+        return self._size > MUCH_BYTES
 
     def offer(self, data: bytes, *, withdrawable: bool = False) -> bool:
         """Queue a message, unless this peer or all of them have too much queued."""
-        if self.closed or self._size + len(data) > PEER_BYTES or not self._budget.take(len(data)):
+        if self.closed or not self._share.take(len(data)):
             return False
         self._queue.append((data, withdrawable))
         self._size += len(data)
@@ -109,20 +64,28 @@ class Outbox:
         return not self.congested and self.offer(data)
 
     def insist(self, data: bytes) -> None:
-        """Queue a refusal whatever the limits. `wait_for_refusals` keeps their number bounded."""
-        if not self.closed:
-            self._budget.used += len(data)
-            self._insisted += len(data)
-            self._queue.append((data, False))
-            self._size += len(data)
-            self.nudge()
+        """Queue a refusal, even beyond the budget. `wait_for_refusals` keeps them few."""
+        self._insisted += len(data)
+        if self.closed or self.offer(data):
+            return
+        overdrawn = self._size - self._share.size + len(data)
+        if overdrawn > _UNREAD_REFUSAL_BYTES and (
+            self._budget.overdraft + len(data) > _OVERDRAFT_BYTES
+        ):
+            self.close()
+            self._cut_off()
+            return
+        self._budget.overdraft += len(data)
+        self._queue.append((data, False))
+        self._size += len(data)
+        self.nudge()
 
     def withdraw(self) -> None:
         self._release(sum(len(data) for data, withdrawable in self._queue if withdrawable))
         self._queue = deque(entry for entry in self._queue if not entry[1])
 
     async def wait_for_refusals(self) -> None:
-        if self._insisted > _SMALL_BYTES:
+        if self._insisted > SMALL_BYTES:
             await self.wait_until_empty()
             self._insisted = 0
 
@@ -179,7 +142,9 @@ class Outbox:
         self._queue.clear()
 
     def _release(self, size: int) -> None:
+        repaid = min(size, self._size - self._share.size)
         self._size -= size
-        self._budget.give(size)
+        self._budget.overdraft -= repaid
+        self._share.give(size - repaid)
         if self._drained:
             self._drained.unpark_all()

@@ -22,17 +22,20 @@ from paddock_protocol.eras import Client
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
 from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.budget import Share, no_room
 from paddock_supervisor.base.tasks import OrderedTasks, StartSoon
 from paddock_supervisor.downstream import setup
 from paddock_supervisor.downstream.questions import OpenQuestions
 from paddock_supervisor.downstream.relay import Relay
 from paddock_supervisor.downstream.route import Route
 from paddock_supervisor.pipeline.exchange import Channel, Exchange, tell
-from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.pipeline.quota import CallCount, Quota
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.calls import Question
 
 _CLIENT_NAME_LENGTH: Final = 100
+# An introduction of the usual size is part of what any session costs.
+_UNCOUNTED_BYTES: Final = 4096
 
 
 class SessionOptions(NamedTuple):
@@ -56,6 +59,7 @@ class Session:
         self, revision: Revision, options: SessionOptions, quota: Quota, start_soon: StartSoon
     ) -> None:
         self.caller = Caller(os.urandom(6).hex(), None, options.uid, options.pid)
+        self.budget = quota.budget
         self.stateless = options.stateless
         self.wants_text = options.text
         self.questions = OpenQuestions()
@@ -65,6 +69,8 @@ class Session:
         self._client_info = eras.OWN_INFO
         self._follow = options.follow
         self._quota = quota
+        self._calls = CallCount()
+        self._introduction = Share(quota.budget)
         self._tasks = OrderedTasks(start_soon)
         self._route = Route(revision, None if options.stateless else self)
         self._setup = setup.Setup(self._route, self._hear, follow=options.follow)
@@ -170,6 +176,7 @@ class Session:
         self.questions.close()
         self._unasked.clear()
         self._setup.close()
+        self._introduction.give(self._introduction.size)
         if not self.stateless:
             self.revision.release(self)
         while self.on_close:
@@ -177,24 +184,41 @@ class Session:
 
     def _admit(self, exchange: Exchange) -> None:
         request = exchange.request
-        exchange.client = self._setup.client_of(request)
-        if exchange.client.info != self._client_info:
-            self._name_caller(exchange.client.info)
+        if request.method == "initialize":
+            self._count_introduction(eras.legacy_client(request.params))
+        exchange.client = client = self._setup.client_of(request)
+        if client.info != self._client_info:
+            self._name_caller(client.info)
         key = jsonrpc.id_key(request.id)
         if key in self._exchanges:
             raise RpcError(INVALID_REQUEST, "a request with this id is in flight")
-        self._quota.take(request.size)
+        size = request.size
+        if client is not self._setup.client:
+            size += len(client.capabilities) * rawjson.MEMBER_BYTES
+        self._quota.take(size, self._calls)
         self._exchanges[key] = exchange
-        exchange.on_finish = partial(self._forget, key, request.size)
+        exchange.on_finish = partial(self._forget, key, size)
         if self._fenced:
             raise self._fenced.anew()
         if self._unasked:
             self._ask_unasked()
         exchange.admit(self._serve)
 
+    def _count_introduction(self, client: Client) -> None:
+        """It is kept as long as the session."""
+        size = len(client.info) + sum(
+            len(key) + len(value) + rawjson.MEMBER_BYTES
+            for key, value in client.capabilities.items()
+        )
+        growth = size - self._introduction.size
+        if self.closed or growth <= _UNCOUNTED_BYTES:
+            return
+        if not self._introduction.take(growth):
+            raise no_room("the capabilities and clientInfo")
+
     def _name_caller(self, info: Raw) -> None:
         is_given = info != eras.OWN_INFO and len(info) <= limits.INTRODUCTION_BYTES
-        self._client_info = info.copy() if is_given else eras.OWN_INFO
+        self._client_info = info.copy() if len(info) <= _UNCOUNTED_BYTES else rawjson.ABSENT
         name = rawjson.get_text(rawjson.members_or_none(info), "name") if is_given else None
         self.caller = structs.replace(self.caller, client=name and name[:_CLIENT_NAME_LENGTH])
 
@@ -209,7 +233,7 @@ class Session:
 
     def _forget(self, key: object, size: int) -> None:
         del self._exchanges[key]
-        self._quota.give(size)
+        self._quota.give(size, self._calls)
 
     def _ask_unasked(self) -> None:
         if self.initialized and (channel := self._channel()) is not None:

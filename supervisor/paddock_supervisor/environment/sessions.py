@@ -7,7 +7,14 @@ from functools import partial
 import trio
 
 from paddock_protocol import limits
-from paddock_protocol.errors import INVALID_PARAMS, Fenced, LimitExceeded, RpcError, Unavailable
+from paddock_protocol.errors import (
+    INVALID_PARAMS,
+    Fenced,
+    LimitExceeded,
+    Refusal,
+    RpcError,
+    Unavailable,
+)
 from paddock_protocol.jsonrpc import Notification, Request
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.server import ManagedServer
@@ -23,15 +30,22 @@ class SessionTable:
     def __init__(self, find: Callable[[str], ManagedServer | None]) -> None:
         self._find = find
         self._open: set[Session] = set()
+        self._stateless: set[Session] = set()
         self._idle_since: OrderedDict[Session, float] = OrderedDict()
         self._someone_idle = trio.Event()
+        self._refusal: Refusal | None = None
 
     def open(self, name_or_id: str, options: SessionOptions) -> Session:
+        if self._refusal:
+            raise self._refusal.anew()
         server = self._server_for(name_or_id, options)
         if not options.stateless:
             self._make_room()
         session = server.open_session(options)
-        if not options.stateless:
+        if options.stateless:
+            self._stateless.add(session)
+            session.on_close.append(partial(self._stateless.discard, session))
+        else:
             self._open.add(session)
             server.monitor.metrics.sessions += 1
             session.on_close.append(partial(self._forget, server, session))
@@ -52,6 +66,12 @@ class SessionTable:
 
     def mark_busy(self, session: Session) -> None:
         self._idle_since.pop(session, None)
+
+    def refuse_all(self, cause: Refusal) -> None:
+        """Fail every request in flight, and all that are yet to come."""
+        self._refusal = cause
+        for session in (*self._open, *self._stateless):
+            session.fence(cause)
 
     def leave_to_parent(self) -> None:
         """After a fork: the parent's sessions, which are fenced, count no longer."""

@@ -1,39 +1,72 @@
-"""The limits on requests in flight: their number, and the bytes that are kept of them."""
+"""The limits on requests in flight: their number, and the bytes that are kept of them.
+
+Anyone may use up the published number. Past it lies a reserve, which a session gets at only while
+it has few calls, and whose last part is kept for servers that have few.
+"""
+
+from typing import Final
 
 from paddock_protocol import limits
 from paddock_protocol.errors import LimitExceeded
-from paddock_supervisor.base.buffers import PEER_BYTES, Budget, no_room
+from paddock_supervisor.base.budget import SMALL_BYTES, Budget, no_room
 from paddock_supervisor.observe.metrics import ServerMetrics
+
+FEW_OF_A_SESSION: Final = 64
+MOST_OF_A_SERVER: Final = limits.CALLS_IN_FLIGHT + 256
+_FEW_OF_A_SERVER: Final = 4
+_KEPT_FOR_SERVERS_FROM: Final = limits.CALLS_IN_FLIGHT + 1024
 
 
 class CallCount:
-    """The requests in flight to all servers."""
+    """The requests in flight of one session, or of all, and their bytes."""
+
+    __slots__ = ("in_flight", "size")
 
     def __init__(self) -> None:
         self.in_flight = 0
+        self.size = 0
+
+    def add(self, calls: int, size: int) -> None:
+        self.in_flight += calls
+        self.size += size
 
 
 class Quota:
     """One server's part."""
 
     def __init__(self, count: CallCount, budget: Budget, metrics: ServerMetrics) -> None:
-        self._count = count
-        self._budget = budget
+        self.budget = budget
+        self._all = count
         self._metrics = metrics
-        self._bytes = 0
+        self._own = CallCount()
 
-    def take(self, size: int = 0) -> None:
+    def take(self, size: int = 0, session: CallCount | None = None) -> None:
         """Count a request, and the `size` bytes of it that are kept until it is answered."""
-        if self._count.in_flight >= limits.CALLS_IN_FLIGHT:
-            raise LimitExceeded(f"{limits.CALLS_IN_FLIGHT} calls are in flight already")
-        if self._bytes + size > PEER_BYTES or not self._budget.take(size):
+        if self._all.in_flight >= limits.CALLS_IN_FLIGHT:
+            self._require_reserve(session)
+        # A small request is not made to answer for what other sessions have sent its server.
+        holder = session if session and size <= SMALL_BYTES else self._own
+        if not self.budget.take(size, held=holder.size):
             raise no_room("the request")
-        self._bytes += size
-        self._count.in_flight += 1
-        self._metrics.calls_in_flight += 1
+        self._count(1, size, session)
 
-    def give(self, size: int = 0) -> None:
-        self._budget.give(size)
-        self._bytes -= size
-        self._count.in_flight -= 1
-        self._metrics.calls_in_flight -= 1
+    def give(self, size: int = 0, session: CallCount | None = None) -> None:
+        self.budget.give(size)
+        self._count(-1, -size, session)
+
+    def _count(self, calls: int, size: int, session: CallCount | None) -> None:
+        self._all.in_flight += calls
+        self._metrics.calls_in_flight += calls
+        self._own.add(calls, size)
+        if session:
+            session.add(calls, size)
+
+    def _require_reserve(self, session: CallCount | None) -> None:
+        is_last_part = self._all.in_flight >= _KEPT_FOR_SERVERS_FROM
+        if self._own.in_flight >= (_FEW_OF_A_SERVER if is_last_part else MOST_OF_A_SERVER):
+            whose = f"{self._own.in_flight} of them to this server"
+        elif session and session.in_flight >= FEW_OF_A_SESSION:
+            whose = f"{session.in_flight} of them from this session"
+        else:
+            return
+        raise LimitExceeded(f"{self._all.in_flight} calls are in flight already, {whose}")

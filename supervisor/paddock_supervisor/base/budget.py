@@ -1,0 +1,185 @@
+"""The memory that peers may make the daemon keep, and how it is shared among them.
+
+Theory of operation. The less a peer holds, the further into the budget it may reach. One that holds
+much must leave room for a message of the largest size; any other must leave the reserve; and of the
+reserve, a peer gets only a fraction of what is left, so no number of them uses it up.
+
+A message that is still arriving may never end, so it keeps its room only while nobody else needs
+it. The oldest gives way first: to a small message at once, and to a large one once it is overdue.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Final
+
+import trio
+
+from paddock_protocol import limits
+from paddock_protocol.errors import LimitExceeded, Unavailable
+
+SMALL_BYTES: Final = 64 * 1024
+MUCH_BYTES: Final = 8 * limits.MIB
+
+_RESERVE: Final = 16 * limits.MIB
+_FRACTION_OF_RESERVE: Final = 16
+_LEFT_BY_HOARDERS: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
+PEER_BYTES: Final = limits.BUFFERED_BYTES - _LEFT_BY_HOARDERS
+
+_OVERDUE_SECONDS: Final = 2.0
+_STALLED_SECONDS: Final = 30
+_ARRIVAL_SECONDS: Final = 300
+
+
+def too_large(what: str) -> LimitExceeded:
+    return LimitExceeded(f"{what} is larger than {limits.MESSAGE_BYTES // limits.MIB} MiB")
+
+
+def no_room(what: str) -> LimitExceeded:
+    return LimitExceeded(f"there is no room for {what}: too much is buffered already")
+
+
+class Budget:
+    """`overdraft` is what refusals take beyond it. `strain` is set when much is in use."""
+
+    def __init__(self, total: int = limits.BUFFERED_BYTES) -> None:
+        self._total = total
+        self._carefree = min(MUCH_BYTES, total - _RESERVE)
+        self.used = 0
+        self.overdraft = 0
+        self.arriving: dict[Arrival, None] = {}
+        self.strain = trio.Event()
+
+    def take(self, size: int, *, of_message: int = 0, held: int = 0) -> bool:
+        """Count `size` bytes if they fit, for a peer that has `held` bytes already.
+
+        `of_message` is the size of the message so far, if they are a part of one.
+        """
+        if self.used + size > self._carefree:
+            self.strain.set()
+            claim = held + max(size, of_message)
+            is_small = claim <= SMALL_BYTES
+            if held > MUCH_BYTES:
+                kept_free = _LEFT_BY_HOARDERS
+            else:
+                kept_free = claim * _FRACTION_OF_RESERVE if is_small else _RESERVE
+            while self.used + size > self._total - kept_free:
+                if not self._evict(even_if_recent=is_small):
+                    return False
+        self.used += size
+        return True
+
+    def give(self, size: int) -> None:
+        self.used -= size
+
+    @contextmanager
+    def holding(self) -> Iterator["Holding"]:
+        holding = Holding(self)
+        try:
+            yield holding
+        finally:
+            holding.resize(0)
+
+    def _evict(self, *, even_if_recent: bool) -> bool:
+        oldest = next((each for each in self.arriving if not each.is_growing), None)
+        if oldest is None:
+            return False
+        if not even_if_recent and trio.current_time() < oldest.began + _OVERDUE_SECONDS:
+            return False
+        oldest.evict()
+        return True
+
+
+class Share:
+    """What one peer holds."""
+
+    __slots__ = ("_budget", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self.size = 0
+
+    def take(self, size: int) -> bool:
+        if not self._budget.take(size, held=self.size):
+            return False
+        self.size += size
+        return True
+
+    def give(self, size: int) -> None:
+        self.size -= size
+        self._budget.used -= size
+
+
+class Holding:
+    """What one thing of changing size takes up."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._size = 0
+
+    def resize(self, size: int) -> bool:
+        if size <= self._size:
+            self._budget.give(self._size - size)
+        elif not self._budget.take(size - self._size, of_message=size):
+            return False
+        self._size = size
+        return True
+
+
+class Arrival:
+    """The room and the time that a peer's unfinished message has.
+
+    When it loses either, `discard` must let go of its bytes at once, and `failure` says why.
+    """
+
+    def __init__(self, budget: Budget, discard: Callable[[], None]) -> None:
+        self._budget = budget
+        self._discard = discard
+        self._holding = Holding(budget)
+        self._waiting: trio.CancelScope | None = None
+        self.began = 0.0
+        self._has_begun = False
+        self.is_growing = False
+        self.failure: LimitExceeded | Unavailable | None = None
+
+    def resize(self, size: int) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self._budget.arriving[self] = None
+            self.began = trio.current_time()
+        self.is_growing = True
+        has_room = self._holding.resize(size)
+        self.is_growing = False
+        if not has_room:
+            self.evict()
+
+    def end(self) -> None:
+        """Give the room back. What comes next is another message."""
+        self._has_begun = False
+        self._release()
+
+    def evict(self) -> None:
+        self.fail(no_room("the message"))
+        if self._waiting:
+            self._waiting.cancel()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for more of the message, which is cut short if the message fails."""
+        now = trio.current_time()
+        last = (self.began if self._has_begun else now) + _ARRIVAL_SECONDS
+        with trio.move_on_at(deadline := min(now + _STALLED_SECONDS, last)) as self._waiting:
+            yield
+        if self._waiting.cancelled_caught and trio.current_time() >= deadline:
+            is_slow = last < now + _STALLED_SECONDS
+            stalled = f"stopped midway for {_STALLED_SECONDS} s"
+            how = f"took more than {_ARRIVAL_SECONDS} s to arrive" if is_slow else stalled
+            self.fail(Unavailable(f"a message {how}"))
+
+    def fail(self, failure: LimitExceeded | Unavailable) -> None:
+        self.failure = failure
+        self._discard()
+        self._release()
+
+    def _release(self) -> None:
+        self._budget.arriving.pop(self, None)
+        self._holding.resize(0)
