@@ -1,22 +1,30 @@
 """Routes, authentication and envelopes, for every operation of the catalog."""
 
+import io
 import logging
+import os
 import secrets
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final, NamedTuple
 
 import msgspec
 import trio
+from hypercorn import Config
+from hypercorn import trio as hypercorn_trio
 from quart import Response, g, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
+from paddock_agent.control.configurations import decode_configuration
 from paddock_agent.control.handlers import Following, Handlers
 from paddock_agent.tokens import bears
 from paddock_protocol import limits, shapes
 from paddock_protocol.errors import ControlError
+from paddock_protocol.lifecycle import Configuration
 from paddock_protocol.operations import CATALOG, Operation
 from paddock_protocol.shapes import ErrorBody, ErrorEnvelope
+from paddock_supervisor.base.http1 import HEAD_BYTES
 
 _JSON: Final = "application/json"
 _BODY_SECONDS: Final = 60
@@ -30,8 +38,27 @@ class _Body(NamedTuple):
     too_large: bool
 
 
-def control_app(handlers: Handlers) -> QuartTrio:
-    app = QuartTrio("paddock", static_folder=None, root_path="/")
+async def serve(handlers: Handlers, listener: int) -> None:
+    """Until cancelled. It takes over the descriptor, which only `front.py` connects to."""
+    config = Config()
+    config.bind = [f"fd://{listener}"]
+    config.backlog = 4096
+    config.errorlog = logging.getLogger("paddock.hypercorn")
+    config.errorlog.setLevel(logging.WARNING)
+    config.include_server_header = config.include_date_header = False
+    config.graceful_timeout = 0
+    config.keep_alive_timeout = _BODY_SECONDS
+    config.h11_max_incomplete_size = 2 * HEAD_BYTES
+    # A full queue would block for ever once the app has answered. The app reads without pause.
+    config.max_app_queue_size = sys.maxsize
+    async with trio.open_nursery() as nursery:
+        await nursery.start(hypercorn_trio.serve, _control_app(handlers), config)
+        os.set_inheritable(listener, False)
+
+
+def _control_app(handlers: Handlers) -> QuartTrio:
+    # Without both paths, Quart asks for the working directory, which may have been deleted.
+    app = QuartTrio("paddock", static_folder=None, root_path="/", instance_path="/")
     # Quart would cut a followed stream short without a word, and bodies are bounded below.
     app.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=None)
     app.url_map.merge_slashes = False
@@ -59,20 +86,24 @@ def control_app(handlers: Handlers) -> QuartTrio:
 
 def _view(operation: Operation[Any], handlers: Handlers) -> Callable[..., Awaitable[Response]]:
     handler = getattr(handlers, operation.name)
+    takes_configuration = operation.body is Configuration
+    limit = limits.CONFIGURATION_BYTES if takes_configuration else limits.CONTROL_BODY_BYTES
 
     async def view(**path: str) -> Response:
         # Asked afterwards too: a fork changes the token while a body may still be arriving.
-        body = await _read_body(keep=_is_authorized(handlers))
+        body = await _read_body(limit, keep=_is_authorized(handlers))
         if operation.access == "control" and not _is_authorized(handlers):
             raise ControlError("unauthorized", "the control token is missing or wrong")
         environment_id = handlers.environment.identity.environment_id
         if path.pop("environmentId", environment_id) != environment_id:
             raise ControlError("environment_not_found", "this daemon serves another Environment")
         if body.too_large:
-            limit = limits.CONTROL_BODY_BYTES // limits.MIB
-            raise ControlError("request_too_large", f"the body is larger than {limit} MiB")
+            size = limit // limits.MIB
+            raise ControlError("request_too_large", f"the body is larger than {size} MiB")
         arguments: dict[str, object] = {_PATH_ARGUMENTS[key]: path[key] for key in path}
-        if operation.body:
+        if takes_configuration:
+            arguments["body"] = await decode_configuration(body.data.strip() or b"{}")
+        elif operation.body:
             arguments["body"] = shapes.decode(body.data.strip() or b"{}", operation.body)
         if operation.query:
             arguments["query"] = shapes.convert(
@@ -87,15 +118,15 @@ def _is_authorized(handlers: Handlers) -> bool:
     return bears(request.headers.get("Authorization"), handlers.environment.identity.control_token)
 
 
-async def _read_body(*, keep: bool) -> _Body:
+async def _read_body(limit: int, *, keep: bool) -> _Body:
     """Reads to the end even so: a client that is still sending would miss the refusal."""
-    chunks, size = [], 0
+    kept, size = io.BytesIO(), 0
     with trio.move_on_after(_BODY_SECONDS):
         async for chunk in request.body:
             size += len(chunk)
-            if keep and size <= limits.CONTROL_BODY_BYTES:
-                chunks.append(chunk)
-        return _Body(b"".join(chunks), size > limits.CONTROL_BODY_BYTES)
+            if keep and size <= limit:
+                kept.write(chunk)
+        return _Body(kept.getvalue(), size > limit)
     raise shapes.invalid("body", f"did not arrive within {_BODY_SECONDS} s")
 
 

@@ -3,6 +3,8 @@
 Without systemd the variables are unset, and nothing here has any effect.
 """
 
+import atexit
+import functools
 import logging
 import os
 import socket
@@ -32,12 +34,19 @@ def notify(state: str) -> None:
         return
     abstract = address.startswith("@")
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            # A manager's queue can be full during boot, but must not hold up calls for long.
-            manager.settimeout(1)
-            manager.sendto(state.encode(), "\0" + address[1:] if abstract else address)
+        _sender().sendto(state.encode(), "\0" + address[1:] if abstract else address)
     except OSError as error:
         logger.warning("cannot send %s to NOTIFY_SOCKET %s: %s", state, address, error)
+
+
+@functools.cache
+def _sender() -> socket.socket:
+    """Kept open, so that a daemon that has run out of descriptors is not taken for hung."""
+    sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    atexit.register(sender.close)
+    # A manager's queue can be full during boot, but must not hold up calls for long.
+    sender.settimeout(1)
+    return sender
 
 
 async def feed_watchdog() -> None:

@@ -4,7 +4,9 @@ import ipaddress
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from paddock_agent.gateway.asgi import Http, HttpFailure
+from paddock_agent.gateway.bodies import HttpFailure
+from paddock_agent.gateway.peers import address_of
+from paddock_agent.gateway.web import Http
 from paddock_agent.tokens import bears
 
 
@@ -14,7 +16,7 @@ def guard(http: Http, token: str, *, open_to_local: bool) -> None:
         raise HttpFailure(403, "Host must be localhost or an IP address")
     if "origin" in http.headers and not _is_local_origin(http.headers["origin"]):
         raise HttpFailure(403, "Origin must be on this machine")
-    if open_to_local and _is_loopback(http.scope["client"][0]):
+    if open_to_local and _is_loopback(address_of(http.stream)):
         return
     if not bears(http.headers.get("authorization"), token):
         http.extra_headers.append((b"www-authenticate", b"Bearer"))
@@ -39,4 +41,7 @@ def _is_local_origin(origin: str) -> bool:
 
 @lru_cache(maxsize=16)
 def _is_loopback(name: str) -> bool:
-    return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -1,22 +1,24 @@
 """Streamable HTTP for harnesses: sessions for the legacy era, and none for the modern one."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import lru_cache, partial
 from typing import Final
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 import msgspec
 import trio
 from msgspec import Raw
 
-from paddock_agent.gateway.asgi import Disconnected, Event, Http, HttpFailure
+from paddock_agent.gateway import bodies
+from paddock_agent.gateway.bodies import HttpFailure
 from paddock_agent.gateway.guard import guard
 from paddock_agent.gateway.intake import read
 from paddock_agent.gateway.responder import Responder
+from paddock_agent.gateway.web import Http
 from paddock_protocol import eras, headers, jsonrpc, rawjson
-from paddock_protocol.errors import INVALID_PARAMS, Refusal, RpcError, Unavailable
+from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError, Unavailable
 from paddock_protocol.jsonrpc import Malformed, Message, Notification, Request
 from paddock_protocol.shapes import RevisionNumber
 from paddock_supervisor.base.buffers import Outbox
@@ -44,43 +46,32 @@ class _HttpSession:
 
 
 class HttpFace:
-    """An ASGI application."""
-
     def __init__(self, environment: Environment, *, open_to_local: bool) -> None:
         self._environment = environment
         self._budget = environment.budget
         self._open_to_local = open_to_local
         self._sessions: dict[str, _HttpSession] = {}
 
-    async def __call__(
-        self,
-        scope: Event,
-        receive: Callable[[], Awaitable[Event]],
-        send: Callable[[Event], Awaitable[None]],
-    ) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close"})
-            return
-        http = Http(scope, receive, send)
-        with suppress(Disconnected):
-            try:
-                await self._route(http)
-            except HttpFailure as failure:
-                if entry := self._sessions.get(http.headers.get(_SESSION_HEADER, "")):
-                    entry.session.questions.fail(failure.request_id, failure.error)
-                await http.discard_body()
-                body = jsonrpc.encode_error(failure.request_id, failure.error)
-                await http.respond(failure.status, body)
+    async def handle(self, http: Http) -> None:
+        try:
+            await self._route(http)
+        except HttpFailure as failure:
+            if entry := self._sessions.get(http.headers.get(_SESSION_HEADER, "")):
+                entry.session.questions.fail(failure.request_id, failure.error)
+            await http.discard_body()
+            body = jsonrpc.encode_error(failure.request_id, failure.error)
+            await http.respond(failure.status, body)
 
     async def _route(self, http: Http) -> None:
         self._guard(http)
-        server = http.scope["path"].removeprefix(_PREFIX).removesuffix("/")
-        if not server or "/" in server:
+        http.seat.work()
+        if not (server := _server_of(http.head.target)):
             raise HttpFailure(404, f"the endpoint is {_PREFIX}SERVER")
-        method = http.scope["method"]
+        method = http.head.method
         if method == "POST":
             await self._post(http, server)
         elif method == "GET" and _SESSION_HEADER in http.headers:
+            await http.discard_body()
             await self._stream(http, self._find(http, server))
         elif method == "DELETE" and _SESSION_HEADER in http.headers:
             self._find(http, server).session.close()
@@ -110,9 +101,10 @@ class HttpFace:
         if media_type != "application/json":
             raise HttpFailure(415, "Content-Type must be application/json")
         try:
-            return read(await http.read_body(self._budget))
+            return read(await bodies.read_message(http, self._budget))
         except Malformed as error:
-            raise HttpFailure(400, error, error.id) from None
+            status = 200 if error.code == LimitExceeded.number else 400
+            raise HttpFailure(status, error, error.id) from None
 
     async def _answer(self, http: Http, server: str, given: Message | list[Raw]) -> None:
         # The body may have been arriving since before a fork changed the token.
@@ -145,14 +137,14 @@ class HttpFace:
                 headers.verify_version(http.headers, version)
             eras.modern_client(meta)
             headers.verify_standard(http.headers, given.method, given.params)
-            options = _options(http.scope["query_string"])._replace(stateless=True)
+            options = _options(http.head.target.partition(b"?")[2])._replace(stateless=True)
             session = self._environment.sessions.open(server, options)
         with closing(session):
             await Responder(http, self._budget, modern=True).respond(session, given)
 
     async def _initialize(self, http: Http, server: str, request: Request) -> None:
         with _refusing(request.id):
-            options = _options(http.scope["query_string"])
+            options = _options(http.head.target.partition(b"?")[2])
             session = self._environment.sessions.open(server, options)
         session_id = secrets.token_urlsafe(24)
         entry = self._sessions[session_id] = _HttpSession(session, server)
@@ -180,15 +172,16 @@ class HttpFace:
         try:
             with self._busy(entry), scope:
                 async with trio.open_nursery() as nursery:
-                    await http.open_stream()
-                    nursery.start_soon(http.stream, outbox)
-                    await http.disconnected()
-                    scope.cancel()
+                    await bodies.open_stream(http)
+                    http.seat.stream()
+                    nursery.start_soon(bodies.stream, http, outbox)
+                    await http.reader.wait_for_hangup()
+                    http.seat.leave()
         finally:
             outbox.close()
             if entry.session.outlet is outbox:
                 entry.session.outlet = None
-        await http.end_stream()
+        await http.end()
 
     def _forget(self, session_id: str) -> None:
         self._sessions.pop(session_id).stream.cancel()
@@ -239,6 +232,13 @@ def _is_modern(http: Http, given: Message | list[Raw]) -> bool:
         request_id = request.id if request else jsonrpc.NULL_ID
         raise HttpFailure(400, eras.unsupported_version(version), request_id)
     return version == eras.MODERN_VERSION
+
+
+@lru_cache(maxsize=64)
+def _server_of(target: bytes) -> str | None:
+    path = unquote(target.partition(b"?")[0].decode("latin-1"))
+    server = path.removeprefix(_PREFIX).removesuffix("/")
+    return None if "/" in server else server
 
 
 @lru_cache(maxsize=64)

@@ -7,8 +7,9 @@ from typing import Final
 import trio
 from msgspec import Raw
 
-from paddock_agent.gateway.asgi import Http
+from paddock_agent.gateway import bodies
 from paddock_agent.gateway.intake import Submission
+from paddock_agent.gateway.web import Http
 from paddock_protocol import errors
 from paddock_protocol.jsonrpc import Message
 from paddock_supervisor.base.buffers import Budget, Outbox
@@ -31,7 +32,7 @@ class Responder:
     def __init__(self, http: Http, budget: Budget, *, modern: bool) -> None:
         self._http = http
         self._modern = modern
-        self._outbox = Outbox(budget)
+        self._outbox = Outbox(budget, http.seat.leave)
         self._may_stream = http.accepts("text/event-stream")
         self._done = False
         self._only_answers = False
@@ -61,7 +62,7 @@ class Responder:
                 await self._write(submission, before_whole)
                 return
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._cancel_on_disconnect, submission)
+                nursery.start_soon(self._leave_at_hangup)
                 await self._wait_for_news(_JSON_SECONDS if self._may_stream else math.inf)
                 await self._write(submission, before_whole)
                 nursery.cancel_scope.cancel()
@@ -88,10 +89,10 @@ class Responder:
             status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
             await self._outbox.write_some(lambda body: self._http.respond(status, body), b"", b"")
         else:
-            await self._http.open_stream()
-            await self._http.stream(self._outbox, lambda: self._done)
+            await bodies.open_stream(self._http)
+            await bodies.stream(self._http, self._outbox, lambda: self._done)
 
-    async def _cancel_on_disconnect(self, submission: Submission) -> None:
+    async def _leave_at_hangup(self) -> None:
         # No stream can be resumed, so nobody could ever get the answer.
-        await self._http.disconnected()
-        submission.cancel()
+        await self._http.reader.wait_for_hangup()
+        self._http.seat.leave()

@@ -1,14 +1,13 @@
 """`mcp.sock`: one line of greeting each way, and then MCP lines."""
 
-import math
-import socket
-import struct
 from typing import Final
 
 import msgspec
 import trio
 
 from paddock_agent.gateway.intake import Submission, read
+from paddock_agent.gateway.peers import credentials_of
+from paddock_agent.gateway.seats import Seat
 from paddock_agent.runtime import HELLO_VERSION
 from paddock_protocol import jsonrpc
 from paddock_protocol.destinations import destination_of
@@ -20,18 +19,17 @@ from paddock_supervisor.base.lines import read_lines
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.environment import Environment
 
-_GREETING_SECONDS: Final = 30
+_GREETING_BYTES: Final = 65_536
 _PARTING_SECONDS: Final = 5
-_CREDENTIALS: Final = struct.Struct("iII")
 
 
 class UnixFace:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
 
-    async def serve(self, stream: trio.SocketStream) -> None:
+    async def serve(self, stream: trio.SocketStream, seat: Seat) -> None:
         budget = self._environment.budget
-        outbox = Outbox(budget)
+        outbox = Outbox(budget, seat.leave)
 
         async with trio.open_nursery() as nursery:
 
@@ -39,7 +37,7 @@ class UnixFace:
                 await outbox.write_lines(stream)
                 nursery.cancel_scope.cancel()
 
-            peer = _Peer(self._environment, outbox, stream)
+            peer = _Peer(self._environment, outbox, seat, *credentials_of(stream))
             nursery.start_soon(write)
             try:
                 with peer.reading:
@@ -52,14 +50,17 @@ class UnixFace:
 
 
 class _Peer:
-    def __init__(self, environment: Environment, outbox: Outbox, stream: trio.SocketStream) -> None:
-        credentials = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._pid, self._uid, _ = _CREDENTIALS.unpack(credentials)
+    def __init__(
+        self, environment: Environment, outbox: Outbox, seat: Seat, uid: int, pid: int | None
+    ) -> None:
+        self._seat = seat
+        self._uid = uid
+        self._pid = pid
         self._environment = environment
         self._outbox = outbox
         self._session: Session | None = None
         self._refused_head: bytes | None = None
-        self.reading = trio.CancelScope(relative_deadline=_GREETING_SECONDS)
+        self.reading = trio.CancelScope()
 
     def receive(self, data: bytes) -> None:
         if self.reading.cancel_called or not data or data.isspace():
@@ -94,13 +95,18 @@ class _Peer:
 
     def _greet(self, line: bytes) -> None:
         try:
+            if len(line) > _GREETING_BYTES:
+                raise msgspec.DecodeError(f"it is longer than {_GREETING_BYTES} bytes")
             welcome = self._welcome(msgspec.json.decode(line, type=Hello))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             welcome = Welcome(error=RpcError(INVALID_REQUEST, f"bad greeting: {error}").as_json())
         except RpcError as error:
             welcome = Welcome(error=error.as_json())
         self._outbox.insist(msgspec.json.encode(welcome))
-        self.reading.deadline = math.inf if self._session else -math.inf
+        if self._session:
+            self._seat.work()
+        else:
+            self.reading.cancel()
 
     def _welcome(self, hello: Hello) -> Welcome:
         if hello.version != HELLO_VERSION:
@@ -115,9 +121,8 @@ class _Peer:
         if hello.server is None:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
             return Welcome(servers=[ListedServer(r.id, r.spec.name, r.revision) for r in enabled])
-        # The pid is 0 for a process that this pid namespace cannot see.
         options = SessionOptions(
-            hello.revision, hello.follow, hello.text, uid=self._uid, pid=self._pid or None
+            hello.revision, hello.follow, hello.text, uid=self._uid, pid=self._pid
         )
         try:
             self._session = self._environment.sessions.open(hello.server, options)

@@ -1,0 +1,82 @@
+"""How many connections the daemon keeps, and which of them gives way to a new one.
+
+Theory of operation. A connection is a stranger until it has greeted or shown a token. From then on
+it is working or resting. When the seats are full, the oldest stranger loses its seat, or else the
+one that has rested longest. So silent connections displace only each other, and none that works is
+ever displaced.
+"""
+
+import math
+from collections import OrderedDict
+from typing import Final
+
+import trio
+
+GREETING_SECONDS: Final = 30
+IDLE_SECONDS: Final = 120
+
+_MOST_STRANGERS: Final = 2048
+
+
+class Seats:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.closing = False
+        self.taken: set[Seat] = set()
+        self.strangers: OrderedDict[Seat, None] = OrderedDict()
+        self.resting: OrderedDict[Seat, None] = OrderedDict()
+
+    def take(self) -> "Seat | None":
+        """None if all are working."""
+        if len(self.taken) >= self.capacity or len(self.strangers) >= _MOST_STRANGERS:
+            if not (displaceable := self.strangers or self.resting):
+                return None
+            next(iter(displaceable)).leave()
+        return Seat(self)
+
+    def close(self) -> None:
+        """Each connection ends as soon as it owes no answer."""
+        self.closing = True
+        for seat in list(self.taken):
+            if not seat.owes_answer:
+                seat.leave()
+
+
+class Seat:
+    """The connection is served inside `scope`."""
+
+    def __init__(self, seats: Seats) -> None:
+        self._seats = seats
+        self.scope = trio.CancelScope(deadline=trio.current_time() + GREETING_SECONDS)
+        self.owes_answer = False
+        seats.taken.add(self)
+        seats.strangers[self] = None
+
+    def work(self) -> None:
+        """The peer has shown that it may be here."""
+        self._seats.strangers.pop(self, None)
+        self._seats.resting.pop(self, None)
+        self.scope.deadline = math.inf
+        self.owes_answer = True
+
+    def stream(self) -> None:
+        """Its work has no end, so a daemon that stops does not wait for that."""
+        self.owes_answer = False
+        if self._seats.closing:
+            self.leave()
+
+    def rest(self) -> None:
+        self.owes_answer = False
+        if self._seats.closing:
+            self.leave()
+        elif self in self._seats.strangers:
+            self.scope.deadline = trio.current_time() + GREETING_SECONDS
+        elif self in self._seats.taken:
+            self._seats.resting[self] = None
+            self.scope.deadline = trio.current_time() + IDLE_SECONDS
+
+    def leave(self) -> None:
+        self._seats.taken.discard(self)
+        self._seats.strangers.pop(self, None)
+        self._seats.resting.pop(self, None)
+        self.scope.cancel()

@@ -1,0 +1,169 @@
+"""The server's side of an HTTP/1.1 connection: one request after another, in one task.
+
+Theory of operation. Whatever makes the connection useless cancels its seat: a write that fails,
+stalls or is cut short. So a handler has no errors of the connection to catch, but `BadMessage`
+while it reads the body, and that it can leave to `serve_requests`.
+"""
+
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Final
+
+import trio
+
+from paddock_agent.gateway.seats import IDLE_SECONDS, Seat
+from paddock_supervisor.base import http1
+from paddock_supervisor.base.http1 import BadMessage, RequestHead, RequestReader
+
+_STALLED_SECONDS: Final = 30
+_LINGER_SECONDS: Final = 1.0
+_JOINED_BYTES: Final = 256 * 1024
+_JSON: Final = b"content-type: application/json\r\n"
+
+
+class Http:
+    """One request and its response. `extra_headers` go into the response."""
+
+    def __init__(
+        self, head: RequestHead, reader: RequestReader, stream: trio.SocketStream, seat: Seat
+    ) -> None:
+        self.head = head
+        self.headers = head.headers
+        self.reader = reader
+        self.stream = stream
+        self.seat = seat
+        self.extra_headers: http1.Fields = []
+        self.keep_alive = head.keep_alive
+        self.begun = False
+        self._awaits_continue = reader.within_body and head.expects_continue
+        self._chunked = False
+
+    def accepts(self, media_type: str) -> bool:
+        accepted = self.headers.get("accept", "*/*").lower()
+        return media_type in accepted or "*/*" in accepted
+
+    async def read_some(self) -> bytes:
+        """The next piece of the body. Empty at its end."""
+        if self._awaits_continue:
+            self._awaits_continue = False
+            await self._send(http1.CONTINUE)
+        with trio.move_on_after(_STALLED_SECONDS):
+            return await self.reader.read_some()
+        raise BadMessage(f"the body stopped midway for {_STALLED_SECONDS} s", 408)
+
+    async def discard_body(self) -> None:
+        """A client that is still sending would miss a refusal. One that waits is not asked to."""
+        while self.reader.within_body and not self._awaits_continue:
+            await self.read_some()
+
+    async def respond(self, status: int, body: bytes = b"", kind: bytes = _JSON) -> None:
+        """A whole response. `kind` is the header line that says what its body is."""
+        self.keep_alive &= not self._awaits_continue
+        head = self._head(status, b"%bcontent-length: %d\r\n" % (kind if body else b"", len(body)))
+        if self.head.method == "HEAD":
+            await self._send(head)
+        elif len(body) <= _JOINED_BYTES:
+            await self._send(head + body)
+        else:
+            await self._send(head, body)
+
+    async def begin(self, status: int, length: int | None = None) -> None:
+        """Begin a response whose body follows through `write`, up to `end`."""
+        self.keep_alive &= not self._awaits_continue
+        if length is not None:
+            framing = b"" if status == 204 else b"content-length: %d\r\n" % length
+        else:
+            self._chunked = self.head.version == "1.1"
+            self.keep_alive &= self._chunked
+            framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        await self._send(self._head(status, framing))
+
+    async def write(self, data: bytes) -> None:
+        if not self._chunked:
+            await self._send(data)
+        elif len(data) <= _JOINED_BYTES:
+            await self._send(http1.encode_chunk(data))
+        else:
+            await self._send(b"%x\r\n" % len(data), data, b"\r\n")
+
+    async def end(self) -> None:
+        if self._chunked:
+            await self._send(http1.LAST_CHUNK)
+
+    def _head(self, status: int, lines: bytes) -> bytes:
+        self.begun = True
+        if not self.keep_alive:
+            lines += b"connection: close\r\n"
+        elif self.head.version == "1.0":
+            lines += b"connection: keep-alive\r\n"
+        start = _status_and_date(status, int(time.time()))
+        if self.extra_headers:
+            first, _, date = start.partition(b"\r\n")
+            start = http1.encode_head(first, self.extra_headers)[:-2] + date
+        return b"%b%b\r\n" % (start, lines)
+
+    async def _send(self, *parts: bytes) -> None:
+        """Most writes fit the socket's buffer, and then cost no turn of the event loop."""
+        socket = self.stream.socket
+        try:
+            for part in parts:
+                rest: bytes | memoryview = part
+                while rest and not self.seat.scope.cancel_called:
+                    try:
+                        written = os.write(socket.fileno(), rest)
+                        rest = memoryview(rest)[written:] if written < len(rest) else b""
+                    except BlockingIOError:
+                        with trio.fail_after(IDLE_SECONDS):
+                            await trio.lowlevel.wait_writable(socket)
+        except (OSError, trio.TooSlowError):
+            self.seat.leave()
+        except trio.Cancelled:
+            self.seat.leave()
+            raise
+        if self.seat.scope.cancel_called:
+            await trio.lowlevel.checkpoint()
+
+
+async def serve_requests(
+    handle: Callable[[Http], Awaitable[None]], stream: trio.SocketStream, seat: Seat
+) -> None:
+    reader = RequestReader(stream)
+    http = None
+    try:
+        while head := await reader.next_head():
+            http = Http(head, reader, stream, seat)
+            await handle(http)
+            await http.discard_body()
+            if not http.keep_alive:
+                break
+            http = None
+            seat.rest()
+            if reader.has_unread:
+                await trio.lowlevel.checkpoint()
+        else:
+            return
+    except BadMessage as error:
+        if not (http and http.begun):
+            refusal = Http(RequestHead(), reader, stream, seat)
+            text = b"content-type: text/plain\r\n"
+            await refusal.respond(error.status, f"{error}\n".encode(), text)
+    seat.rest()
+    await linger(stream)
+
+
+async def linger(stream: trio.SocketStream) -> None:
+    """Closing with bytes unread would reset the connection, and the peer could lose its answer."""
+    with trio.move_on_after(_LINGER_SECONDS), suppress(trio.BrokenResourceError):
+        await stream.send_eof()
+        while await stream.receive_some():
+            pass
+
+
+@lru_cache(maxsize=8)
+def _status_and_date(status: int, second: int) -> bytes:
+    date = time.strftime("%a, %d %b %Y %H:%M:%S GMT", time.gmtime(second))
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\ndate: {date}\r\n".encode()
