@@ -7,7 +7,6 @@ import signal
 import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import closing
-from functools import cache
 from pathlib import Path
 from typing import Final
 
@@ -15,13 +14,10 @@ import trio
 
 from paddock_agent.control.handlers import Handlers
 from paddock_agent.daemon import systemd
-from paddock_agent.daemon.http_server import http_handler
+from paddock_agent.daemon.faces import open_faces
 from paddock_agent.daemon.logs import JsonLog
 from paddock_agent.daemon.options import Options
 from paddock_agent.daemon.runtime_dir import RuntimeDir
-from paddock_agent.daemon.serving import Handler, accept
-from paddock_agent.gateway.http import HttpFace
-from paddock_agent.gateway.unix import UnixFace
 from paddock_protocol import __version__, shapes
 from paddock_protocol.errors import ControlError
 from paddock_supervisor.base.files import CannotServe
@@ -34,8 +30,6 @@ from paddock_supervisor.state.startup import open_state
 from paddock_supervisor.state.store import Contents, Store
 
 __all__ = ["CannotServe", "run"]
-
-_LAST_ANSWERS_SECONDS: Final = 0.1
 
 _log: Final = logging.getLogger("paddock")
 
@@ -76,7 +70,7 @@ class _Daemon:
     def __init__(self, options: Options, directory: RuntimeDir) -> None:
         self._options = options
         self._directory = directory
-        self._control, self._mcp_socket, self._mcp_http = directory.listen()
+        self._listeners = directory.listen()
 
     async def serve(
         self, services: Services, store: Store, mirror: Mirror, contents: Contents
@@ -90,22 +84,14 @@ class _Daemon:
 
     async def _serve_faces(self, environment: Environment, signals: AsyncIterator[int]) -> None:
         handlers = Handlers(environment, self._options.runtime_dir, self._directory.urls)
-        async with trio.open_nursery() as over_http:
-            await over_http.start(accept, self._control, _control_handler(handlers))
-            if self._mcp_http:
-                face = HttpFace(environment, open_to_local=self._options.mcp_auth == "none")
-                await over_http.start(accept, [self._mcp_http], http_handler(face))
-            over_http.start_soon(systemd.feed_watchdog)
-            # Bridges are cut off before calls fail: they keep subscriptions for the next daemon.
-            async with trio.open_nursery() as over_socket:
-                await over_socket.start(accept, [self._mcp_socket], UnixFace(environment).serve)
-                self._announce(environment)
-                await anext(signals)
-                systemd.notify("STOPPING=1")
-                self._directory.withdraw()
-                over_socket.cancel_scope.cancel()
-            environment.interrupt()
-            over_http.cancel_scope.relative_deadline = _LAST_ANSWERS_SECONDS
+        open_to_local = self._options.mcp_auth == "none"
+        async with open_faces(
+            handlers, self._options.runtime_dir, self._listeners, open_to_local=open_to_local
+        ):
+            self._announce(environment)
+            await anext(signals)
+            systemd.notify("STOPPING=1")
+            self._directory.withdraw()
 
     def _announce(self, environment: Environment) -> None:
         environment.on_fork = self._directory.publish
@@ -117,21 +103,6 @@ class _Daemon:
         environment_id = environment.identity.environment_id
         _log.info("Paddock %s serves Environment %s at %s", __version__, environment_id, places)
         _log.info("the mirror is %s", self._options.mirror or "off")
-
-
-def _control_handler(handlers: Handlers) -> Handler:
-    """Quart takes a third of the start to load, and harnesses need not wait for that."""
-
-    @cache
-    def loaded() -> Handler:
-        from paddock_agent.control.app import control_app
-
-        return http_handler(control_app(handlers))
-
-    async def handle(stream: trio.SocketStream) -> None:
-        await loaded()(stream)
-
-    return handle
 
 
 def _read_token(path: Path) -> str:
