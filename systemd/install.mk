@@ -11,7 +11,12 @@ STAGED_VENV := $(STAGE)$(PREFIX)/lib/paddock
 STAGED_LIBDIR := $(STAGE)$(SYSTEMD_LIBDIR)
 STAGED_SETTINGS := $(STAGE)/etc/paddock/paddock.env
 
-.PHONY: install install-programs install-units
+# The first 64 of the default --server-uids.
+SERVER_UIDS := $(shell seq 60706 60769)
+SERVER_HOMES := /var/lib/paddock-homes
+ADD_USER := useradd --system --no-create-home --no-log-init --shell /usr/sbin/nologin
+
+.PHONY: install install-programs install-units install-accounts
 
 install: install-programs install-units
 
@@ -35,5 +40,22 @@ install-units:
 	install -m644 systemd/paddock.service.in "$(STAGED_LIBDIR)/systemd/system/paddock.service"
 	sed -i "s|@PREFIX@|$(PREFIX)|" "$(STAGED_LIBDIR)/systemd/system/paddock.service"
 	install -Dm644 systemd/sysusers.conf "$(STAGED_LIBDIR)/sysusers.d/paddock.conf"
+	printf 'u paddock-%s %s "Paddock MCP server" $(SERVER_HOMES)/%s/home\n' \
+		$(foreach uid,$(SERVER_UIDS),$(uid) $(uid) $(uid)) \
+		>> "$(STAGED_LIBDIR)/sysusers.d/paddock.conf"
 	install -Dm644 systemd/tmpfiles.conf "$(STAGED_LIBDIR)/tmpfiles.d/paddock.conf"
 	test -e "$(STAGED_SETTINGS)" || install -Dm644 systemd/paddock.env "$(STAGED_SETTINGS)"
+
+# For an image without systemd, from inside it. The daemon is root there, and needs no account.
+install-accounts:
+	groupadd --system --force paddock-harness
+	groupadd --system --force paddock-operator
+	getent passwd paddock-server >/dev/null || $(ADD_USER) --user-group \
+		--home-dir /var/lib/paddock-server paddock-server
+	install -d -m 700 -o paddock-server -g paddock-server /var/lib/paddock-server
+	@for uid in $(SERVER_UIDS); do \
+		getent passwd $$uid >/dev/null || getent group $$uid >/dev/null || { \
+			groupadd --gid $$uid paddock-$$uid && $(ADD_USER) --key SYS_UID_MAX=$$uid \
+				--uid $$uid --gid $$uid --home-dir $(SERVER_HOMES)/$$uid/home paddock-$$uid; \
+		} || exit; \
+	done

@@ -5,7 +5,6 @@ import functools
 import os
 import resource
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import trio
@@ -15,7 +14,6 @@ from paddock_supervisor.state.records import ServerRecord
 from . import orders
 from .account import Account, Users
 from .failure import CannotStart
-from .homes import Homes
 from .keeper import kernel, tree
 from .keeper.home import TEMPORARY
 from .network import Network, Passage
@@ -32,12 +30,9 @@ _POLL_SECONDS = 0.05
 class Launcher:
     """Making one also closes this process's memory to its user, and raises its descriptor limit."""
 
-    def __init__(self, users: Users | str | None, workdir: str, passed: Sequence[str] = ()) -> None:
+    def __init__(self, users: Users, workdir: str, passed: Sequence[str] = ()) -> None:
         """`passed` has the names or patterns of the daemon's variables that every server gets."""
-        if not isinstance(users, Users):
-            users = Users(users, None, Homes(Path("/var/lib/paddock-homes"), range(60706, 61184)))
         self.users = users
-        self.refusal = users.refusal
         self._workdir = os.path.abspath(workdir)
         self._passed = passed
         self._keepers: set[tree.Process] = set()

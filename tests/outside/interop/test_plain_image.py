@@ -1,0 +1,106 @@
+"""The recipe for an image without systemd, run as docs/images.md gives it.
+
+The image is a mount namespace, in which this machine's system folders are covered by copies.
+"""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.daemon import SERVERS
+from tests.support.family import Family
+from tests.support.paths import CHECKOUT
+from tests.support.users import FIRST_UID, PYTHON, SYSTEM_PATH, needs_root
+from tests.support.waiting import eventually
+
+pytestmark = [needs_root, pytest.mark.timeout(600)]
+
+# The machine may have no /workspace to cover.
+WORKSPACE = "/srv"
+KEPT = ("/etc", "/home", "/opt", "/usr/local/bin", "/usr/local/lib", "/var/lib", WORKSPACE)
+KEY = "kT9x2LmQ7vB4nR8sW1zY"
+
+
+def recipe():
+    section = (CHECKOUT / "docs/images.md").read_text().split("\n## Without systemd")[1]
+    return re.findall(r"(?s)```sh\n(.*?)```", section.replace("/workspace", WORKSPACE))[:2]
+
+
+def within(image, script):
+    mounts = [f"mount --bind {image}{place} {place}" for place in KEPT]
+    return ["sh", "-ec", "\n".join([*mounts, f"PATH={SYSTEM_PATH}:/usr/sbin", script])]
+
+
+@pytest.fixture(scope="module")
+def image():
+    with tempfile.TemporaryDirectory(prefix="paddock-") as folder:
+        for place in KEPT:
+            Path(folder + place).mkdir(parents=True)
+        copies = (
+            f"cp -a /etc/. {folder}/etc; cp -R {SERVERS}/. {folder}/opt; chmod -R a+rX {folder}/opt"
+        )
+        subprocess.run(["sh", "-ec", copies], check=True)
+        build = within(folder, f"useradd --no-log-init --create-home agent\n{recipe()[0]}")
+        subprocess.run(["unshare", "--mount", *build], cwd=CHECKOUT, check=True)
+        yield Path(folder)
+
+
+@pytest.mark.parametrize("init", ["", "tini --"], ids=["as process 1", "under tini"])
+def test_the_recipe_gives_a_sandbox_that_works_and_ends_cleanly(image, init):
+    (image / "opt/start").write_text(recipe()[1])
+    shutil.rmtree(image / "var/lib/paddock", ignore_errors=True)
+    fresh = "mount -t tmpfs -o mode=755 run /run; mount -t tmpfs shm /dev/shm; ip link set lo up"
+    script = f"{fresh}; exec {init} sh /opt/start"
+    boot = ["unshare", "--pid", "--net", "--kill-child", "--mount-proc", *within(image, script)]
+    family = Family(image / "opt/witness", PYTHON, Path("/opt"))
+
+    def attempt(*command, user="root"):
+        enter = ["nsenter", f"--target={first.pid}", "--all", "setpriv", "--init-groups"]
+        become = [f"--reuid={user}", f"--regid={user}"]
+        env = {"PATH": SYSTEM_PATH, "API_KEY": KEY}
+        return subprocess.run([*enter, *become, *command], capture_output=True, text=True, env=env)
+
+    def output(*command, **options):
+        done = attempt(*command, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    def agents_call(server, code):
+        arguments = json.dumps({"code": f"import os, pwd; {code}"})
+        return output("paddock", "call", server, "run", arguments, user="agent")
+
+    with subprocess.Popen(boot, env={"PATH": SYSTEM_PATH}) as sandbox:
+        try:
+            (first,) = eventually(psutil.Process(sandbox.pid).children)
+            eventually(Path(f"/proc/{first.pid}/root/run/paddock/endpoints.json").exists)
+            prying = [PYTHON, "/opt/prying.py"]
+            output("paddock", "add", "plain", "--", *family.prefix[:3], "/opt/witness", *prying)
+            output("paddock", "add", "keyed", "--env", "API_KEY", "--", *prying)
+
+            who = "result = pwd.getpwuid(os.getuid()).pw_name, os.getcwd()"
+            assert agents_call("plain", who) == str(("agent", WORKSPACE))
+            name, home = ast.literal_eval(agents_call("keyed", who))
+            uid = int(name.removeprefix("paddock-"))
+            assert uid in (FIRST_UID, FIRST_UID + 1)
+            assert output("getent", "passwd", name).split(":")[5] == home
+            assert agents_call("keyed", "result = os.getenv('API_KEY')") == "[redacted:API_KEY]"
+            for closed in home, "/dev/shm/paddock", "/run/paddock/control.token":
+                assert "Permission denied" in attempt("cat", closed, user="agent").stderr
+
+            orphan = output("sh", "-c", "sleep 0.1 >/dev/null & echo $!", user="agent")
+            eventually(lambda: not Path(f"/proc/{first.pid}/root/proc/{orphan}").exists())
+
+            assert not family.is_gone()
+            first.terminate()
+            assert sandbox.wait(30) == 0
+            assert family.is_gone()
+            assert family.notes.pop() == "goodbye"
+        finally:
+            sandbox.kill()
