@@ -43,7 +43,10 @@ class Lock(Shape, frozen=True):
 
 
 class ServerStatus(Shape, frozen=True, kw_only=True):
-    """`paused` is a stdio server during a rollback. Memory (PSS) and CPU cover whole trees."""
+    """`paused` is a stdio server during a rollback. Memory (PSS) and CPU cover whole trees.
+
+    `run_as`, `user`, `uid` and `home` say who really runs a stdio server.
+    """
 
     id: str
     name: str
@@ -60,12 +63,17 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     last_error: str | None = None
     missing: list[str] | None = None
     run_as: RunAs | None = None
+    user: str | None = None
+    uid: int | None = None
+    home: str | None = None
 
 
 class Status(Shape, frozen=True, kw_only=True):
     """`mirror` is the mirror's path, or "off". Memory (RSS) and CPU are the daemon's own.
 
-    `storage_error` says why changes that are in force have not been stored yet.
+    `storage_error` says why changes that are in force have not been stored yet. Without
+    `servers_apart`, one user runs every server. `cannot_enforce` has the parts of a confinement
+    that this machine lacks the means for, each with the cause.
     """
 
     environment_id: str
@@ -80,6 +88,9 @@ class Status(Shape, frozen=True, kw_only=True):
     seeded_from_mirror: bool
     servers: list[ServerStatus]
     storage_error: str | None = None
+    servers_apart: bool | None = None
+    agent_user: str | None = None
+    cannot_enforce: dict[str, str] | None = None
 
 
 class Event(Shape, frozen=True, gc=False):

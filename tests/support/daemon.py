@@ -83,7 +83,7 @@ class Daemon:
             *("serve", "--mcp-listen", "127.0.0.1:0"),
             *("--runtime-dir", str(self.runtime_dir), "--state-dir", str(self.state_dir)),
             *(("--server-user", "root") if os.geteuid() == 0 else ()),
-            *self.flags,
+            *("--server-homes", str(self.home / "homes"), *self.flags),
         ]
 
     @property

@@ -164,6 +164,7 @@ class Handlers:
 
         servers = [await server.status() for server in list(self._registry.servers.values())]
         mirror, identity, times = self._registry.mirror, self.environment.identity, os.times()
+        launcher = self.environment.launcher
         return Status(
             environment_id=identity.environment_id,
             version=__version__,
@@ -173,6 +174,9 @@ class Handlers:
             cpu_seconds=round(times.user + times.system, 2),
             lock=self.environment.lock.leases.published(),
             mirror=str(mirror.path or "off"),
+            servers_apart=launcher.users.apart,
+            agent_user=launcher.users.agent.name if launcher.users.agent else None,
+            cannot_enforce=await launcher.cannot_enforce(),
             mirror_stale=mirror.stale,
             seeded_from_mirror=identity.seeded_from_mirror,
             servers=servers,

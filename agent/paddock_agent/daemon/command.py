@@ -18,7 +18,7 @@ _ADDRESS: Final = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
 _EXAMPLES: Final = """\b
 Examples:
   paddock serve
-  paddock serve --server-user mcp --harness-group agent --state-dir /mnt/paddock
+  paddock serve --server-user mcp --agent-user agent --harness-group agent --state-dir /mnt/paddock
 """
 
 
@@ -36,6 +36,13 @@ def _group(name: str) -> int:
         return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
     except KeyError:
         raise ValueError(f"there is no group {name!r}") from None
+
+
+def _uids(text: str) -> range:
+    match = re.fullmatch(r"([0-9]{1,10})-([0-9]{1,10})", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) < 2**31:
+        raise ValueError(f"{text!r} is not FIRST-LAST, with 0 < FIRST <= LAST < 2147483648")
+    return range(int(match[1]), int(match[2]) + 1)
 
 
 def _url(text: str) -> str:
@@ -56,7 +63,7 @@ def _absolute(text: str) -> Path:
 
 
 def _flag(
-    name: str, metavar: str, convert: Any, summary: str, default: str | None = None
+    name: str, metavar: str, convert: Any, summary: str, default: str | None = None, **more: Any
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
         f"--{name}",
@@ -67,6 +74,7 @@ def _flag(
         envvar="PADDOCK_" + name.upper().replace("-", "_"),
         show_default=True,
         show_envvar=True,
+        **more,
     )
 
 
@@ -86,6 +94,11 @@ def _flag(
     "token",
 )
 @_flag("server-user", "USER", str, "Who runs stdio commands. Root starts none without it.")
+@_flag("agent-user", "USER", str, "The agent's account. Servers without secrets run as it.")
+@_flag("server-uids", "FIRST-LAST", _uids, "A server with secrets gets one each.", "60706-61183")
+@_flag("server-homes", "DIR", _absolute, "Holds their HOMEs; /var/lib/paddock-homes for root.")
+@_flag("home-template", "DIR", _absolute, "Copied into each new HOME. Only root may write to it.")
+@_flag("pass-env", "NAME", str, "A variable or pattern that every server gets.", multiple=True)
 @_flag("harness-group", "GROUP", _group, "Who may use mcp.sock and read harness.token.")
 @_flag("operator-group", "GROUP", _group, "Who else may use control.sock and read its token.")
 @_flag("workdir", "DIR", _absolute, "Where stdio commands start.")
@@ -104,6 +117,7 @@ def serve(
     state_dir: Path | None,
     mirror: str | None,
     workdir: Path | None,
+    server_homes: Path | None,
     **flags: Any,
 ) -> None:
     """Run the daemon."""
@@ -115,6 +129,7 @@ def serve(
         state_dir=state_dir or _default_state_dir(runtime_dir),
         mirror=None if mirror == "off" else _absolute(mirror),
         workdir=str(workdir or os.getcwd()),
+        server_homes=server_homes or _default_homes(flags["server_user"]),
         **flags,
     )
     from paddock_agent.daemon.main import CannotServe, run
@@ -128,8 +143,18 @@ def serve(
 def _default_mirror() -> str:
     if os.geteuid() == 0:
         return "/var/lib/paddock/servers.json"
-    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return f"{state_home}/paddock/servers.json"
+    return f"{_state_home()}/paddock/servers.json"
+
+
+def _default_homes(server_user: str | None) -> Path:
+    """Other users cannot enter the daemon's own home."""
+    if os.geteuid() == 0 or server_user:
+        return Path("/var/lib/paddock-homes")
+    return _absolute(f"{_state_home()}/paddock-homes")
+
+
+def _state_home() -> str:
+    return os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
 
 
 def _default_state_dir(runtime_dir: Path) -> Path:

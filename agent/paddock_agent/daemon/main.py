@@ -24,7 +24,7 @@ from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.environment import Environment, open_environment
 from paddock_supervisor.environment.services import Services
-from paddock_supervisor.process import CannotStart, Launcher
+from paddock_supervisor.process import CannotStart, Homes, Launcher, Users, leave_process_one
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.startup import open_state
 from paddock_supervisor.state.store import Contents, Store
@@ -36,6 +36,7 @@ _log: Final = logging.getLogger("paddock")
 
 def run(options: Options) -> None:
     """Serve until SIGTERM or SIGINT. Raises `CannotServe` if it cannot begin."""
+    leave_process_one()
     redactor = Redactor()
     with closing(JsonLog(redactor)) as log:
         log.install()
@@ -47,12 +48,16 @@ def run(options: Options) -> None:
 
 def _run(options: Options, redactor: Redactor) -> None:
     shapes.validate_environment_id(options.environment)
+    homes = Homes(options.server_homes, options.server_uids, options.home_template)
+    socket_groups = options.harness_group, options.operator_group
+    users = Users(options.server_user, options.agent_user, homes, socket_groups)
     services = Services(
-        Launcher(options.server_user, options.workdir),
+        Launcher(users, options.workdir, options.pass_env),
         redactor,
         options.connect_timeout,
         options.oauth_redirect_uri,
         options.oauth_client_metadata_url,
+        "agent" if users.agent else "server",
     )
     token = _read_token(options.control_token_file) if options.control_token_file else None
     directory = RuntimeDir(options)
@@ -77,7 +82,7 @@ class _Daemon:
     ) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             async with open_environment(services, store, mirror, contents) as environment:
-                if refusal := services.launcher.refusal:
+                if refusal := services.launcher.users.refusal:
                     _log.warning(refusal)
                 await self._serve_faces(environment, signals)
         _log.info("stopped")

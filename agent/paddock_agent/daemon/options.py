@@ -26,6 +26,11 @@ class Options:
     control_token_file: Path | None
     mcp_auth: str
     server_user: str | None
+    agent_user: str | None
+    server_uids: range
+    server_homes: Path
+    home_template: Path | None
+    pass_env: tuple[str, ...]
     harness_group: int | None
     operator_group: int | None
     workdir: str

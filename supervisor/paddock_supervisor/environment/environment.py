@@ -50,6 +50,7 @@ class Environment:
         self._services = services
         self.audit = services.audit
         self.budget = services.budget
+        self.launcher = services.launcher
         self.redactor = services.redactor
         self.lock = LifecycleLock(registry, services.audit, contents.leases)
         self.sessions = SessionTable(registry.find)
@@ -57,7 +58,7 @@ class Environment:
         self.started_at = shapes.now()
         self._become(contents.identity, contents.servers)
         for record in contents.moved:
-            self._report_moved(record)
+            self._report_moved(None, record)
 
     async def create(self, definition: Definition) -> ServerRecord:
         _validate(definition)
@@ -264,15 +265,14 @@ class Environment:
             raise ControlError("mcp_oauth_not_configured", "authentication is not `oauth`")
         return server
 
-    def _report_moved(self, record: ServerRecord) -> None:
-        message = "it has secrets, so it now runs under a uid of its own, with a HOME of its own"
-        self.audit.record("server.moved", message, record)
+    def _report_moved(self, old: ServerRecord | None, new: ServerRecord) -> None:
+        self.audit.record("server.moved", self.launcher.users.describe_move(old, new), new)
 
     def _report_effects(
         self, old: ServerRecord, new: ServerRecord, *, material_given: bool
     ) -> None:
         if old.tenancy and old.run_as != new.run_as == "private":
-            self._report_moved(new)
+            self._report_moved(old, new)
         if old.material and not new.material and not material_given:
             message = "the stored material was dropped, because its destination changed"
             self.audit.record("credentials.dropped", message, new)

@@ -122,6 +122,7 @@ class ManagedServer:
         usages = [await trio.to_thread.run_sync(process.usage) for process in processes]
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
+        account = self._services.launcher.users.known_account_of(record)
         return ServerStatus(
             id=record.id,
             name=record.spec.name,
@@ -137,7 +138,10 @@ class ManagedServer:
             calls_in_flight=metrics.calls_in_flight,
             last_error=self._unmet.message if self._unmet else self.monitor.last_error,
             missing=record.missing.flat() or None,
-            run_as=record.run_as if record.tenancy else None,
+            run_as=account.run_as if account else record.run_as if record.tenancy else None,
+            user=account.name if account else None,
+            uid=account.uid if account else None,
+            home=account.home if account else None,
         )
 
     def _state(self) -> ServerState:
