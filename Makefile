@@ -65,7 +65,7 @@ fuzz: $(READY)
 	$(BIN)/python -m tests.stress.fuzz
 
 docs: $(READY)
-	$(BIN)/python -m tests.unit.agent.toolsets.reference
+	$(BIN)/python -m tests.manual.pages
 
 lock: $(UV)
 	echo "# Every version that make installs. Refresh with: make lock" > constraints.txt

@@ -9,7 +9,7 @@ import click
 
 from paddock_protocol import __version__
 
-_SECTIONS: Final = {
+SECTIONS: Final = {
     "Look": {
         "list": "cli.commands.list_show:list_",
         "show": "cli.commands.list_show:show",
@@ -54,7 +54,7 @@ _SECTIONS: Final = {
         "completion": "cli.commands.completion:completion",
     },
 }
-_COMMANDS: Final = {name: place for part in _SECTIONS.values() for name, place in part.items()}
+_COMMANDS: Final = {name: place for part in SECTIONS.values() for name, place in part.items()}
 
 _EXAMPLES: Final = """\b
 Examples:
@@ -89,7 +89,7 @@ class _LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _COMMANDS))
-        for title, names in _SECTIONS.items():
+        for title, names in SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl(
                     [

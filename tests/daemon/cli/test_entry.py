@@ -12,7 +12,6 @@ import pytest
 from paddock_agent.cli.main import paddock as root
 from paddock_protocol import __version__
 from tests.support.daemon import deny
-from tests.support.paths import CHECKOUT
 from tests.support.terminal import environment, unprivileged_shell
 
 NAMES = root.list_commands(click.Context(root))
@@ -105,13 +104,12 @@ def test_version(paddock):
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"serve"}))
-def test_each_command_has_examples_that_parse_and_a_place_in_the_manual(paddock, name):
+def test_each_command_has_examples_that_parse(paddock, name):
     examples = paddock(name, "--help").stdout.partition("Examples:")[2]
     assert f"paddock {name}" in examples
     for example in re.findall(rf"^ +paddock {name}\b([^<>|\n]*)", examples, re.MULTILINE):
         command = root.get_command(click.Context(root), name)
         assert not command.make_parser(click.Context(command)).parse_args(shlex.split(example))[1]
-    assert re.search(rf"`{name}\b", (CHECKOUT / "docs/cli.md").read_text())
 
 
 def test_serve_loads_nothing_of_the_cli_but_its_entry_point():

@@ -1,0 +1,99 @@
+"""docs/routes.md, from the OpenAPI document and the client."""
+
+import inspect
+import json
+import re
+import textwrap
+from typing import get_args
+
+from paddock_agent.client import Client
+from paddock_agent.control import openapi
+from paddock_protocol.errors import STATUS_OF_CODE
+from paddock_protocol.operations import CATALOG
+from paddock_protocol.schemas import schema_of
+from tests.manual.markdown import GENERATED, anchor, document, flat, table
+
+ENVIRONMENT = "/v1/environments/{environmentId}"
+SERVER = "E/mcp-servers/{serverId}"
+FIELD_HEADINGS = ["Field", "Type", "Default", "Meaning"]
+BOUNDS = (
+    ("minimum", "maximum", ""),
+    ("minLength", "maxLength", " characters"),
+    ("minItems", "maxItems", " items"),
+    ("minProperties", "maxProperties", " entries"),
+)
+
+
+def page():
+    shapes = openapi.document()["components"]["schemas"]
+    queries = {each.query.__name__: schema_of(each.query) for each in CATALOG if each.query}
+    statuses = sorted(set(STATUS_OF_CODE.values()))
+    blocks = [
+        "# Routes and shapes",
+        GENERATED,
+        "[The control API](api.md) explains how these behave, and `GET /openapi.json` gives the\n"
+        f"same to programs. `E` is `{ENVIRONMENT}`, and `S` is `{SERVER}`.",
+        "## Routes",
+        table(["Route", "What it does", "Takes", "Gives", "Python client"], map(_route, CATALOG)),
+        "## Error codes",
+        table(["Status", "Codes"], ((str(each), _codes(each)) for each in statuses)),
+        "## Shapes",
+    ]
+    for name, schema in sorted((shapes | queries).items()):
+        description = textwrap.fill(flat(schema.get("description", "")), 100)
+        blocks += [f"### {name}", description, table(FIELD_HEADINGS, _fields(schema))]
+    return document(*blocks)
+
+
+def _route(operation):
+    route = operation.route.replace(ENVIRONMENT, "E").replace(SERVER, "S")
+    takes = _named(operation.body) if operation.body else ""
+    takes = takes or (operation.query and f"{_named(operation.query)} as the query") or ""
+    gives = operation.document.partition(";")[0] if operation.document else _named(operation.reply)
+    signature = inspect.signature(getattr(Client(), operation.name))
+    parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    method = f"`{operation.name}{inspect.Signature(parameters)}`"
+    return f"`{route}`", operation.summary, takes, f"{operation.status} {gives}", method
+
+
+def _named(shape):
+    if items := get_args(shape):
+        return f"list of {_named(items[0])}"
+    return "" if shape is type(None) else _link(shape.__name__)
+
+
+def _link(name):
+    return f"[{name}](#{anchor(name)})"
+
+
+def _codes(status):
+    return ", ".join(f"`{code}`" for code, each in STATUS_OF_CODE.items() if each == status)
+
+
+def _fields(schema):
+    for name, field in schema.get("properties", {}).items():
+        default = (
+            f"`{json.dumps(field['default'])}`"
+            if field.get("default") not in ([], {}, None)
+            else ""
+        )
+        default = "required" if name in schema.get("required", ()) else default
+        yield f"`{name}`", _type(field), default, field.get("description", "")
+
+
+def _type(schema):
+    if "$ref" in schema:
+        return _link(re.sub(".*/", "", schema["$ref"]))
+    if "anyOf" in schema:
+        return " or ".join(map(_type, schema["anyOf"]))
+    if "enum" in schema:
+        return ", ".join(f"`{value}`" for value in schema["enum"])
+    kind = "time" if schema.get("format") == "date-time" else schema.get("type", "any")
+    limits = [f"`{schema['pattern']}`"] if "pattern" in schema else []
+    for least, most, unit in BOUNDS:
+        if schema.get(most, 2**32) < 2**32:
+            start = f"{schema[least]:,} to" if least in schema else "up to"
+            limits.append(f"{start} {schema[most]:,}{unit}")
+    kind = {"array": "list"}.get(kind, kind) + (f" ({', '.join(limits)})" if limits else "")
+    inner = schema.get("items") or schema.get("additionalProperties")
+    return f"{kind} of {_type(inner)}" if inner else kind
