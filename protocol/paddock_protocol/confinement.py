@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Final, NamedTuple
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from paddock_protocol.shapes import ClosedShape, RevisionNumber, invalid
 
@@ -52,6 +53,14 @@ class Confinement(ClosedShape, frozen=True, kw_only=True):
 
     def __bool__(self) -> bool:
         return any(self.confinement_fields().values())
+
+    @property
+    def has_proxy(self) -> bool:
+        return bool(self.network or self.broker)
+
+    def alone(self) -> "Confinement":
+        """Without a revision, and in the one form in which it is stored."""
+        return replace(Confinement(**self.confinement_fields()), broker=self.broker or None)
 
     def confinement_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Confinement.__struct_fields__}
@@ -140,7 +149,9 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host == "localhost"
 
 
-def validate_confinement(confinement: Confinement) -> None:
+def validate_confinement(confinement: Confinement, transport: str) -> None:
+    if confinement and transport != "stdio":
+        raise invalid("confinement", "only a stdio server has a process to confine")
     if files := confinement.files:
         for part, paths in (("read", files.read), ("write", files.write)):
             for index, path in enumerate(paths):

@@ -33,6 +33,9 @@ class Passage:
 
 
 class Network(Protocol):
+    def last_words(self) -> str:
+        """What the process was refused, to append to a failure."""
+
     def open(
         self, variables: Mapping[str, str], own_uid: int | None
     ) -> AbstractAsyncContextManager[Passage]:

@@ -1,0 +1,91 @@
+"""Gives a server stand-ins for its keys, and puts the real ones into its requests.
+
+A stand-in is no secret. It is worth something only at the server's own proxy, which nobody else
+can use, and only in a request to one of the hosts that are listed for it.
+"""
+
+import base64
+import binascii
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Final
+from urllib.parse import quote
+
+from paddock_protocol.confinement import Destination
+from paddock_supervisor.base.http1 import Fields
+from paddock_supervisor.egress.hosts import Hosts
+from paddock_supervisor.egress.scrubbing import Scrubber
+
+# Some servers refuse a key that does not begin as its provider's do. These say nothing of the key.
+_PUBLIC_PREFIX: Final = re.compile(
+    r"gh[opsu]_|github_pat_|glpat-|xox[a-z]-|xapp-|sk-(?:ant-|proj-)?|[rs]k_(?:live|test)_"
+    r"|ntn_|hf_|lin_api_|tvly-|pplx-|fc-|AIza|"
+)
+_FORMER_VALUES: Final = 8
+
+
+def stand_in_for(server_id: str, name: str, value: str) -> str:
+    """The same at every start, since a server may save it in a file of its own."""
+    prefix = _PUBLIC_PREFIX.match(value)
+    digest = hashlib.sha256(f"{server_id} {name}".encode()).hexdigest()
+    return f"{prefix[0] if prefix else ''}paddock{digest[:33]}"
+
+
+class Broker:
+    """For one process. `values` gives `material.env` as it stands, so a rotation counts at once."""
+
+    def __init__(
+        self,
+        hosts: Mapping[str, list[str]],
+        stand_ins: Mapping[str, str],
+        values: Callable[[], Mapping[str, str]],
+    ) -> None:
+        self._hosts = {name: Hosts(entries) for name, entries in hosts.items()}
+        self._stand_ins = stand_ins
+        self._values = values
+        self._used: dict[str, str] = {}
+        self._scrubber: Scrubber | None = None
+        self._note_values()
+
+    def serves(self, destination: Destination) -> bool:
+        return any(destination in hosts for hosts in self._hosts.values())
+
+    def scrubber(self) -> Scrubber:
+        """For every value, those before a rotation too: a host may remember what it was sent."""
+        self._note_values()
+        if self._scrubber is None:
+            self._scrubber = Scrubber(self._used)
+        return self._scrubber
+
+    def fill(self, destination: Destination, target: bytes, fields: Fields) -> tuple[bytes, Fields]:
+        """A request's target and headers, with the real values that this host may have."""
+        values = self._values()
+        for name, hosts in self._hosts.items():
+            if destination in hosts and (value := values.get(name)):
+                stand_in = self._stand_ins[name].encode()
+                target = target.replace(stand_in, quote(value, safe=":@").encode())
+                fields = [(key, _filled(text, stand_in, value.encode())) for key, text in fields]
+        return target, fields
+
+    def _note_values(self) -> None:
+        values = self._values()
+        current = {values[name]: self._stand_ins[name] for name in self._hosts if values.get(name)}
+        if not current.keys() <= self._used.keys():
+            former = [pair for pair in self._used.items() if pair[0] not in current]
+            self._used = dict(former[-_FORMER_VALUES:]) | current
+            self._scrubber = None
+
+
+def _filled(text: bytes, stand_in: bytes, value: bytes) -> bytes:
+    if stand_in in text:
+        return text.replace(stand_in, value)
+    if text[:6].lower() != b"basic ":
+        return text
+    try:
+        login = base64.b64decode(text[6:])
+    except binascii.Error:
+        return text
+    if stand_in not in login:
+        return text
+    return text[:6] + base64.b64encode(login.replace(stand_in, value))

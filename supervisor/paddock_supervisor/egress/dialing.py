@@ -1,0 +1,174 @@
+"""Connects to a host for a server: directly, or through the sandbox's own proxy.
+
+A name is judged before it is looked up, so a refused one is not told to DNS either. It is looked up
+once, and the addresses that were judged are the ones dialled.
+"""
+
+import base64
+import ssl
+from typing import TYPE_CHECKING, Final
+
+import trio
+
+from paddock_protocol.confinement import Destination, address_of, is_loopback
+from paddock_supervisor.base.http1 import BadMessage, Fields, ResponseReader, encode_head
+from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
+from paddock_supervisor.egress.streams import CONNECTION_LOST, End
+
+if TYPE_CHECKING:
+    import httpx
+
+_CONNECT_SECONDS: Final = 30
+_NEXT_ADDRESS_SECONDS: Final = 0.25
+_LOOKUP_BEHIND_PROXY_SECONDS: Final = 1
+
+
+class Unreachable(Exception):
+    """An allowed host could not be spoken to. The message says why."""
+
+
+class Line(End):
+    """A connection that leads to a host.
+
+    With `proxy_fields` it ends at the sandbox's proxy, which wants those and whole URLs.
+    """
+
+    proxy_fields: Fields | None = None
+    verified_as: str | None = None
+
+    async def secure(self, host: str) -> None:
+        from paddock_supervisor.transports.network import tls_context
+
+        try:
+            with trio.fail_after(_CONNECT_SECONDS):
+                await self.start_tls(tls_context(), host)
+        except (*CONNECTION_LOST, trio.TooSlowError) as error:
+            if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
+                problem = f"the daemon does not trust its certificate ({cause.verify_message})"
+            else:
+                problem = "the TLS handshake failed"
+            raise Unreachable(f"cannot reach {host}: {problem}") from None
+        self.verified_as = host
+
+
+class Dialer:
+    """`allowed` is None for a server whose network is not limited."""
+
+    def __init__(self, allowed: Hosts | None) -> None:
+        self._allowed = allowed
+
+    async def dial(self, destination: Destination, *, plain_http: bool = False) -> Line:
+        """Raises `Denied` or `Unreachable`. Many proxies tunnel to port 443 alone: `plain_http`."""
+        if self._allowed:
+            self._allowed.require(destination)
+        try:
+            with trio.fail_after(_CONNECT_SECONDS):
+                proxy = _sandbox_proxy(destination, "http" if plain_http else "https")
+                if proxy is None:
+                    return await _connect(await self._addresses(destination), destination.port)
+                # In many sandboxes only the proxy can look up outside names.
+                with trio.move_on_after(_LOOKUP_BEHIND_PROXY_SECONDS):
+                    if self._allowed:
+                        await self._addresses(destination)
+                return await _through(proxy, None if plain_http else destination)
+        except trio.TooSlowError:
+            problem = f"no answer within {_CONNECT_SECONDS} s"
+        except OSError as error:
+            problem = error.strerror or str(error)
+        except (BadMessage, *CONNECTION_LOST):
+            problem = "the sandbox's proxy broke off"
+        raise Unreachable(f"cannot reach {destination}: {problem}")
+
+    async def _addresses(self, destination: Destination) -> list[str]:
+        host = destination.host
+        if address_of(host):
+            return [host]
+        addresses = [LOOPBACK, "::1"] if host == "localhost" else await _look_up(host)
+        return self._allowed.sift(destination, addresses) if self._allowed else addresses
+
+
+def _sandbox_proxy(destination: Destination, scheme: str) -> "httpx.Proxy | None":
+    if is_loopback(destination.host):
+        return None
+    # A server that reaches no outside host does not make the daemon load httpx.
+    import httpx
+
+    from paddock_supervisor.transports.network import proxy_for
+
+    try:
+        return proxy_for(httpx.URL(f"{scheme}://{destination}"))
+    except (httpx.ProxyError, httpx.InvalidURL, UnicodeError) as error:
+        raise OSError(str(error)) from None
+
+
+async def _look_up(host: str) -> list[str]:
+    try:
+        answers = await trio.socket.getaddrinfo(host.encode(), 0, type=trio.socket.SOCK_STREAM)
+    except OSError:
+        return []
+    found = (str(address[0]) for *_, address in answers)
+    return list(dict.fromkeys(str(address_of(each) or each) for each in found))
+
+
+async def _connect(addresses: list[str], port: int) -> Line:
+    """Each address gets a head start on the next, so that a dead one costs little."""
+    failure = OSError("its name has no address")
+    lines: list[Line] = []
+
+    async def attempt(address: str, failed: trio.Event) -> None:
+        nonlocal failure
+        try:
+            lines.append(Line(await trio.open_tcp_stream(address, port)))
+            nursery.cancel_scope.cancel()
+        except OSError as error:
+            causes = error.__cause__
+            first = causes.exceptions[0] if isinstance(causes, ExceptionGroup) else error
+            failure = first if isinstance(first, OSError) else error
+            failed.set()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for address in addresses:
+                failed = trio.Event()
+                nursery.start_soon(attempt, address, failed)
+                with trio.move_on_after(_NEXT_ADDRESS_SECONDS):
+                    await failed.wait()
+        if not lines:
+            raise failure
+        return lines.pop(0)
+    finally:
+        for spare in lines:
+            spare.close()
+
+
+async def _through(proxy: "httpx.Proxy", tunnel_to: Destination | None) -> Line:
+    host, is_secure = proxy.url.raw_host.decode(), proxy.url.scheme == "https"
+    try:
+        line = await _connect(await _look_up(host), proxy.url.port or (443 if is_secure else 80))
+    except OSError as error:
+        raise OSError(f"the sandbox's proxy is not there ({error.strerror or error})") from None
+    try:
+        if proxy.ssl_context:
+            await line.start_tls(proxy.ssl_context, host)
+        login = proxy.raw_auth and b"Basic " + base64.b64encode(b":".join(proxy.raw_auth))
+        fields = [(b"Proxy-Authorization", login)] if login else []
+        if tunnel_to:
+            await _ask_for_tunnel(line, str(tunnel_to).encode(), fields)
+        else:
+            line.proxy_fields = fields
+    except BaseException:
+        line.close()
+        raise
+    return line
+
+
+async def _ask_for_tunnel(line: Line, authority: bytes, fields: Fields) -> None:
+    start = b"CONNECT %b HTTP/1.1" % authority
+    await line.send_all(encode_head(start, [(b"Host", authority), *fields]))
+    reader = ResponseReader(line)
+    answer = await reader.next_head("CONNECT")
+    if answer is None:
+        raise OSError("the sandbox's proxy broke off")
+    if answer.status // 100 != 2:
+        raise OSError(f"the sandbox's proxy answered {answer.status}")
+    line.put_back(reader.take_unread())

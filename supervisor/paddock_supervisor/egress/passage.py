@@ -1,0 +1,144 @@
+"""Puts together the way out of one process: its variables, its listeners and its proxy.
+
+With a `network` part the process gets a network namespace, binds the listeners there and hands them
+over. With a `broker` alone it keeps the machine's network, and the daemon listens on the loopback
+that all share. Only the peer's uid then tells it from the agent, so it needs one of its own.
+"""
+
+import contextlib
+import itertools
+import socket
+import time
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Final
+
+import trio
+from msgspec.structs import replace
+
+from paddock_protocol.confinement import Destination
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.egress.broker import Broker, stand_in_for
+from paddock_supervisor.egress.dialing import Dialer
+from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
+from paddock_supervisor.egress.proxy import Brokerage, Proxy
+from paddock_supervisor.egress.variables import through_proxy, trusting
+from paddock_supervisor.observe.denials import Denials
+from paddock_supervisor.process import CannotStart
+from paddock_supervisor.process.network import Passage
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
+
+_PORT_IN_NAMESPACE: Final = 3128
+# A shorter value may be part of another by chance.
+_SHORTEST_SOUGHT: Final = 8
+
+
+class ConfinedNetwork:
+    """`record` is the one to start the process from: no brokered value is left in it."""
+
+    def __init__(
+        self, record: ServerRecord, stored: StoredServer, denials: Denials, start_soon: StartSoon
+    ) -> None:
+        self._stored = stored
+        self._denials = denials
+        self._start_soon = start_soon
+        self._began = time.perf_counter()
+        self._brokered = record.confinement.broker or {}
+        values = record.material.env or {}
+        self._real = {name: values[name] for name in self._brokered if name in values}
+        self._stand_ins = {
+            name: stand_in_for(record.id, name, value) for name, value in self._real.items()
+        }
+        hidden = {name: self._hide(value) for name, value in values.items()} | self._stand_ins
+        arguments = record.spec.args and list(map(self._hide, record.spec.args))
+        self.record = replace(
+            record,
+            spec=replace(record.spec, args=arguments),
+            material=replace(record.material, env=hidden),
+        )
+
+    def last_words(self) -> str:
+        return self._denials.explained("", self._began)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, variables: Mapping[str, str], own_uid: int | None
+    ) -> AsyncIterator[Passage]:
+        self._require_means(own_uid)
+        with contextlib.ExitStack() as held:
+            try:
+                passage = self._passage(variables, own_uid, held)
+            except OSError as error:
+                raise CannotStart(f"cannot set up its proxy: {error}") from None
+            yield passage
+
+    def _require_means(self, own_uid: int | None) -> None:
+        confine = f"paddock confine {self.record.spec.name}"
+        if absent := self._brokered.keys() - self._real.keys():
+            raise CannotStart(
+                f"{min(absent)} is brokered, but is not among its secret variables; "
+                f"store it, or run `{confine} --drop {min(absent)}`"
+            )
+        if own_uid is None and not self.record.confinement.network:
+            raise CannotStart(
+                "its broker could be used by others, since it has neither a uid of its own nor a "
+                f"network limit; give the daemon a --server-user, or run `{confine} --host HOST`"
+            )
+
+    def _passage(
+        self, variables: Mapping[str, str], own_uid: int | None, held: contextlib.ExitStack
+    ) -> Passage:
+        limits = self.record.confinement.network
+        allowed = Hosts(limits.allow) if limits else None
+        direct = allowed.on_loopback() if allowed else {}
+        brokerage = self._brokerage()
+        trust = {}
+        if brokerage:
+            trust = held.enter_context(trusting(brokerage.authority.certificate, variables))
+        proxy = Proxy(Dialer(allowed), brokerage, self._denials, None if limits else own_uid)
+
+        def serve(listener: socket.socket) -> None:
+            serving = trio.CancelScope()
+            held.callback(serving.cancel)
+            leads_to = direct.get(listener.getsockname()[:2])
+            self._start_soon(partial(_serve, serving, proxy, listener, leads_to))
+
+        if limits:
+            ports = itertools.count(_PORT_IN_NAMESPACE)
+            port = next(each for each in ports if (LOOPBACK, each) not in direct)
+            order = [(LOOPBACK, port), *direct]
+        else:
+            shared = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+            port, order = shared.getsockname()[1], None
+            serve(shared)
+        hidden = {name: self._hide(value) for name, value in variables.items()}
+        proxied = through_proxy(hidden, f"http://{LOOPBACK}:{port}", self.record.variables())
+        return Passage(proxied | trust, sorted(set(trust.values())), order, serve)
+
+    def _brokerage(self) -> Brokerage | None:
+        if not self._brokered:
+            return None
+        # Only a daemon that brokers pays for importing `cryptography`.
+        from paddock_supervisor.egress.authority import Authority
+
+        return Brokerage(Broker(self._brokered, self._stand_ins, self._values), Authority())
+
+    def _values(self) -> Mapping[str, str]:
+        """A process that is ending gets nothing of a later revision, whose hosts may be others."""
+        current = self._stored.record
+        return current.material.env or {} if current.revision == self.record.revision else {}
+
+    def _hide(self, text: str) -> str:
+        """People give one key under two names, or again within a URL."""
+        for name, value in self._real.items():
+            if len(value) >= _SHORTEST_SOUGHT:
+                text = text.replace(value, self._stand_ins[name])
+        return text
+
+
+async def _serve(
+    scope: trio.CancelScope, proxy: Proxy, listener: socket.socket, leads_to: Destination | None
+) -> None:
+    with scope:
+        await proxy.serve(listener, leads_to)

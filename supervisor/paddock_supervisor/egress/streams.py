@@ -1,0 +1,84 @@
+"""One end of a connection through the proxy, and the joining of two."""
+
+import ssl
+from contextlib import suppress
+from typing import Final
+
+import trio
+
+CONNECTION_LOST: Final = (trio.BrokenResourceError, trio.ClosedResourceError)
+
+_READ_BYTES: Final = 64 * 1024
+_LINGER_SECONDS: Final = 1
+
+
+class End(trio.abc.Stream):
+    """A TCP connection, under as many layers of TLS as were started. It reads in small pieces."""
+
+    def __init__(self, tcp: trio.SocketStream) -> None:
+        self._tcp = tcp
+        self._stream: trio.abc.Stream = tcp
+        self._unread = b""
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the peer has neither closed nor spoken since the last read."""
+        return not self._tcp.socket.is_readable()
+
+    def put_back(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    async def start_tls(self, context: ssl.SSLContext, host: str | None = None) -> None:
+        """As the client of `host`, or else as a server."""
+        below = End(self._tcp)
+        below._stream, below._unread, self._unread = self._stream, self._unread, b""
+        self._stream = secured = trio.SSLStream(
+            below, context, server_hostname=host, server_side=not host, https_compatible=True
+        )
+        await secured.do_handshake()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        size = min(max_bytes or _READ_BYTES, _READ_BYTES)
+        if self._unread:
+            data, self._unread = self._unread[:size], self._unread[size:]
+            return data
+        return bytes(await self._stream.receive_some(size))
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def send_eof(self) -> None:
+        await self._tcp.send_eof()
+
+    async def linger(self) -> None:
+        """Closing on unread bytes resets the connection, and the peer would lose our last words."""
+        with trio.move_on_after(_LINGER_SECONDS), suppress(*CONNECTION_LOST):
+            await self._tcp.send_eof()
+            async for _ in self._tcp:
+                pass
+
+    def close(self) -> None:
+        self._tcp.socket.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+async def join(one: End, other: End) -> None:
+    """Carry bytes both ways, until both have ended or either fails."""
+
+    async def carry(source: End, sink: End) -> None:
+        try:
+            async for data in source:
+                await sink.send_all(data)
+            await sink.send_eof()
+        except CONNECTION_LOST:
+            # What is on its way in the other direction, such as an error, may still arrive.
+            nursery.cancel_scope.relative_deadline = _LINGER_SECONDS
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(carry, one, other)
+        await carry(other, one)

@@ -1,0 +1,206 @@
+"""Where a real value goes, and that none comes back."""
+
+import base64
+import gzip
+import html
+import json
+import random
+import string
+from urllib.parse import quote, quote_plus, unquote
+
+import httpx
+import pytest
+import trio
+import trustme
+
+from paddock_protocol.confinement import Destination
+from paddock_supervisor.egress.broker import stand_in_for
+from paddock_supervisor.egress.scrubbing import ScrubbedBody, Scrubber
+from tests.support.mock_api import MockApi
+
+# Never dialled: the `resolver` fixture turns every address into loopback.
+PUBLIC = "93.184.216.34"
+
+
+def readings(text):
+    """What a server could make of a reply."""
+    yield from (text, unquote(text), text.replace("\\/", "/"))
+    for word in set(text.split()):
+        if len(word) % 4 == 0 and set(word) <= {*string.ascii_letters, *string.digits, *"+/="}:
+            yield base64.b64decode(word).decode("latin-1")
+
+
+async def test_the_value_goes_into_headers_basic_and_the_url_but_no_body(proxy, api):
+    bench = proxy([api.host()], [api.host()])
+    fake, real = bench.stand_in, bench.key
+    async with bench.client() as client:
+        await client.get(api.url(), headers={**bench.signed, "X-Key": f"a {fake} b"})
+        await client.get(api.url(), auth=("git", fake))
+        await client.post(api.url(f"/bot{fake}/send?key={fake}"), content=fake)
+    bearer, basic, url = api.seen
+    assert bearer.headers["authorization"] == f"Bearer {real}"
+    assert bearer.headers["x-key"] == f"a {real} b"
+    assert base64.b64decode(basic.headers["authorization"][6:]).decode() == f"git:{real}"
+    assert url.target == "/bot{0}/send?key={0}".format(quote(real, safe=""))
+    assert url.body == fake.encode()
+    assert bearer.peer == basic.peer == url.peer
+
+
+@pytest.mark.parametrize("how", ["whole", "bytewise", "unframed", "long", "gzip"])
+async def test_an_echo_comes_back_as_the_stand_in(proxy, api, how):
+    bench = proxy(None, [api.host()])
+    headers = {**bench.signed, "Range": "bytes=0-9"}
+    answer = await bench.get(api.url(f"/echo?how={how}&k={bench.stand_in}"), headers=headers)
+    assert answer.text.startswith(f"/echo?how={how}&k={bench.stand_in} {bench.stand_in} ")
+    assert not any(bench.key[2:12] in each for each in readings(f"{answer.text} {answer.headers}"))
+    assert api.seen[0].headers["accept-encoding"] == "identity"
+    assert "range" not in api.seen[0].headers
+
+
+async def test_a_reply_that_cannot_be_searched_is_withheld(proxy, api):
+    bench = proxy(None, [api.host()])
+    answer = await bench.get(api.url("/echo?how=br"), headers=bench.signed)
+    assert answer.status_code == 502
+    assert "cannot search" in answer.text
+
+
+async def test_another_listed_host_gets_only_the_stand_in(proxy, resolver, api, plain_api):
+    resolver.names = {"api.example.test": [PUBLIC], "other.example.test": [PUBLIC]}
+    keyed = api.host("api.example.test")
+    bench = proxy([api.host("*.example.test"), plain_api.host()], [keyed])
+    await bench.get(api.url(name="other.example.test"), headers=bench.signed)
+    await bench.get(plain_api.url(), headers=bench.signed)
+    fronted = bench.signed | {"Host": api.host("other.example.test")}
+    assert (await bench.get(f"https://{keyed}/", headers=fronted)).status_code == 403
+    received = [each.headers["authorization"] for each in api.seen + plain_api.seen]
+    assert received == [f"Bearer {bench.stand_in}"] * 2
+
+
+async def test_plain_http_carries_a_value_to_loopback_alone(proxy, resolver, plain_api):
+    resolver.names["api.example.test"] = [PUBLIC]
+    outside = plain_api.host("api.example.test")
+    bench = proxy(None, [outside, plain_api.host()])
+    refusal = await bench.get(f"http://{outside}/", headers=bench.signed)
+    assert "over plain HTTP" in refusal.text
+    # Node asks for a tunnel even so.
+    for host, status in ((outside, b"403"), (plain_api.host(), b"200")):
+        async with bench.tunnel(host) as stream:
+            await stream.send_all(f"GET / HTTP/1.1\r\nX-Key: {bench.stand_in}\r\n\r\n".encode())
+            assert (await stream.receive_some()).split()[1] == status
+    assert [each.headers["x-key"] for each in plain_api.seen] == [bench.key]
+
+
+async def test_a_whole_https_url_is_sent_on_over_tls(proxy, api):
+    """As axios asks."""
+    bench = proxy(None, [api.host()])
+    answer = await bench.exchange(f"GET {api.url()} HTTP/1.0\r\nX-Key: {bench.stand_in}\r\n\r\n")
+    assert answer.endswith("\r\n\r\nhello")
+    assert api.seen[0].headers["x-key"] == bench.key
+
+
+async def test_a_loopback_port_that_is_dialled_directly_is_brokered_too(proxy, api):
+    bench = proxy([api.host()], [api.host()], leads_to=Destination("localhost", api.server_port))
+    async with httpx.AsyncClient(verify=bench.trust, trust_env=False) as client:
+        headers = {**bench.signed, "Host": api.host("127.0.0.1")}
+        answer = await client.get(f"https://127.0.0.1:{bench.port}/echo", headers=headers)
+    assert api.seen[0].headers["authorization"] == f"Bearer {bench.key}"
+    assert answer.headers["x-echo"] == bench.stand_in
+
+
+@pytest.mark.parametrize("flaw", ["authority", "name"])
+async def test_a_host_with_a_wrong_certificate_is_sent_nothing(proxy, authority, flaw):
+    wrong = (trustme.CA(),) if flaw == "authority" else (authority, ["other.example.test"])
+    with MockApi(*wrong) as impostor:
+        bench = proxy(None, [impostor.host()])
+        answer = await bench.get(impostor.url(), headers=bench.signed)
+    assert (answer.status_code, impostor.seen) == (502, [])
+    assert "does not trust its certificate" in answer.text
+
+
+async def test_no_value_opens_a_websocket_whose_frames_nobody_searches(proxy, api):
+    bench = proxy(None, [api.host()])
+    upgrade = {**bench.signed, "Connection": "Upgrade", "Upgrade": "websocket"}
+    assert (await bench.get(api.url("/socket"), headers=upgrade)).status_code == 403
+    assert (await bench.get(api.url("/socket"), headers=bench.signed)).status_code == 502
+    assert len(api.seen) == 1
+
+
+async def test_a_rotation_counts_within_a_connection_and_the_old_value_stays_hidden(proxy, api):
+    bench = proxy(None, [api.host()])
+    api.answers["/history"] = [bench.key, "the-second-value"]
+    async with bench.client(headers=bench.signed) as client:
+        await client.get(api.url())
+        bench.values = {"KEY": "the-second-value"}
+        assert (await client.get(api.url("/history"))).json() == [bench.stand_in] * 2
+        assert api.seen[1].headers["authorization"] == "Bearer the-second-value"
+        bench.values = {"KEY": "two\r\nX-Lines: 1"}
+        assert (await client.get(api.url())).status_code == 502
+    assert len(api.seen) == 2
+
+
+async def test_bodies_stream_both_ways_and_keep_their_length(proxy, api):
+    async def upload():
+        for _ in range(20):
+            yield b"x" * 50_000
+
+    async with proxy(None, [api.host()]).client(timeout=30) as client:
+        assert (await client.post(api.url(), content=upload())).text == "hello"
+        assert api.seen[0].body == b"x" * 1_000_000
+        head = await client.head(api.url())
+        assert (head.headers["content-length"], head.content) == ("5", b"")
+        with pytest.raises(httpx.RemoteProtocolError):
+            await client.get(api.url("/short"))
+
+
+async def test_an_event_arrives_at_once_and_a_hangup_is_passed_on(proxy, plain_api):
+    async with await proxy(None, [plain_api.host()]).connect() as stream:
+        await stream.send_all(f"GET {plain_api.url('/events')} HTTP/1.1\r\n\r\n".encode())
+        while b"data: first\n\n" not in (piece := await stream.receive_some()):
+            assert piece
+    assert await trio.to_thread.run_sync(plain_api.hung_up.wait, 30)
+
+
+async def test_an_early_answer_and_a_continue_arrive(proxy, plain_api):
+    bench = proxy(None, [plain_api.host()])
+    start = f"POST {plain_api.url('/early')} HTTP/1.1\r\nContent-Length: 9999999\r\n"
+    answer = await bench.exchange(f"{start}Expect: 100-continue\r\n\r\n")
+    assert answer.startswith("HTTP/1.1 100 ")
+    assert answer.endswith("too large")
+
+
+async def test_a_line_that_the_host_has_closed_is_dialled_again(proxy, api):
+    async with proxy(None, [api.host()]).client() as client:
+        await client.get(api.url("/last"))
+        await trio.to_thread.run_sync(api.hung_up.wait, 30)
+        assert (await client.post(api.url(), content="once")).text == "hello"
+
+
+def test_a_stand_in_keeps_only_a_public_prefix():
+    assert stand_in_for("S1", "KEY", "ghp_" + "a" * 36).startswith("ghp_paddock")
+    assert stand_in_for("S1", "KEY", "correct-horse-battery").startswith("paddock")
+    assert stand_in_for("S1", "KEY", "one") == stand_in_for("S1", "KEY", "two")
+    assert stand_in_for("S1", "KEY", "one") != stand_in_for("S1", "OTHER", "one")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_value_is_found_in_any_spelling_however_the_reply_is_cut(seed):
+    chance = random.Random(seed)
+    value = "".join(chance.choices(string.ascii_letters + '/+=&<"\\ .*(é€😀', k=24)) + "z"
+    spellings = [value, quote(value), quote_plus(value), quote(quote(value)), html.escape(value)]
+    text = "|".join([*spellings, json.dumps(value)[1:-1]] * 3).encode()
+    encoding = chance.choice(["", "gzip"])
+    data = gzip.compress(text[:99]) + gzip.compress(text[99:]) if encoding else text
+    body = ScrubbedBody(Scrubber({value: "fake"}), encoding)
+    cuts = sorted(chance.choices(range(len(data)), k=chance.randrange(200)))
+    pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    scrubbed = b"".join([part for piece in pieces for part in body.feed(piece)]) + body.finish()
+    assert scrubbed == b"|".join([b"fake"] * 18)
+
+
+def test_what_is_held_back_tells_nothing_of_the_value_and_is_bounded():
+    scrubber = Scrubber({"secret-value": "fake"})
+    assert scrubber.part(b"a secr") == (b"a ", b"secr")
+    assert scrubber.part(b"a othe") == (b"a ", b"othe")
+    pieces = list(ScrubbedBody(scrubber, "gzip").feed(gzip.compress(b"a" * 5_000_000)))
+    assert max(map(len, pieces)) <= 65536
+    assert sum(map(len, pieces)) > 4_999_000

@@ -1,0 +1,210 @@
+"""Which hosts the proxy lets a server reach, and how it carries what it lets through."""
+
+import os
+import random
+import socket
+
+import httpx
+import pytest
+import trio
+
+from paddock_protocol.confinement import Destination
+from paddock_supervisor.egress import proxy as proxies
+from tests.support.proxy import ForwardProxy
+
+# Never dialled: the `resolver` fixture turns every address into loopback.
+PUBLIC = "93.184.216.34"
+
+
+async def test_a_listed_host_is_reached_by_tunnel_and_by_url(proxy, api, plain_api):
+    bench = proxy([api.host(), plain_api.host("127.0.0.1")])
+    assert (await bench.get(api.url())).text == "hello"
+    assert (await bench.get(plain_api.url("/a?b=c"))).text == "hello"
+    assert plain_api.seen[0].target == "/a?b=c"
+    assert not bench.events
+
+
+async def test_a_refusal_names_the_host_and_its_cure_and_asks_no_dns(proxy, resolver):
+    bench = proxy(["api.example.test"])
+    with pytest.raises(httpx.ProxyError, match="403"):
+        await bench.get("https://other.example.test/")
+    refusal = await bench.get("http://api.example.test:8080/")
+    assert refusal.status_code == 403
+    assert "`paddock confine demo --host api.example.test:8080`" in refusal.text
+    assert [kind for kind, _ in bench.events] == ["egress.denied"] * 2
+    assert "--host other.example.test --host api.example.test:8080`" in bench.denials.since(0)
+    assert resolver.asked == resolver.dialled == []
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        *("127.0.0.1", "10.1.2.3", "192.168.0.9", "169.254.7.7", "100.64.0.1", "0.0.0.0"),
+        *("224.0.0.9", "::1", "::", "fd00::1", "fe80::1", "::ffff:10.1.2.3", "64:ff9b::a01:203"),
+        "2002:a01:203::1",
+    ],
+)
+async def test_a_listed_name_does_not_lead_to_a_private_address(proxy, resolver, address):
+    resolver.names["api.example.test"] = [address]
+    refusal = await proxy(["*.example.test"]).get("http://api.example.test/")
+    assert refusal.status_code == 403
+    assert "private address" in refusal.text
+    assert resolver.dialled == []
+
+
+async def test_a_name_is_looked_up_once_and_only_what_was_judged_is_dialled(proxy, resolver, api):
+    resolver.names["api.example.test"] = ["10.0.0.1", PUBLIC, "10.0.0.2"]
+    bench = proxy([api.host("api.example.test"), api.host("10.0.0.2")])
+    assert (await bench.get(api.url(name="api.example.test"))).text == "hello"
+    assert resolver.asked == ["api.example.test"]
+    assert resolver.dialled == [PUBLIC, "10.0.0.2"]
+
+
+async def test_the_host_header_chooses_no_other_host(proxy, plain_api):
+    bench = proxy([plain_api.host()])
+    fronted = await bench.get(plain_api.url(), headers={"Host": "other.example.test"})
+    claimed = await bench.get("http://other.example.test/", headers={"Host": plain_api.host()})
+    assert (fronted.status_code, claimed.status_code, plain_api.seen) == (403, 403, [])
+
+
+async def test_each_request_of_a_connection_is_judged(proxy, plain_api):
+    async with proxy([plain_api.host()]).client(follow_redirects=True) as client:
+        answer = await client.get(plain_api.url("/redirect?to=http://other.example.test/"))
+    assert [each.status_code for each in (*answer.history, answer)] == [302, 403]
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        "GET ftp://localhost/ HTTP/1.1\r\n\r\n",
+        "CONNECT localhost HTTP/1.1\r\n\r\n",
+        "CONNECT localhost:99999 HTTP/1.1\r\n\r\n",
+        "CONNECT 2130706433:80 HTTP/1.1\r\n\r\n",
+        "CONNECT 0x7f.1:80 HTTP/1.1\r\n\r\n",
+        "CONNECT localhost:80@other.example.test:80 HTTP/1.1\r\n\r\n",
+        "CONNECT `id`.example.test:80 HTTP/1.1\r\n\r\n",
+        "POST http://localhost/ HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n",
+        "\x05\x01\x00",
+    ],
+)
+async def test_what_is_malformed_goes_nowhere(proxy, resolver, request_):
+    assert (await proxy().exchange(request_)).startswith("HTTP/1.1 400 ")
+    assert resolver.dialled == []
+
+
+async def test_http2_passes_through_a_tunnel(proxy, api):
+    bench = proxy([api.host()])
+    bench.trust.set_alpn_protocols(["h2"])
+    async with bench.tunnel(api.host()) as stream:
+        secured = trio.SSLStream(stream, bench.trust, server_hostname="localhost")
+        await secured.do_handshake()
+        assert secured.selected_alpn_protocol() == "h2"
+
+
+@pytest.mark.parametrize("brokered", [False, True])
+async def test_a_websocket_passes(proxy, plain_api, brokered):
+    bench = proxy([plain_api.host()], [plain_api.host()] if brokered else None)
+    async with await bench.connect() as stream:
+        upgrade = "Connection: Upgrade\r\nUpgrade: websocket"
+        await stream.send_all(
+            f"GET {plain_api.url('/socket')} HTTP/1.1\r\n{upgrade}\r\n\r\n".encode()
+        )
+        assert (await stream.receive_some()).startswith(b"HTTP/1.1 101 ")
+        await stream.send_all(b"\x81frame")
+        assert await stream.receive_some() == b"\x81FRAME"
+
+
+async def test_a_loopback_port_carries_any_bytes_and_a_half_close(proxy, nursery):
+    async def count(stream):
+        async with stream:
+            await stream.send_all(b"greeting ")
+            await stream.send_all(b"%d" % sum([len(piece) async for piece in stream]))
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    database = Destination("127.0.0.1", listener.getsockname()[1])
+    listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+    await nursery.start(trio.serve_listeners, count, listeners)
+    async with await proxy([str(database)], leads_to=database).connect() as stream:
+        assert await stream.receive_some() == b"greeting "
+        await stream.send_all(random.Random(1).randbytes(3_000_000))
+        await stream.send_eof()
+        assert await stream.receive_some() == b"3000000"
+
+
+async def test_a_tunnel_takes_no_more_than_its_far_end_reads(proxy):
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        host = f"127.0.0.1:{deaf.getsockname()[1]}"
+        async with proxy([host]).tunnel(host) as stream:
+            for _ in range(64):
+                with trio.move_on_after(0.3) as waiting:
+                    await stream.send_all(bytes(1 << 20))
+                if waiting.cancelled_caught:
+                    break
+    assert waiting.cancelled_caught
+
+
+async def test_connections_past_the_limit_wait_their_turn(proxy, plain_api, monkeypatch):
+    monkeypatch.setattr(proxies, "MOST_CONNECTIONS", 2)
+    bench = proxy([plain_api.host()])
+    async with bench.tunnel(plain_api.host()), bench.tunnel(plain_api.host()) as second:
+        with trio.move_on_after(0.2):
+            await bench.get(plain_api.url())
+        assert plain_api.seen == []
+        await second.aclose()
+        assert (await bench.get(plain_api.url())).text == "hello"
+
+
+async def test_it_goes_on_through_the_sandboxs_proxy(proxy, resolver, api, plain_api, monkeypatch):
+    secure, plain = api.host("api.example.test"), plain_api.host("other.example.test")
+    bench = proxy([secure, plain, plain_api.host()], [secure])
+    with ForwardProxy() as outer:
+        monkeypatch.setenv("ALL_PROXY", outer.origin.replace("//", "//user:word@"))
+        assert (await bench.get(f"https://{secure}/", headers=bench.signed)).text == "hello"
+        assert (await bench.get(f"http://{plain}/a")).text == "hello"
+        assert (await bench.get(plain_api.url())).text == "hello"
+        assert (await bench.get("http://unlisted.example.test/")).status_code == 403
+        resolver.names["other.example.test"] = ["10.1.2.3"]
+        assert (await bench.get(f"http://{plain}/")).status_code == 403
+        starts = [head.split(" HTTP/")[0] for head in outer.heads]
+        assert starts == [f"CONNECT {secure}", f"GET http://{plain}/a"]
+        assert all("Proxy-Authorization: Basic dXNlcjp3b3Jk" in head for head in outer.heads)
+        assert api.seen[0].headers["authorization"] == f"Bearer {bench.key}"
+
+        outer.refusal = b"407 Who"
+        answer = await bench.exchange(f"CONNECT {secure} HTTP/1.1\r\n\r\n")
+        assert answer.startswith("HTTP/1.1 502 ")
+        assert "the sandbox's proxy answered 407" in answer
+
+
+async def test_a_host_that_is_not_there_is_no_refusal(proxy):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        host = f"127.0.0.1:{closed.getsockname()[1]}"
+        bench = proxy([host, "api.example.test"])
+        assert "Connection refused" in (await bench.get(f"http://{host}/")).text
+    assert "no address" in (await bench.get("http://api.example.test/")).text
+    assert (len(bench.notes), bench.events) == (2, [])
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::ffff:127.0.0.1"])
+async def test_on_shared_loopback_only_one_uid_is_served(proxy, plain_api, address):
+    for uid in (os.geteuid() + 1, os.geteuid()):
+        bench = proxy(only_uid=uid)
+        with trio.socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as client:
+            await client.connect((address, bench.port))
+            if uid == os.geteuid():
+                await client.send(f"GET {plain_api.url()} HTTP/1.1\r\n\r\n".encode())
+                assert (await client.recv(12)) == b"HTTP/1.1 200"
+            else:
+                assert await client.recv(12) == b""
+                assert f"uid {os.geteuid()} tried" in bench.events[0][1]
+
+
+async def test_a_server_that_keeps_trying_floods_nothing(proxy):
+    bench = proxy([])
+    for number in range(60):
+        await bench.exchange(f"CONNECT host{number // 2}.example.test:443 HTTP/1.1\r\n\r\n")
+    assert len(bench.events) == len(bench.notes) == 21
+    assert "no more are reported" in bench.events[-1][1]
+    assert "host29.example.test" in bench.denials.since(0)
