@@ -1,0 +1,128 @@
+"""A confinement as `confine` changes it, and what is worth telling the one who does."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Final
+
+import click
+
+from paddock_protocol.confinement import (
+    Confinement,
+    Destination,
+    FileLimits,
+    HostPattern,
+    NetworkLimits,
+)
+from paddock_protocol.servers import Server
+
+PARTS: Final = ("files", "network", "broker", "memory", "processes")
+
+_SIZE: Final = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([MG])(?:i?B)?)?", re.IGNORECASE)
+_NPM: Final = ("registry.npmjs.org",)
+_PYPI: Final = ("pypi.org", "files.pythonhosted.org")
+_REGISTRIES: Final = {"npx": _NPM, "pnpx": _NPM, "bunx": _NPM, "uvx": _PYPI, "pipx": _PYPI}
+_LONG_FORMS: Final = {("npm", "exec"): "npx", ("pnpm", "dlx"): "npx", ("uv", "tool"): "uvx"}
+
+
+@dataclass(frozen=True)
+class Change:
+    """What is lifted and dropped goes first, and the rest is added to what remains."""
+
+    read: Sequence[str]
+    write: Sequence[str]
+    own_files: bool
+    hosts: Sequence[str]
+    no_network: bool
+    broker: Sequence[tuple[str, list[str]]]
+    memory_mib: int | None
+    processes: int | None
+    drop: Sequence[str]
+    lift: Sequence[str]
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def applied(self, before: Confinement) -> Confinement:
+        if unknown := set(self.drop).difference(_entries(before)):
+            raise click.UsageError(f"{min(unknown)!r} is not among its paths, hosts or keys.")
+        lifted = set(PARTS if "all" in self.lift else self.lift)
+        files = None if "files" in lifted else before.files
+        if files or self.read or self.write or self.own_files:
+            kept = files if files and not self.own_files else FileLimits()
+            files = FileLimits(
+                self._merged(kept.read, self.read), self._merged(kept.write, self.write)
+            )
+
+        network = None if "network" in lifted else before.network
+        if network or self.hosts or self.no_network:
+            listed = network.allow if network and not self.no_network else []
+            allowed = self._merged(listed, self.hosts)
+            # A key is of no use at a host that the server can't reach.
+            keyed = [host for _, hosts in self.broker for host in hosts]
+            allowed += (host for host in keyed if not _is_covered(host, allowed))
+            network = NetworkLimits(allowed)
+
+        keys = {} if "broker" in lifted else before.broker or {}
+        broker = {name: self._merged(keys[name], []) for name in keys if name not in self.drop}
+        for name, hosts in self.broker:
+            broker[name] = self._merged(broker.get(name, []), hosts)
+        for name in (name for name in broker if not broker[name]):
+            raise click.UsageError(
+                f"That leaves no host for {name}. Name another, or give --drop {name} too, "
+                "which hands the server the real value."
+            )
+
+        return Confinement(
+            files=files,
+            network=network,
+            broker=broker or None,
+            memory_mib=self.memory_mib or (None if "memory" in lifted else before.memory_mib),
+            processes=self.processes or (None if "processes" in lifted else before.processes),
+        )
+
+    def _merged(self, old: Sequence[str], new: Sequence[str]) -> list[str]:
+        return list(dict.fromkeys([*(each for each in old if each not in self.drop), *new]))
+
+
+def mebibytes(size: str) -> int:
+    if not (parts := _SIZE.fullmatch(size)) or not float(parts[1]):
+        raise ValueError("give a size such as 512M or 2G")
+    return math.ceil(float(parts[1]) * (1024 if parts[2] in ("G", "g") else 1))
+
+
+def advice(server: Server, limits: Confinement) -> Iterator[str]:
+    """What is about to go wrong, as far as the definition shows it."""
+    if not limits.network:
+        return
+    allowed = limits.network.allow
+    confine = f"paddock confine {server.name}"
+    for name, hosts in (limits.broker or {}).items():
+        for host in (host for host in hosts if not _is_covered(host, allowed)):
+            yield f"{name} is brokered for {host}, which is not among its hosts"
+    program, arguments = PurePath(server.command or "").name, server.args or []
+    program = _LONG_FORMS.get((program, "".join(arguments[:1])), program)
+    lacking = [host for host in _REGISTRIES.get(program, ()) if not _is_covered(host, allowed)]
+    if lacking and "--offline" not in arguments:
+        flags = " ".join(f"--host {host}" for host in lacking)
+        yield (
+            f"{program} asks its registry at each start. Allow that with `{confine} {flags}` "
+            "(or your mirror's host), or install the package and run it directly"
+        )
+
+
+def _is_covered(entry: str, allowed: Sequence[str]) -> bool:
+    host, ports, wildcard = HostPattern.parse(entry)
+    example = Destination(f"any.{host}" if wildcard else host, ports[-1])
+    return any(HostPattern.parse(each).covers(example) for each in allowed)
+
+
+def _entries(limits: Confinement) -> Iterator[str]:
+    if limits.files:
+        yield from (*limits.files.read, *limits.files.write)
+    if limits.network:
+        yield from limits.network.allow
+    for name, hosts in (limits.broker or {}).items():
+        yield from (name, *hosts)

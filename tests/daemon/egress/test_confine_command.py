@@ -1,0 +1,120 @@
+"""Setting a confinement, by the API and the command, and how it travels. No server starts."""
+
+import json
+
+import pytest
+
+from tests.support.daemon import data, error
+from tests.support.shared_daemon import Tenant, shared_daemon
+
+LIMITS = {
+    "files": {"read": ["/data"], "write": ["/workspace/out"]},
+    "network": {"allow": ["api.example.test", "*.example.test", "127.0.0.1:5432"]},
+    "broker": {"TOKEN": ["api.example.test"]},
+    "memoryMiB": 512,
+    "processes": 64,
+}
+KEYED = {"command": "npx", "args": ["server"], "material": {"env": {"TOKEN": "secret-0123456789"}}}
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with shared_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def tenant(daemon):
+    with Tenant(daemon) as tenant:
+        yield tenant
+
+
+def put(daemon, server, revision=1, **parts):
+    body = {"revision": revision, **parts}
+    return daemon.api.put(f"mcp-servers/{server['id']}/confinement", json=body)
+
+
+def test_a_put_replaces_the_limits_and_raises_the_revision(daemon, tenant):
+    server = tenant.add(**KEYED)
+    assert daemon.get(server, "confinement") == {"revision": 1}
+    assert data(put(daemon, server, **LIMITS)) == {"revision": 2, **LIMITS}
+    error(put(daemon, server), 409, "mcp_revision_conflict")
+    daemon.put(server, enabled=False)
+    daemon.put_settings(server, pinTools=True)
+    assert daemon.status(server)["confinement"] == LIMITS
+    assert "confinement" not in daemon.get(server)
+    assert data(put(daemon, server, 4)) == {"revision": 5}
+    assert "confinement" not in daemon.status(server)
+
+
+@pytest.mark.parametrize(
+    ("parts", "complaint"),
+    [
+        ({"network": {}}, "allow"),
+        ({"network": {"allow": ["https://example.test"]}}, "network.allow[0]: must be a host"),
+        ({"network": {"allow": ["a", "*"]}}, "network.allow[1]: a wildcard"),
+        ({"network": {"allow": ["example.test:0"]}}, "a port"),
+        ({"network": {"allow": ["::1"]}}, "brackets"),
+        ({"network": {"allow": ["127.1"]}}, "not a host name"),
+        ({"network": {"allow": ["example.test\n"]}}, "not a host name"),
+        ({"network": {"allow": ["bücher.test"]}}, "xn--"),
+        ({"files": {"write": ["out"]}}, "files.write[0]: must be an absolute path"),
+        ({"broker": {"TOKEN": []}}, "at least one host"),
+        ({"broker": {"TOKN": ["example.test"]}}, "broker.TOKN: the server has no such variable"),
+        ({"memoryMiB": 0}, "memoryMiB"),
+        ({"memory": 5}, "unknown field"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(daemon, tenant, parts, complaint):
+    server = tenant.add(**KEYED)
+    assert complaint in error(put(daemon, server, **parts), 400, "invalid_request")["message"]
+    assert daemon.get(server, "confinement") == {"revision": 1}
+
+
+def test_a_remote_server_has_nothing_to_confine(daemon, tenant):
+    refusal = put(daemon, tenant.add(url="http://127.0.0.1:1/mcp"), processes=3)
+    assert "only a stdio server" in error(refusal, 400, "invalid_request")["message"]
+
+
+def test_limits_travel_and_a_document_that_omits_them_keeps_them(start_daemon, scratch):
+    daemon = start_daemon("--mirror", scratch / "mirror.json")
+    server = daemon.add("keyed", **KEYED)
+    without = data(daemon.api.get("mcp-config"))
+    assert "confinement" not in without["servers"][0]
+    data(put(daemon, server, **LIMITS))
+    exported = data(daemon.api.get("mcp-config"))
+    assert exported["servers"][0]["confinement"] == LIMITS
+    for document in (without, exported):
+        assert data(daemon.api.put("mcp-config", json=document))["unchanged"] == ["keyed"]
+
+    seeded = start_daemon("--mirror", scratch / "mirror.json", home="seeded")
+    (copy,) = data(seeded.api.get("mcp-servers"))
+    assert seeded.get(copy, "confinement") == {"revision": 1, **LIMITS}
+
+    daemon.stop()
+    daemon.start()
+    assert daemon.get(server, "confinement") == {"revision": 2, **LIMITS}
+    exported["servers"][0]["confinement"] = {}
+    assert data(daemon.api.put("mcp-config", json=exported))["updated"] == ["keyed"]
+    assert daemon.get(server, "confinement") == {"revision": 3}
+    assert daemon.get(server)["credentialConfigured"]
+
+
+def test_the_command_adds_to_the_limits_and_tells_of_them(daemon, tenant):
+    name = tenant.add(**KEYED)["name"]
+    first = daemon.cli("confine", name, "--host", "*.example.test", "--memory", "0.5G")
+    assert f"`paddock confine {name} --host registry.npmjs.org`" in first.stderr
+    more = ["--broker", "TOKEN=api.example.test,127.0.0.1:81", "--host", "registry.npmjs.org"]
+    second = daemon.cli("confine", name, *more, "--read", ".", "--json", cwd="/usr")
+    assert json.loads(second.stdout) == {
+        "revision": 3,
+        "files": {"read": ["/usr"]},
+        "network": {"allow": ["*.example.test", "registry.npmjs.org", "127.0.0.1:81"]},
+        "broker": {"TOKEN": ["api.example.test", "127.0.0.1:81"]},
+        "memoryMiB": 512,
+    }
+    again = daemon.cli("confine", name, *more)
+    assert (again.stdout.splitlines()[0], again.stderr) == (f"{name} is already confined:", "")
+    for command in (["show", name], ["status"]):
+        assert "TOKEN to api.example.test, 127.0.0.1:81" in daemon.cli(*command).stdout
+    assert daemon.cli("confine", name, "--lift", "all").stdout == f"{name} is now unconfined.\n"

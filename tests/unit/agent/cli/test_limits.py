@@ -1,0 +1,84 @@
+"""How the options of `confine` change a confinement."""
+
+from types import SimpleNamespace
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from paddock_agent.cli.commands.confine import confine
+from paddock_agent.cli.support.limits import Change, advice, mebibytes
+from paddock_protocol.confinement import Confinement, FileLimits, NetworkLimits, describe
+
+BEFORE = Confinement(
+    files=FileLimits(["/data"]),
+    network=NetworkLimits(["a.test", "b.test"]),
+    broker={"KEY": ["a.test"]},
+    processes=4,
+)
+
+
+def changed(*words):
+    flags = confine.make_context("confine", ["server", *words]).params
+    return Change(**{name: flags[name] for name in Change.__annotations__}).applied(BEFORE)
+
+
+@pytest.mark.parametrize(
+    ("words", "difference"),
+    [
+        ("", {}),
+        ("--write /out", {"files": "reads /data; writes /out"}),
+        ("--no-files", {"files": "only its own"}),
+        ("--drop /data --drop b.test", {"files": "only its own", "network": "a.test"}),
+        ("--no-network", {"network": "none"}),
+        ("--lift network --host c.test", {"network": "c.test"}),
+        ("--lift network --lift processes", {"network": None, "processes": None}),
+        ("--drop KEY", {"broker": None}),
+    ],
+)
+def test_only_what_is_named_changes(words, difference):
+    expected = {part: text for part, text in (describe(BEFORE) | difference).items() if text}
+    assert describe(changed(*words.split())) == expected
+
+
+@pytest.mark.parametrize(
+    ("entry", "complaint"), [("a.test", "hands the server the real value"), ("c.test", "not among")]
+)
+def test_a_drop_neither_unbrokers_a_key_nor_misses_quietly(entry, complaint):
+    with pytest.raises(click.UsageError, match=complaint):
+        changed("--drop", entry)
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--host https://a.test/", "not a URL"),
+        ("--broker KEY", "NAME=HOST"),
+        ("--memory lots", "512M"),
+        ("--memory 0", "512M"),
+        ("--no-network --host a.test", "neither"),
+    ],
+)
+def test_a_mistake_is_named(words, complaint):
+    result = CliRunner().invoke(confine, ["server", *words.split()])
+    assert result.exit_code == 2
+    assert complaint in result.output
+
+
+def test_sizes():
+    assert list(map(mebibytes, ["512", "512M", "2g", "1.5 GiB"])) == [512, 512, 2048, 1536]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("/usr/bin/uvx server", "--host pypi.org --host files.pythonhosted.org"),
+        ("npm exec server", "--host registry.npmjs.org"),
+        ("npx --offline server", None),
+        ("node server.js", None),
+    ],
+)
+def test_a_package_runner_is_told_of_its_registry(command, expected):
+    program, *args = command.split()
+    warnings = list(advice(SimpleNamespace(name="s", command=program, args=args), BEFORE))
+    assert [expected in warning for warning in warnings] == ([True] if expected else [])
