@@ -6,6 +6,7 @@ from typing import Annotated, Final, Literal
 from msgspec import Meta, field
 
 from paddock_protocol import limits
+from paddock_protocol.confinement import Confinement, validate_confinement
 from paddock_protocol.errors import ControlError
 from paddock_protocol.pins import Pin
 from paddock_protocol.rules import RuleList, validate_rules
@@ -70,6 +71,7 @@ class ConfiguredServer(ServerSpec, frozen=True, kw_only=True):
     settings: Settings = field(default_factory=Settings)
     pins: dict[str, Pin] | None = None
     rules: RuleList | None = None
+    confinement: Confinement | None = None
     material_names: MaterialNames | None = None
     tenancy: Tenancy | None = None
     suspended: bool = False
@@ -103,6 +105,7 @@ def validate_configuration(configuration: Configuration) -> None:
             validate_spec(server)
             validate_settings(server.settings)
             validate_rules(server.rules or (), runs_here=server.transport == "stdio")
+            validate_confinement(server.confinement or Confinement(), server.transport)
             if server.name in names:
                 raise invalid("name", f"`{server.name}` is given twice")
             if server.tenancy and (server.tenancy.key in keys or not server.tenancy.key.isalnum()):

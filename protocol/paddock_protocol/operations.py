@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Final, Generic, Literal, TypeVar
 
+from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
     Configuration,
@@ -145,6 +146,20 @@ UPDATE_SETTINGS: Final = Operation(
     "Replace a server's settings, and fence its open sessions.",
     SettingsAtRevision,
     body=SettingsAtRevision,
+    errors=_CONFLICT,
+)
+GET_CONFINEMENT: Final = Operation(
+    "get_confinement",
+    f"GET {_S}/confinement",
+    "Show the limits on a stdio server's files, hosts, keys, memory and processes.",
+    ConfinementAtRevision,
+)
+UPDATE_CONFINEMENT: Final = Operation(
+    "update_confinement",
+    f"PUT {_S}/confinement",
+    "Replace a stdio server's limits, and fence its open sessions. A part left out does not limit.",
+    ConfinementAtRevision,
+    body=ConfinementAtRevision,
     errors=_CONFLICT,
 )
 LIST_TOOLS: Final = Operation(

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from paddock_protocol.callers import Caller
 from paddock_protocol.changes import Author, Change
+from paddock_protocol.confinement import Confinement
 from paddock_protocol.lifecycle import LeaseKind
 from paddock_protocol.servers import RunAs, Transport
 from paddock_protocol.shapes import ClosedShape, Shape
@@ -66,6 +67,7 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     user: str | None = None
     uid: int | None = None
     home: str | None = None
+    confinement: Confinement | None = None
 
 
 class Status(Shape, frozen=True, kw_only=True):

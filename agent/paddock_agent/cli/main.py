@@ -24,6 +24,7 @@ SECTIONS: Final = {
         "disable": "cli.commands.enable_disable:disable",
         "allow": "cli.commands.allow_deny:allow",
         "deny": "cli.commands.allow_deny:deny",
+        "confine": "cli.commands.confine:confine",
         "remove": "cli.commands.remove:remove",
         "rotate": "cli.commands.rotate:rotate",
         "login": "cli.commands.login_logout:login",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar,
 from paddock_agent.client.address import Address, Identity, SocketAddress, TcpAddress
 from paddock_agent.client.wire import Call
 from paddock_protocol import operations as ops
+from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
     Configuration,
@@ -157,6 +158,16 @@ class BaseClient:
         self, server_id: str, settings: SettingsAtRevision | Json
     ) -> Call[SettingsAtRevision]:
         return Call(ops.UPDATE_SETTINGS, server_id, settings)
+
+    @_Method
+    def get_confinement(self, server_id: str) -> Call[ConfinementAtRevision]:
+        return Call(ops.GET_CONFINEMENT, server_id)
+
+    @_Method
+    def update_confinement(
+        self, server_id: str, confinement: ConfinementAtRevision | Json
+    ) -> Call[ConfinementAtRevision]:
+        return Call(ops.UPDATE_CONFINEMENT, server_id, confinement)
 
     @_Method
     def list_tools(self, server_id: str) -> Call[ToolListing]:

@@ -11,6 +11,7 @@ import trio
 from paddock_agent import runtime
 from paddock_agent.control import openapi
 from paddock_protocol import __version__
+from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
     Configuration,
@@ -107,6 +108,14 @@ class Handlers:
 
     async def update_settings(self, server_id: str, body: SettingsAtRevision) -> SettingsAtRevision:
         return _settings(await self.environment.update_settings(server_id, body))
+
+    async def get_confinement(self, server_id: str) -> ConfinementAtRevision:
+        return _confinement(self._registry.get(server_id).record)
+
+    async def update_confinement(
+        self, server_id: str, body: ConfinementAtRevision
+    ) -> ConfinementAtRevision:
+        return _confinement(await self.environment.confine(server_id, body))
 
     async def list_tools(self, server_id: str) -> ToolListing:
         return await self.environment.inspect(server_id).list_tools()
@@ -215,6 +224,11 @@ class Handlers:
 
 def _settings(record: ServerRecord) -> SettingsAtRevision:
     return SettingsAtRevision(**record.settings.settings_fields(), revision=record.revision)
+
+
+def _confinement(record: ServerRecord) -> ConfinementAtRevision:
+    parts = record.confinement.confinement_fields()
+    return ConfinementAtRevision(**parts, revision=record.revision)
 
 
 def _read(feed: Feed[Any], query: FeedQuery) -> Sequence[object] | Following:

@@ -7,6 +7,7 @@ import trio
 from msgspec.structs import replace
 
 from paddock_protocol import limits, shapes, validation
+from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.errors import ControlError, Unavailable
 from paddock_protocol.lifecycle import Applied, Configuration, validate_configuration
 from paddock_protocol.servers import (
@@ -82,6 +83,11 @@ class Environment:
         async with self._change():
             record = self._at_revision(server_id, settings.revision).resettled(settings)
             return await self._commit("settings.updated", "the settings were replaced", record)
+
+    async def confine(self, server_id: str, wanted: ConfinementAtRevision) -> ServerRecord:
+        async with self._change():
+            record = self._at_revision(server_id, wanted.revision).confined(wanted)
+            return await self._commit("confinement.updated", "the limits were replaced", record)
 
     async def delete(self, server_id: str) -> None:
         async with self._change():

@@ -83,7 +83,7 @@ class ManagedServer:
             for session in self._sessions:
                 session.announce(eras.TOOLS_CHANGED)
         if record.material != old.material:
-            self.revision.rotate(reconnect=record.material.env != old.material.env)
+            self.revision.rotate(reconnect=record.held_values() != old.held_values())
         if (record.suspended or self._unmet) and (obstacle := self.obstacle()):
             return self.interrupt(obstacle)
         if was_held_back:
@@ -142,6 +142,7 @@ class ManagedServer:
             user=account.name if account else None,
             uid=account.uid if account else None,
             home=account.home if account else None,
+            confinement=record.confinement or None,
         )
 
     def _state(self) -> ServerState:

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
 from paddock_protocol import references
-from paddock_protocol.confinement import Confinement
+from paddock_protocol.confinement import Confinement, validate_confinement
 from paddock_protocol.credentials import Credential, declared
 from paddock_protocol.lifecycle import ConfiguredServer, Tenancy
 from paddock_protocol.pins import Pin
@@ -112,6 +112,11 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def variables(self) -> dict[str, str]:
         return (self.settings.env or {}) | (self.material.env or {})
 
+    def held_values(self) -> dict[str, str]:
+        """Of `material.env`, what a connection has to be made anew for: not what is brokered."""
+        brokered = self.confinement.broker or {}
+        return {k: "" if k in brokered else v for k, v in (self.material.env or {}).items()}
+
     def credential_names(self) -> CredentialNames:
         return CredentialNames(materials.names_of(self.material).flat(), self.missing.flat())
 
@@ -127,7 +132,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def housed(self, without_material: RunAs) -> Self:
         """With someone chosen to run it. A server that has material is never the agent's."""
         if self.spec.transport != "stdio":
-            return replace(self, tenancy=None)
+            return replace(self, tenancy=None, confinement=Confinement())
         tenancy = self.tenancy or Tenancy(without_material, secrets.token_hex(8))
         if self.material_names:
             if self.settings.run_as == "agent":
@@ -157,11 +162,14 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def reconfigured(self, configured: ConfiguredServer, *, first: bool = False) -> Self:
         """What a document leaves out stays. Pins, rules and names raise no revision."""
+        given = configured.confinement
+        limits = self.confinement if given is None else given.alone()
         same = first or (
             configured.spec_fields() == self.spec.spec_fields()
             and configured.settings.over(self.settings) == self.settings
+            and limits == self.confinement
         )
-        record = self if same else self.redefined(configured, None)
+        record = replace(self if same else self.redefined(configured, None), confinement=limits)
         if configured.material_names is not None:
             wanted = materials.joined(configured.material_names)
             if wanted != record.material_names:
@@ -177,6 +185,13 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def ruled(self, rules: Iterable[Rule]) -> Self:
         return replace(self, rules=tuple(rules), rules_version=self.rules_version + 1)
+
+    def confined(self, confinement: Confinement) -> Self:
+        validate_confinement(confinement, self.spec.transport)
+        for name in confinement.broker or ():
+            if name not in self.material_names.env:
+                raise invalid(f"broker.{name}", "the server has no such variable in material.env")
+        return self._next(confinement=confinement.alone())
 
     def authorized(self, oauth: OAuthCredentials) -> Self:
         return self._next(oauth=oauth)
@@ -196,6 +211,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             settings=self.settings,
             pins=self.pins,
             rules=list(self.rules) or None,
+            confinement=self.confinement or None,
             material_names=self.material_names or None,
         )
 

@@ -6,6 +6,7 @@ from paddock_agent.cli.support import output, wording
 from paddock_agent.cli.support.completers import server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.cli.support.output import Cell, Styled
+from paddock_protocol.confinement import describe
 from paddock_protocol.operations import GET_SERVER, LIST_SERVERS
 from paddock_protocol.servers import CredentialNames, Server, Settings
 
@@ -32,7 +33,10 @@ def show(cli: Invocation, server: str) -> None:
     else:
         settings = cli.client.get_settings(found.id)
         names = cli.client.get_credentials(found.id)
-        output.fields([*_definition(found, names), *_settings(settings), *_last_check(found)])
+        parts = describe(cli.client.get_confinement(found.id))
+        limits = [(part.capitalize(), text) for part, text in parts.items()]
+        definition = _definition(found, names)
+        output.fields([*definition, *_settings(settings), *limits, *_last_check(found)])
 
 
 def _row(server: Server) -> list[Cell]:

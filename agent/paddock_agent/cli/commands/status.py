@@ -6,6 +6,7 @@ from typing import Final
 from paddock_agent.cli.support import output, wording
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.cli.support.output import Cell, Styled
+from paddock_protocol.confinement import describe
 from paddock_protocol.operations import GET_STATUS
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Lock, ServerStatus, Status
@@ -33,6 +34,7 @@ def status(cli: Invocation) -> None:
         output.say(wording.NO_SERVERS)
         return
     output.table(_HEADINGS, map(_row, report.servers))
+    _show_confinement(report.servers)
     for server in report.servers:
         _explain(server)
 
@@ -80,6 +82,18 @@ def _row(server: ServerStatus) -> list[Cell]:
         str(server.sessions),
         str(server.calls_in_flight),
     ]
+
+
+def _show_confinement(servers: list[ServerStatus]) -> None:
+    rows = [
+        [server.name, part, text]
+        for server in servers
+        if server.confinement
+        for part, text in describe(server.confinement).items()
+    ]
+    if rows:
+        output.say()
+        output.table(["CONFINED", "IN", "TO"], rows, wrap=True)
 
 
 def _explain(server: ServerStatus) -> None:
