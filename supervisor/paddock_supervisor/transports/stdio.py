@@ -11,6 +11,7 @@ from paddock_supervisor.base.buffers import Budget, Outbox, no_room
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import CannotStart, Launcher, ServerProcess
+from paddock_supervisor.process.network import Network
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports.base import Outgoing, Receiver
 
@@ -21,10 +22,16 @@ _EXIT_SECONDS: Final = 1.0
 
 class StdioTransport:
     def __init__(
-        self, record: ServerRecord, launcher: Launcher, budget: Budget, monitor: Monitor
+        self,
+        record: ServerRecord,
+        launcher: Launcher,
+        budget: Budget,
+        monitor: Monitor,
+        network: Network | None = None,
     ) -> None:
         self._record = record
         self._launcher = launcher
+        self._network = network
         self._budget = budget
         self._monitor = monitor
         self._outbox = Outbox(budget)
@@ -37,12 +44,13 @@ class StdioTransport:
         return not self._outbox.congested
 
     def last_words(self) -> str:
-        return self._stderr.tail()
+        return self._stderr.tail() + (self._network.last_words() if self._network else "")
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         spec = self._record.spec
         try:
-            async with self._launcher.running(self._record, self._report) as self.process:
+            running = self._launcher.running(self._record, self._report, self._network)
+            async with running as self.process:
                 self._report("process.started", f"started process {self.process.pid}")
                 await self._supervise(self.process, receiver, task_status.started)
         except CannotStart as error:
