@@ -2,6 +2,7 @@
 
 from paddock_protocol.errors import Refusal
 from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.metrics import ServerMetrics
 from paddock_supervisor.observe.secrets import ServerSecrets
@@ -20,6 +21,7 @@ class Monitor:
         self._redactor = self.secrets.redactor
         self._muted = False
         self.log = ServerLog(self._redactor)
+        self.denials = Denials(lambda: stored.record.spec.name, self.report, self.log.note)
         self.metrics = ServerMetrics()
         self.failure: Refusal | None = None
         self.last_error: str | None = None

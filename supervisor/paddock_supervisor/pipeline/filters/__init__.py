@@ -8,6 +8,7 @@ from paddock_supervisor.pipeline.filters.audit import Audit
 from paddock_supervisor.pipeline.filters.masking import Masking
 from paddock_supervisor.pipeline.filters.pins import Pins
 from paddock_supervisor.pipeline.filters.policy import Policy
+from paddock_supervisor.pipeline.filters.refused_hosts import RefusedHosts
 from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.state.records import ServerRecord
@@ -21,6 +22,7 @@ def filters_for(
         Policy(record),
         Pins(record, listings),
         ArgumentHeaders(),
+        *([RefusedHosts(monitor.denials)] if record.confinement.has_proxy else []),
         Masking(record, monitor),
         TextBlocks(),
         Audit(record, monitor),
