@@ -13,9 +13,10 @@ A request that is refused or cancelled goes straight to the end, where every fil
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
 from paddock_protocol import conversions, policy
+from paddock_protocol.callers import Caller
 from paddock_protocol.errors import INTERNAL_ERROR, RpcError
 from paddock_protocol.jsonrpc import Notification, Reply, Request
 from paddock_protocol.rawjson import Members
@@ -36,6 +37,8 @@ from paddock_supervisor.upstream.listing import Listing, Tool
 if TYPE_CHECKING:
     from paddock_supervisor.pipeline.exchange import Exchange
 
+F = TypeVar("F", bound=Filter)
+
 INTERNAL_FAILURE: Final = Reply.failure(
     RpcError(INTERNAL_ERROR, "the daemon's log has the details")
 )
@@ -46,6 +49,7 @@ _log: Final = logging.getLogger("paddock")
 class Chain:
     def __init__(self, server_name: str, filters: Sequence[Filter], spawn: StartSoon) -> None:
         self._server_name = server_name
+        self._filters = filters
         self._repeats = Repeats(self._end, spawn)
 
         def having(step: Callable[..., object]) -> list[Filter]:
@@ -60,12 +64,18 @@ class Chain:
         self._rewriting_messages = having(Filter.rewrite_message)
         self._ending = having(Filter.ended)
 
+    def find(self, kind: type[F]) -> F:
+        return next(each for each in self._filters if isinstance(each, kind))
+
     def admit(self, exchange: "Exchange") -> Hold | None:
         request = exchange.request
         exchange.summary.tool = policy.tool_of(request.method, request.params)
         if earlier := self._repeats.take(exchange):
-            exchange.summary = earlier
+            exchange.summary, earlier.exchange = earlier, exchange
+            if earlier.stopped:
+                raise earlier.stopped.anew()
             return None
+        exchange.summary.exchange, exchange.summary.caller = exchange, exchange.session.caller
         return _admit(exchange, iter(self._admitting))
 
     def needs_listing(self, exchange: "Exchange", connection: Connection) -> bool:
@@ -124,11 +134,13 @@ class Chain:
         exchange.own_answer = True
         return INTERNAL_FAILURE
 
-    def turn_away(self, message: Request | Notification | None, error: RpcError) -> None:
+    def turn_away(
+        self, message: Request | Notification | None, error: RpcError, caller: Caller | None = None
+    ) -> None:
         """Tell the filters of what a face has refused. None is a message that it could not read."""
         if isinstance(message, Notification) and not message.is_request_in_disguise:
             return
-        summary = Summary(message.method if message else None)
+        summary = Summary(message.method if message else None, caller)
         if message:
             summary.tool = policy.attempted_tool(message.method, message.params)
         summary.outcome = outcome_of_error(error, sent=False)
@@ -164,6 +176,7 @@ class Chain:
                 error = unencodable
             else:
                 summary.outcome = outcome_of_error(error, sent=summary.sent)
+                summary.why = error.message
                 return reply
         self.log_if_unmeant(error)
         return INTERNAL_FAILURE

@@ -18,13 +18,14 @@ import trio
 from msgspec import Raw
 
 from paddock_protocol import eras, jsonrpc, rawjson
+from paddock_protocol.callers import Caller
 from paddock_protocol.eras import Client
 from paddock_protocol.errors import Unavailable
 from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import Job, StartSoon, do_nothing
 from paddock_supervisor.pipeline.chain import INTERNAL_FAILURE, Chain
-from paddock_supervisor.pipeline.filter import Hold
+from paddock_supervisor.pipeline.filter import Held, Hold
 from paddock_supervisor.pipeline.summary import Summary
 
 
@@ -38,6 +39,9 @@ class Channel(Protocol):
 
 class Origin(Protocol):
     """The session, as the pipeline sees it."""
+
+    @property
+    def caller(self) -> Caller: ...
 
     @property
     def stateless(self) -> bool:
@@ -57,7 +61,16 @@ class Exchange:
     """
 
     __slots__ = (
-        *("_chain", "_deliver", "_start_soon", "_waiting", "channel", "client", "finished"),
+        *(
+            "_chain",
+            "_deliver",
+            "_serve",
+            "_start_soon",
+            "_waiting",
+            "channel",
+            "client",
+            "finished",
+        ),
         *("headers", "on_abort", "on_finish", "own_answer", "request", "session", "summary"),
     )
 
@@ -77,7 +90,7 @@ class Exchange:
         self.client = client
         self.channel = channel
         self.headers = headers
-        self.summary = Summary(request.method)
+        self.summary = Summary(request.method, session.caller)
         self.finished = False
         self.own_answer = False
         self.on_abort: Callable[[], None] = do_nothing
@@ -102,12 +115,13 @@ class Exchange:
             try:
                 action(self)
             except Exception as error:
-                self.finish(error)
+                self._take(error)
 
     def admit(self, serve: Callable[["Exchange"], None]) -> None:
         """Take it through the filters. `serve` is the next step, if they all let it pass."""
+        self._serve = serve
         if hold := self._chain.admit(self):
-            self._in_task(partial(self._serve_after, hold, serve))
+            self._in_task(partial(self._serve_after, hold))
         else:
             self.step(serve)
 
@@ -133,6 +147,7 @@ class Exchange:
                 self._chain.log_if_unmeant(ending)
             return
         self.finished = True
+        self.summary.exchange = None
         if self._waiting:
             self._waiting.cancel()
         # Dropped, because each leads back here, and a cycle would keep the payload in memory.
@@ -167,9 +182,15 @@ class Exchange:
         if not self.finished:
             tell(self.channel, self.client, method, params)
 
-    async def _serve_after(self, hold: Hold, serve: Callable[["Exchange"], None]) -> None:
+    def _take(self, error: Exception) -> None:
+        if not isinstance(error, Held):
+            self.finish(error)
+        elif not self.finished:
+            self._in_task(partial(self._serve_after, error.hold))
+
+    async def _serve_after(self, hold: Hold) -> None:
         await hold()
-        self.step(serve)
+        self.step(self._serve)
 
     def _in_task(self, job: Job) -> None:
         waiting = self._waiting = trio.CancelScope()
@@ -180,7 +201,7 @@ class Exchange:
                     if not self.finished:
                         await job()
             except Exception as error:
-                self.finish(error)
+                self._take(error)
 
         self._start_soon(guarded)
 

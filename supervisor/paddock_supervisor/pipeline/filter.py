@@ -28,6 +28,13 @@ Hold: TypeAlias = Callable[[], Awaitable[None]]
 Verdict: TypeAlias = Literal["allowed", "denied", "changed"]
 
 
+class Held(Exception):
+    """Raised by `before_send`. The request waits for `hold`, and then sets out anew."""
+
+    def __init__(self, hold: Hold) -> None:
+        self.hold = hold
+
+
 class Attempt:
     """A request that is about to go out on a connection.
 
@@ -63,7 +70,7 @@ class Filter:
     def before_send(self, exchange: "Exchange", attempt: Attempt) -> None:
         """Judge what depends on the server or on the moment. Nothing is awaited from here on.
 
-        It must charge nothing: a call that goes out again, after an expired session or for
+        It must charge nothing twice: a call that goes out again, after an expired session or for
         `input_required`, is judged again. It is not run for what the daemon asks in its own name,
         such as the pages of `tools/list`.
         """

@@ -1,11 +1,20 @@
 """What is known of a call apart from its payload, and the words for how it ended."""
 
+import secrets
 import time
-from typing import Final
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, Final
 
-from paddock_protocol import eras, rawjson
+from paddock_protocol import eras, rawjson, shapes
+from paddock_protocol.callers import Caller
 from paddock_protocol.errors import INTERNAL_ERROR, Refusal, RpcError
 from paddock_protocol.jsonrpc import Reply
+from paddock_supervisor.base.tasks import do_nothing
+
+if TYPE_CHECKING:
+    from paddock_supervisor.pipeline.exchange import Exchange
+    from paddock_supervisor.pipeline.rules.judge import Ruling
 
 CANCELLED: Final = "cancelled"
 ERROR: Final = "error"
@@ -19,18 +28,62 @@ class Summary:
     """A call that is repeated for `input_required` has one summary for all of its requests.
 
     `method` is None for a message that could not be read. `tool` is None for all but tool calls.
-    `sent` tells whether any of it went to the server.
+    `sent` tells whether any of it went to the server. `exchange` is its request in flight, and
+    None while a repeat is awaited. `why` explains a refusal, and `arguments` are those to record.
     """
 
-    __slots__ = ("method", "outcome", "repeats", "sent", "started", "tool")
+    __slots__ = (
+        *(
+            "_since",
+            "approved",
+            "arguments",
+            "caller",
+            "exchange",
+            "id",
+            "method",
+            "on_stop",
+            "outcome",
+        ),
+        *("repeats", "ruling", "runs", "sent", "started", "stopped", "tool", "why"),
+    )
 
-    def __init__(self, method: str | None) -> None:
+    def __init__(self, method: str | None, caller: Caller | None = None) -> None:
         self.method = method
+        self.caller = caller
         self.tool: str | None = None
+        self.id: str | None = None
         self.started = time.perf_counter()
+        self._since: datetime | None = None
         self.sent = False
         self.repeats = 0
         self.outcome = CANCELLED
+        self.why: str | None = None
+        self.exchange: Exchange | None = None
+        self.runs: list[str] | None = None
+        self.ruling: Ruling | None = None
+        self.approved = False
+        self.arguments: dict[str, Any] | None = None
+        self.stopped: Refusal | None = None
+        self.on_stop: Callable[[], None] = do_nothing
+
+    def identify(self) -> str:
+        """Made at first need. It is random, so no decision can fit a later daemon's call."""
+        self.id = self.id or f"call_{secrets.token_hex(6)}"
+        return self.id
+
+    def stop(self, cause: Refusal) -> None:
+        """End the call now, or else refuse its repeat."""
+        if self.exchange:
+            self.exchange.finish(cause)
+        else:
+            self.stopped, self.outcome, self.why = cause, cause.reason, cause.message
+            self.on_stop()
+
+    @property
+    def since(self) -> datetime:
+        """The same at each look, though the wall clock is read only at the first."""
+        self._since = self._since or shapes.now() - timedelta(seconds=self.seconds)
+        return self._since
 
     @property
     def seconds(self) -> float:

@@ -1,7 +1,7 @@
 """The filters, one to a file, and their order."""
 
-from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
@@ -11,13 +11,14 @@ from paddock_supervisor.pipeline.filters.policy import Policy
 from paddock_supervisor.pipeline.filters.refused_hosts import RefusedHosts
 from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
 from paddock_supervisor.pipeline.listings import Listings
-from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
 
 
 def filters_for(
-    record: ServerRecord, monitor: Monitor, redactor: Redactor, listings: Listings
+    stored: StoredServer, monitor: Monitor, listings: Listings, calls: CallTable
 ) -> list[Filter]:
     """Every step takes them in this order: first to judge, then to rewrite, and last to hear."""
+    record = stored.record
     return [
         Policy(record),
         Pins(record, listings),

@@ -27,6 +27,7 @@ def unencodable(message):
 
 class Session:
     wants_text = False
+    caller = None
 
     def __init__(self, stateless=False):
         self.stateless = stateless

@@ -1,0 +1,94 @@
+"""The calls of one server that wait for an operator's decision."""
+
+from collections.abc import Callable
+from typing import Final
+
+import trio
+
+from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.calls import Decision
+from paddock_protocol.errors import CallRejected, LimitExceeded, Refusal
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.summary import Summary
+
+_MOST_HELD: Final = 256
+_LARGEST_REQUEST: Final = limits.MIB
+_PROGRESS_SECONDS: Final = 5
+# Progress must rise, and the server's own will follow, so that of the wait stays near zero.
+_PROGRESS_STEP: Final = 2**-30
+
+
+class HeldCall:
+    def __init__(self, exchange: Exchange, reason: str) -> None:
+        self.exchange = exchange
+        self.reason = reason
+        self.news = trio.Event()
+        self.reports = 0
+
+
+class Approvals:
+    """A call leaves `held` in the same step in which it is decided or ends, so it is decided once.
+
+    `obstacle` tells why the server may not be called now, if there is a reason.
+    """
+
+    def __init__(self, monitor: Monitor, obstacle: Callable[[], Refusal | None]) -> None:
+        self._monitor = monitor
+        self._obstacle = obstacle
+        self.held: dict[Summary, HeldCall] = {}
+
+    def ask(self, exchange: Exchange, reason: str) -> None:
+        if obstacle := self._obstacle():
+            raise obstacle.anew()
+        if len(self.held) >= _MOST_HELD:
+            raise LimitExceeded(f"{_MOST_HELD} calls to this server wait for approval already")
+        if exchange.request.size > _LARGEST_REQUEST:
+            raise LimitExceeded(
+                "a call that needs approval is shown whole, and may be 1 MiB at most"
+            )
+        self.held[exchange.summary] = HeldCall(exchange, reason)
+        self._report("approval.requested", exchange.summary, reason)
+
+    async def wait_for_news(self, exchange: Exchange) -> None:
+        """Until the call is approved or the rules change. Progress keeps a harness waiting."""
+        held, token = self.held[exchange.summary], exchange.progress_token
+        news = held.news = trio.Event()
+        while not news.is_set():
+            if token:
+                held.reports += 1
+                params = {
+                    "progressToken": token,
+                    "progress": rawjson.raw(held.reports * _PROGRESS_STEP),
+                    "message": rawjson.raw("waiting for an operator's approval"),
+                }
+                exchange.tell(eras.PROGRESS, params)
+            with trio.move_on_after(_PROGRESS_SECONDS):
+                await news.wait()
+
+    def decide(self, summary: Summary, decision: Decision) -> None:
+        held = self.held.pop(summary)
+        if decision.decision == "allow":
+            summary.approved = True
+            self._report("approval.allowed", summary, decision.reason)
+            held.news.set()
+        else:
+            self._report("approval.denied", summary, decision.reason)
+            why = f": {decision.reason}" if decision.reason else ""
+            held.exchange.finish(CallRejected(f"an operator rejected the call{why}"))
+
+    def reconsider(self) -> None:
+        """The rules have changed."""
+        for held in self.held.values():
+            held.news.set()
+
+    def ended(self, summary: Summary) -> None:
+        if self.held.pop(summary, None):
+            self._report("approval.withdrawn", summary, f"the call ended as {summary.outcome}")
+
+    def _report(self, event_type: str, summary: Summary, message: str | None) -> None:
+        self._monitor.metrics.calls_held = len(self.held)
+        self._monitor.metrics.approvals[event_type.removeprefix("approval.")] += 1
+        self._monitor.report_decision(
+            event_type, summary.identify(), summary.tool, summary.caller, message
+        )

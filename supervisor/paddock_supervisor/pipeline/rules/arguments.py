@@ -1,0 +1,184 @@
+"""Reads a call's arguments, and checks them against the rules that speak of them.
+
+The arguments go to the server as the bytes that came. So whatever two JSON parsers could read in
+two ways is refused: a repeated key, a number that is not finite, and a key that a lax server would
+take for one that a rule names.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Final, TypeAlias
+
+from msgspec import Struct
+
+from paddock_protocol import rule_schemas
+from paddock_protocol.policy import skeleton
+from paddock_protocol.rules import Rule
+
+# Each rule with its number, from 1.
+Numbered: TypeAlias = Sequence[tuple[int, Rule]]
+
+_MOST_PATHS: Final = 1024
+_LONGEST_PATH: Final = 4096
+_PATTERN_BYTES: Final = 256 * 1024
+# In the unit of a schema's weight, which is some tens of nanoseconds.
+_WEIGHT_OF_READING: Final = 20
+_WORK_AT_ONCE: Final = 200_000
+_BYTES_IN_PART: Final = 64
+
+
+class CannotJudge(Exception):
+    """The call is refused, even by a rule that would otherwise ask."""
+
+
+class Breach(Struct):
+    rule: int
+    problem: str
+
+
+class PathsToCheck(Struct):
+    rule: int
+    name: str
+    paths: list[str]
+    folders: list[str]
+
+
+class Findings(Struct):
+    breaches: list[Breach]
+    paths: list[PathsToCheck]
+
+
+def compile_schema(schema: dict[str, Any]) -> Any:
+    """Raises `ValueError` with what is wrong with it."""
+    import jsonschema_rs  # 9 MiB, which rules without a schema do not need.
+
+    try:
+        return jsonschema_rs.validator_for(
+            schema,
+            offline=True,
+            pattern_options=jsonschema_rs.RegexOptions(size_limit=_PATTERN_BYTES),
+            validate_formats=True,
+            ignore_unknown_formats=False,
+            mask="it",
+        )
+    except jsonschema_rs.ValidationError as error:
+        where = "/".join(map(str, error.instance_path)) or "the schema"
+        if '"regex"' in error.message:
+            problem = "it is malformed, too large, or has a look-around or a back-reference"
+            raise ValueError(f"{where:.200} is no usable pattern: {problem}") from None
+        raise ValueError(f"{where:.200} is not valid: {error.message:.300}") from None
+    except jsonschema_rs.ReferencingError as error:
+        raise ValueError(error.message[:300]) from None
+
+
+class Examiner:
+    """For the rules that apply to one tool."""
+
+    def __init__(self, rules: Numbered, validator_of: Callable[[int], Any] | None = None) -> None:
+        self._validators = []
+        self._paths = [(number, rule.paths) for number, rule in rules if rule.paths]
+        self._weight = _WEIGHT_OF_READING
+        names = defaultdict(set, {0: {name for _, paths in self._paths for name in paths}})
+        for number, rule in rules:
+            if rule.arguments is not None:
+                survey = rule_schemas.survey(rule.arguments)
+                self._weight += survey.weight
+                for depth, named in survey.names.items():
+                    names[depth] |= named
+                validator = validator_of(number) if validator_of else compile_schema(rule.arguments)
+                self._validators.append((number, validator))
+        self._names = [
+            (names[depth], {skeleton(name): name for name in names[depth]})
+            for depth in range(max((d for d in names if names[d]), default=-1) + 1)
+        ]
+
+    def is_quick(self, data: bytes) -> bool:
+        """Whether `examine` is sure to take no more than some milliseconds."""
+        most_parts = _WORK_AT_ONCE // self._weight
+        if len(data) < most_parts:
+            return True
+        parts = 1 + len(data) // _BYTES_IN_PART
+        return parts < most_parts and parts + sum(map(data.count, b",[{")) < most_parts
+
+    def examine(self, data: bytes) -> Findings:
+        """Raises `CannotJudge`."""
+        findings = Findings([], [])
+        try:
+            arguments = _read(data.decode())[0]
+            if not isinstance(arguments, dict):
+                raise ValueError("they are not an object")
+            self._refuse_lookalikes(arguments)
+            for number, validator in self._validators:
+                if not validator.is_valid(arguments):
+                    findings.breaches.append(Breach(number, _first_problem(validator, arguments)))
+        except (ValueError, RecursionError) as error:
+            problem = "they are nested too deeply" if isinstance(error, RecursionError) else error
+            raise CannotJudge(f"the arguments cannot be judged: {problem!s:.300}") from None
+        for number, paths in self._paths:
+            for name, folders in paths.items():
+                if given := _paths_in(arguments, name):
+                    findings.paths.append(PathsToCheck(number, name, given, folders))
+                else:
+                    problem = f"argument `{name}` must be given, as a path or a list of paths"
+                    findings.breaches.append(Breach(number, problem))
+        return findings
+
+    def _refuse_lookalikes(self, arguments: dict[str, Any]) -> None:
+        level: Iterable[object] = (arguments,)
+        for names, by_skeleton in self._names:
+            below: list[object] = []
+            for value in level:
+                if isinstance(value, dict):
+                    below += value.values()
+                    for key in value:
+                        if key not in names and (name := by_skeleton.get(skeleton(key))):
+                            raise ValueError(f"the key {key!r:.80} could be read as `{name}`")
+                elif isinstance(value, list):
+                    below += value
+            level = below
+
+
+def _first_problem(validator: Any, arguments: dict[str, Any]) -> str:
+    """It has no argument's value in it, since it also goes to the audit trail."""
+    try:
+        validator.validate(arguments)
+    except ValueError as error:
+        where = ".".join(map(str, getattr(error, "instance_path", ())))
+        subject = f"argument `{where:.200}`" if where else "the arguments"
+        return f"{subject}: {getattr(error, 'message', error)!s:.500}"
+    return "the arguments do not satisfy the schema"
+
+
+def _paths_in(arguments: dict[str, Any], name: str) -> list[str]:
+    value = arguments.get(name)
+    paths = value if isinstance(value, list) else [value]
+    if not all(isinstance(path, str) for path in paths):
+        return []
+    if len(paths) > _MOST_PATHS or any(len(path) > _LONGEST_PATH for path in paths):
+        most = f"{_MOST_PATHS} paths of {_LONGEST_PATH} characters"
+        raise CannotJudge(f"argument `{name}` may have at most {most}")
+    return paths
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) != len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r:.80} is given twice")
+            seen.add(key)
+    return members
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError("a number is not finite")
+    return number
+
+
+_read: Final = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
+).raw_decode

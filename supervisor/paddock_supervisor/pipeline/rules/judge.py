@@ -1,0 +1,143 @@
+"""Takes each call of a server through its rules.
+
+Theory of operation. Rules change while calls are under way, so a call's `Ruling` notes the version
+that it passed. If another is in force just before the send, the call is judged again. Judging has
+two effects, and each happens once however often a call is judged: a rate is charged, and an
+operator is asked.
+
+Most calls pass at once. One that needs the filesystem, much work or an approval is held, and judged
+from the beginning in a task. It is judged once more after an approval, since the rules and the
+links in its paths have had time to change. A call that has been put to an operator waits for the
+decision even if the rule that asked is removed, so that rewriting a rule lets nothing through.
+"""
+
+from functools import partial
+from typing import Final
+
+import trio
+
+from paddock_protocol import policy, rawjson
+from paddock_protocol.errors import ArgumentsDenied, Refusal
+from paddock_protocol.rawjson import Members
+from paddock_protocol.rules import Trial, TrialVerdict
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.pipeline.calls import CallTable
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.filter import Held, Hold
+from paddock_supervisor.pipeline.rules.book import Plan, RuleBook
+from paddock_supervisor.pipeline.rules.excerpts import excerpt
+from paddock_supervisor.pipeline.rules.rates import Window
+from paddock_supervisor.state.stored import StoredServer
+
+_USUAL_PARAMS: Final = frozenset({"name", "arguments", "_meta"})
+
+
+class Ruling:
+    __slots__ = ("asked", "charged", "timeout", "version")
+
+    def __init__(self) -> None:
+        self.version: int | None = None
+        self.charged: list[Window] = []
+        self.asked = False
+        self.timeout: float | None = None
+
+
+class Judge:
+    def __init__(self, stored: StoredServer, calls: CallTable, redactor: Redactor) -> None:
+        self._stored = stored
+        self._calls = calls
+        self._redactor = redactor
+        self._book = RuleBook(stored.record)
+
+    def denies(self, tool: str) -> bool:
+        try:
+            return self._current().plan_for(tool).denied_by is not None
+        except Refusal:
+            return True
+
+    def admit(self, exchange: Exchange) -> Hold | None:
+        summary = exchange.summary
+        ruling = summary.ruling = summary.ruling or Ruling()
+        plan = self._begin(exchange)
+        if plan.reads_arguments and not plan.passes_at_once(_arguments(exchange.request.params)):
+            return partial(self._deliberate, exchange, ruling)
+        _charge(plan, ruling)
+        ruling.version, ruling.timeout = self._book.version, plan.timeout
+        return None
+
+    def before_send(self, exchange: Exchange) -> None:
+        summary = exchange.summary
+        stands = summary.ruling and summary.ruling.version == self._stored.record.rules_version
+        if not stands and (hold := self.admit(exchange)):
+            raise Held(hold)
+        if summary.ruling and summary.ruling.timeout:
+            self._calls.limit(summary, summary.ruling.timeout)
+
+    async def try_out(self, trial: Trial) -> TrialVerdict:
+        """What would become of a call now. It charges nothing."""
+        record, plan = self._stored.record, self._current().plan_for(trial.tool)
+        numbers, question = [number for number, _ in plan.rules], None
+        try:
+            if not policy.allows(record.spec.tool_policy, trial.tool):
+                raise policy.denial(trial.tool, record.spec.name)
+            plan.check_name(trial.tool)
+            if plan.reads_arguments:
+                question = await plan.check_arguments(rawjson.encode(trial.arguments or {}))
+            plan.check_rates(plan.windows, trio.current_time())
+        except Refusal as refusal:
+            return TrialVerdict("deny", numbers, refusal.reason, refusal.message)
+        return TrialVerdict("ask" if question else "allow", numbers, message=question)
+
+    async def _deliberate(self, exchange: Exchange, ruling: Ruling) -> None:
+        summary = exchange.summary
+        while True:
+            plan, question = self._begin(exchange), None
+            version, approved = self._book.version, summary.approved
+            if plan.reads_arguments:
+                question = await plan.check_arguments(_arguments(exchange.request.params))
+            exchange.require_unfinished()
+            if version != self._stored.record.rules_version or approved != summary.approved:
+                continue
+            _charge(plan, ruling)
+            if approved or not (question or ruling.asked):
+                ruling.version, ruling.timeout = version, plan.timeout
+                return
+            if question and not ruling.asked:
+                self._calls.approvals.ask(exchange, question)
+                ruling.asked = True
+            await self._calls.approvals.wait_for_news(exchange)
+
+    def _begin(self, exchange: Exchange) -> Plan:
+        """A call that is refused is recorded too."""
+        summary = exchange.summary
+        tool = summary.tool or ""
+        plan = self._current().plan_for(tool)
+        if plan.records and summary.arguments is None:
+            summary.arguments = excerpt(exchange.request.params.get("arguments"), self._redactor)
+        plan.check_name(tool)
+        return plan
+
+    def _current(self) -> RuleBook:
+        if self._book.version != self._stored.record.rules_version:
+            self._book = RuleBook(self._stored.record, self._book)
+        return self._book
+
+
+def _arguments(params: Members) -> bytes:
+    if not _USUAL_PARAMS.issuperset(params):
+        for key in params:
+            if key != "arguments" and policy.skeleton(key) == "arguments":
+                raise ArgumentsDenied(f"the key {key!r:.80} of params could be read as `arguments`")
+    data = bytes(params.get("arguments", b"null"))
+    return b"{}" if data == b"null" else data
+
+
+def _charge(plan: Plan, ruling: Ruling) -> None:
+    """All of its rates, or none."""
+    if plan.windows:
+        now, charged = trio.current_time(), ruling.charged
+        due = [each for each in plan.windows if each not in charged] if charged else plan.windows
+        plan.check_rates(due, now)
+        for window in due:
+            window.charge(now)
+        charged += due
