@@ -11,6 +11,7 @@ from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.base.tasks import Job, TaskGroup
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline import filters
+from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.pipeline.parking import Parking
@@ -47,7 +48,8 @@ class Revision:
         self._fence_cause: Refusal | None = None
         self._tasks = TaskGroup(record.spec.name)
         self.listings = Listings(stored, monitor, redactor)
-        in_order = filters.filters_for(record, monitor, redactor, self.listings)
+        self.calls = CallTable(monitor, self.spawn, self._obstacle)
+        in_order = filters.filters_for(stored, monitor, self.listings, self.calls)
         self.chain = Chain(record.spec.name, in_order, self.spawn)
         self.parking = Parking(quota, self.spawn)
         destination = Destination(
@@ -110,6 +112,7 @@ class Revision:
         self._tasks.close()
         self.parking.abandon()
         self.chain.abandon()
+        self.calls.close()
         return self.links.interrupt(cause, farewell=farewell)
 
     def _obstacle(self, *, even_if_disabled: bool = False) -> Refusal | None:

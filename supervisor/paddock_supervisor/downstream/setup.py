@@ -115,7 +115,7 @@ class Setup:
     def _changing_lists(self) -> tuple[str, ...]:
         if self._follow:
             return ("tools", "prompts", "resources")
-        return ("tools",) if self._route.revision.listings.pinned else ()
+        return ("tools",)  # A rule can hide a tool at any time.
 
     async def _initialize(self, link: Link, connection: Connection) -> Reply:
         reply = await self._introduce(self.client, link, connection)
