@@ -134,7 +134,7 @@ class Inspection:
         definition = self._redactor.value(tool.definition())
         description, schema = definition.get("description"), definition.get("inputSchema")
         return {
-            "name": definition.get("name", tool.name),
+            "name": self._redactor.shared.text(tool.name),
             "description": description if isinstance(description, str) else None,
             "input_schema": schema if isinstance(schema, dict) else {"type": "object"},
         }
