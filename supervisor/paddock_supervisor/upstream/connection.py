@@ -123,6 +123,10 @@ class Connection:
         return self.states.state is State.READY and self._transport.takes_at_once
 
     @property
+    def is_private(self) -> bool:
+        return self._greeting.private
+
+    @property
     def offers_roots(self) -> bool:
         """A modern request has its own roots, but a shared process is not trusted to drop them."""
         if self._greeting.private:
@@ -138,7 +142,7 @@ class Connection:
         return [call.caller for call in self._router.calls.values() if call.caller]
 
     def has_calls(self) -> bool:
-        return any(call.session for call in self._router.calls.values())
+        return self._router.busy
 
     def is_in_use(self) -> bool:
         return self.users > 0 or self.has_calls()
@@ -176,6 +180,10 @@ class Connection:
         self._life.cancel()
         if self.process:
             self.process.kill()
+
+    def recall(self) -> None:
+        """Have the tool calls that the server has not read yet judged and sent again."""
+        self._router.recall()
 
     def require_open(self) -> None:
         if self.ending:
