@@ -13,6 +13,7 @@ from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.vault import ServerVault
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.process.network import Network
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
@@ -41,7 +42,12 @@ class ManagedServer:
         self._rolling_back = rolling_back
         self._quota = Quota(services.calls, services.budget, self.monitor.metrics)
         self._transports = Transports(
-            stored, services.launcher, services.budget, self.monitor, self.vault.oauth_credentials
+            stored,
+            services.launcher,
+            services.budget,
+            self.monitor,
+            self.vault.oauth_credentials,
+            self._confine,
         )
         self._sessions: set[Session] = set()
         self.revision = self._start_revision(predecessor_gone)
@@ -162,6 +168,13 @@ class ManagedServer:
         if self.monitor.failure:
             return "failed"
         return "running" if State.READY in states else "idle"
+
+    def _confine(self, record: ServerRecord) -> tuple[ServerRecord, Network]:
+        # Only a daemon that confines a server's network pays for importing the proxy.
+        from paddock_supervisor.egress.passage import ConfinedNetwork
+
+        network = ConfinedNetwork(record, self.stored, self.monitor.denials, self._start_soon)
+        return network.record, network
 
     def _start_revision(self, predecessor_gone: trio.Event | None) -> Revision:
         revision = Revision(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import Launcher
+from paddock_supervisor.process.network import Network
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.transports.base import Credentials, Transport
@@ -36,12 +37,15 @@ class Transports:
         budget: Budget,
         monitor: Monitor,
         oauth_credentials: Callable[[ServerRecord], Credentials],
+        confine: Callable[[ServerRecord], tuple[ServerRecord, Network]],
     ) -> None:
+        """`confine` gives the record to start a process from, and that process's way out."""
         self._stored = stored
         self._launcher = launcher
         self._budget = budget
         self._monitor = monitor
         self._oauth_credentials = oauth_credentials
+        self._confine = confine
 
     def new(self, record: ServerRecord) -> Transport:
         def current() -> ServerRecord:
@@ -53,7 +57,9 @@ class Transports:
 
         spec = current().spec
         if spec.url is None:
-            return StdioTransport(record, self._launcher, self._budget, self._monitor)
+            has_proxy = record.confinement.has_proxy
+            started, network = self._confine(record) if has_proxy else (record, None)
+            return StdioTransport(started, self._launcher, self._budget, self._monitor, network)
 
         # Only a daemon that has a remote server pays for importing httpx.
         from paddock_supervisor.transports.http import HttpTransport
