@@ -13,7 +13,7 @@ from paddock_agent.client.renewal import OnLost, Renewal
 from paddock_agent.client.wire import Call, FeedReader, failure, transport_errors
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
-from paddock_protocol.status import Event, FeedQuery, LogLine
+from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
 
 R = TypeVar("R")
 
@@ -33,10 +33,12 @@ class AsyncClient(BaseClient):
         await self._http.aclose()
 
     def follow_events(
-        self, *, after: int = 0, limit: int | None = None
+        self, *, after: int = 0, limit: int | None = None, **filters: Any
     ) -> contextlib.AbstractAsyncContextManager[AsyncIterator[Event]]:
         """The events so far, and then each new one, for the length of an `async with` block."""
-        return self._follow(Call(GET_EVENTS, query=FeedQuery(after, limit, follow=True)))
+        return self._follow(
+            Call(GET_EVENTS, query=EventQuery(after, limit, follow=True, **filters))
+        )
 
     def follow_logs(
         self, server_id: str, *, after: int = 0, limit: int | None = None

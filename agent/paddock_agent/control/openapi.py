@@ -17,6 +17,8 @@ _NOT_FOUND: Final = {
     "environmentId": "environment_not_found",
     "serverId": "mcp_server_not_found",
     "leaseId": "lease_not_found",
+    "approvalId": "approval_not_found",
+    "callId": "call_not_found",
 }
 _REQUEST_ID: Final = {"X-Request-Id": {"required": True, "schema": {"type": "string"}}}
 

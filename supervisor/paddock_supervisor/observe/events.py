@@ -1,57 +1,208 @@
-"""The audit trail. It lives in memory, and never holds a call's arguments or result."""
+"""The audit trail: it numbers events, and has them written off the path of any call.
+
+Theory of operation. Recording an event only puts it in a list. One task hands those lists to a
+thread, a few times a second or at once if somebody waits. Readers see an event only when it has
+`settled`, that is, when its write has been tried. So no reader has seen a `seq` that a kill takes
+back, and numbering simply goes on from the files, after a mark for what may be missing.
+
+A change is stored in the database together with a draft of its event, which the next daemon adds
+to the trail if this one died in between.
+"""
 
 import logging
-from typing import Final
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Final, NamedTuple
 
+import trio
+from msgspec.structs import replace
+
+from paddock_protocol import limits
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Event
-from paddock_supervisor.base.feed import Feed
 from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.authors import current_author
+from paddock_supervisor.observe.event_files import AuditLog, EventFile
+from paddock_supervisor.observe.event_store import EventStore, is_change, is_of_calls
 from paddock_supervisor.state.records import ServerRecord
 
-_CAPACITY: Final = 5000
-_LONGEST_TOOL_NAME: Final = 128
+_BATCH_SECONDS: Final = 0.2
+_RETRY_SECONDS: Final = 2.0
+_PATIENCE_SECONDS: Final = 5.0
+_FULL_BATCH: Final = 2000
+_MOST_PENDING: Final = 20_000
 _LONGEST_MESSAGE: Final = 2000
+_CUT_SHORT: Final = "the daemon ended abruptly; any number of events of its last second may be lost"
 
 _log: Final = logging.getLogger("paddock.events")
 
 
+class TrailOptions(NamedTuple):
+    size: int = 32 * limits.MIB
+    log_path: Path | None = None
+
+
 class AuditTrail:
-    def __init__(self, redactor: Redactor) -> None:
+    """`open` it, and start `run`. `runs` are the ids of the Runs that are held now, if any are."""
+
+    store: EventStore
+
+    def __init__(self, redactor: Redactor, options: TrailOptions | None = None) -> None:
+        self.runs: list[str] | None = None
+        self.last_seq = 0
+        self.settled_seq = 0
         self._redactor = redactor
-        self.feed = _new_feed()
+        self._options = options or TrailOptions()
+        self._audit_log: AuditLog | None = None
+        self._calls: list[Event] = []
+        self._rest: list[Event] = []
+        self._in_thread: list[Event] = []
+        self._dropped = 0
+        self._error: str | None = None
+        self._any_pending = trio.Event()
+        self._hurry = trio.Event()
+        self._settled = trio.Event()
 
-    def record(self, event_type: str, message: str, server: ServerRecord | None = None) -> None:
-        """Also goes to the daemon's log, where no flood of calls can push it out."""
-        message = self._redactor.text(message)[:_LONGEST_MESSAGE]
-        server_id, name = (server.id, server.spec.name) if server else (None, None)
-        revision = server.revision if server else None
-        seq = self.feed.last_seq + 1
-        self.feed.add(Event(seq, now(), event_type, server_id, name, revision, message=message))
-        _log.info(message, extra={"event": event_type, "server": name, "revision": revision})
+    @property
+    def unwritten(self) -> int:
+        return sum(len(each.unwritten) for each in self._files())
 
-    def record_call(
-        self, event_type: str, server: ServerRecord, tool: str | None, outcome: str, seconds: float
+    @property
+    def lost(self) -> int:
+        return self._dropped + sum(each.lost for each in self._files())
+
+    def open(self, directory: Path, environment_id: str, committed: Sequence[Event] = ()) -> None:
+        """Blocks. `committed` are the drafts that the database has."""
+        self._new_store = partial(EventStore, directory, size=self._options.size)
+        self._audit_log = AuditLog(self._options.log_path) if self._options.log_path else None
+        self.store = self._new_store(environment_id)
+        self.last_seq = self.settled_seq = self.store.last_seq
+        for draft in self.store.lacking(committed):
+            self.add(draft)
+        if self.store.was_cut_short:
+            self.add(Event(0, now(), "missed", message=_CUT_SHORT, missed=1))
+
+    def record(
+        self, event_type: str, message: str | None, server: ServerRecord | None = None, **more: Any
     ) -> None:
-        self.feed.add(
-            Event(
-                self.feed.last_seq + 1,
-                now(),
-                event_type,
-                server.id,
-                server.spec.name,
-                server.revision,
-                tool and self._redactor.text(tool)[:_LONGEST_TOOL_NAME],
-                outcome,
-                round(seconds * 1000, 3),
-            )
-        )
+        self.add(self.draft(event_type, message, server, **more))
 
-    def restart(self) -> None:
-        """Forget everything, and end the streams of those who follow."""
-        self.feed.close()
-        self.feed = _new_feed()
+    def draft(
+        self, event_type: str, message: str | None, server: ServerRecord | None = None, **more: Any
+    ) -> Event:
+        """An event that has not happened yet. `more` are further fields, with no secret in them."""
+        message = message and self._redactor.text(message)[:_LONGEST_MESSAGE]
+        if server:
+            more |= {
+                "server_id": server.id,
+                "server": server.spec.name,
+                "revision": server.revision,
+            }
+        return Event(0, now(), event_type, message=message, by=current_author(), **more)
 
+    def to_commit(self, drafts: Sequence[Event]) -> list[Event]:
+        """What the database should keep: these, and the changes that are in no file yet."""
+        waiting = (*self.store.changes.unwritten, *self._in_thread, *self._rest)
+        earlier = {event.seq: event for event in waiting if is_change(event)}.values()
+        numbered = [replace(draft, seq=seq) for seq, draft in enumerate(drafts, self.last_seq + 1)]
+        return [*earlier, *numbered] if drafts else []
 
-def _new_feed() -> Feed[Event]:
-    return Feed(_CAPACITY, lambda seq, count: Event(seq, now(), "missed", missed=count))
+    def add(self, draft: Event) -> None:
+        """It also goes to the daemon's log."""
+        event = replace(draft, seq=self.last_seq + 1)
+        if is_of_calls(event.type):
+            self.add_call(event)
+        else:
+            self._queue(event, self._rest)
+        if event.type == "approval.requested":
+            self._hurry.set()
+        labels = {"event": event.type, "server": event.server, "revision": event.revision}
+        _log.info(event.message or event.type, extra=labels)
+
+    def add_call(self, event: Event) -> None:
+        """Take the event whose number is `last_seq + 1`."""
+        self._queue(event, self._calls)
+
+    async def settle(self) -> None:
+        """Wait until all that has been recorded is written, unless the disk hangs."""
+        store, wanted = self.store, self.last_seq
+        with trio.move_on_after(_PATIENCE_SECONDS):
+            while self.settled_seq < wanted and self.store is store:
+                self._hurry.set()
+                await self._settled.wait()
+
+    async def wait_for_news(self) -> None:
+        await self._settled.wait()
+
+    def reopen_log(self) -> None:
+        if self._audit_log:
+            self._audit_log.stale = True
+            self._any_pending.set()
+
+    def restart(self, environment_id: str) -> None:
+        """After a fork: forget everything, and end the streams of those who follow. It blocks."""
+        self.store = self._new_store(environment_id)
+        self._calls, self._rest, self._in_thread = [], [], []
+        self.last_seq = self._dropped = 0
+        self._announce(0)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                with trio.move_on_after(_RETRY_SECONDS if self._error else float("inf")):
+                    await self._any_pending.wait()
+                with trio.move_on_after(_BATCH_SECONDS):
+                    await self._hurry.wait()
+                await self._write_pending()
+        finally:
+            await self._write_pending()
+            self.store.mark_complete()
+            if self._audit_log:
+                self._audit_log.close()
+
+    def _queue(self, event: Event, pending: list[Event]) -> None:
+        self.last_seq += 1
+        pending.append(event)
+        if (count := len(pending)) == 1:
+            self._any_pending.set()
+        elif count == _FULL_BATCH:
+            self._hurry.set()
+        elif count > _MOST_PENDING:  # The disk hangs.
+            kept = [each for each in pending[:_FULL_BATCH] if is_change(each)][1 - _FULL_BATCH :]
+            pending[:_FULL_BATCH] = kept
+            self._dropped += _FULL_BATCH - len(kept)
+
+    async def _write_pending(self) -> None:
+        self._any_pending, self._hurry = trio.Event(), trio.Event()
+        store, calls, rest, seq = self.store, self._calls, self._rest, self.last_seq
+        self._calls, self._rest, self._in_thread = [], [], rest
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._write, store, calls, rest)
+        self._in_thread = []
+        if store is self.store:
+            self._announce(seq)
+            self._report_trouble()
+        else:
+            self.store.remove_others()  # A fork came between, and the write brought files back.
+
+    def _write(self, store: EventStore, calls: list[Event], rest: list[Event]) -> None:
+        store.append(calls, rest)
+        if self._audit_log:
+            self._audit_log.append(sorted(calls + rest, key=lambda event: event.seq))
+
+    def _announce(self, settled_seq: int) -> None:
+        self.settled_seq = settled_seq
+        settled, self._settled = self._settled, trio.Event()
+        settled.set()
+
+    def _report_trouble(self) -> None:
+        error = next((each.error for each in self._files() if each.error), None)
+        if error and not self._error:
+            self.record("audit.failed", f"cannot write {error}; the newest events wait in memory")
+        elif self._error and not error:
+            self.record("audit.recovered", f"events are written again; {self.lost} are lost so far")
+        self._error = error
+
+    def _files(self) -> Sequence[EventFile]:
+        return (*self.store.shares, self._audit_log) if self._audit_log else self.store.shares

@@ -9,13 +9,18 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Final
 
+from paddock_supervisor.observe.events import AuditTrail
+
 _BUCKETS: Final = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
 
 
 class ServerMetrics:
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
+        self.verdicts: Counter[str] = Counter()
+        self.approvals: Counter[str] = Counter()
         self.denials = 0
+        self.calls_held = 0
         self.restarts = 0
         self.sessions = 0
         self.calls_in_flight = 0
@@ -35,7 +40,12 @@ class ServerMetrics:
 
 
 def render(
-    servers: Mapping[str, ServerMetrics], buffered_bytes: int, tasks: int, descriptors: int
+    servers: Mapping[str, ServerMetrics],
+    memory_bytes: Mapping[str, int],
+    trail: AuditTrail,
+    buffered_bytes: int,
+    tasks: int,
+    descriptors: int,
 ) -> str:
     # A server's name has no character that a label would need escaped.
     labelled = [(f'server="{name}"', metrics) for name, metrics in servers.items()]
@@ -43,15 +53,32 @@ def render(
     def each(attribute: str) -> list[str]:
         return [f"{{{label}}} {getattr(metrics, attribute)}" for label, metrics in labelled]
 
-    calls = [
-        f'{{{label},outcome="{outcome}"}} {count}'
-        for label, metrics in labelled
-        for outcome, count in ({"ok": 0} | metrics.calls).items()
-    ]
+    def by_word(attribute: str, key: str, usual: str) -> list[str]:
+        return [
+            f'{{{label},{key}="{word}"}} {count}'
+            for label, metrics in labelled
+            for word, count in ({usual: 0} | getattr(metrics, attribute)).items()
+        ]
+
+    calls = by_word("calls", "outcome", "ok")
+    verdicts = by_word("verdicts", "verdict", "allowed")
+    approvals = by_word("approvals", "event", "requested")
+    memory = [f'{{server="{name}"}} {size}' for name, size in memory_bytes.items()]
     durations = [line for label, metrics in labelled for line in metrics.duration_samples(label)]
     families = (
         ("calls_total", "counter", "Tool calls that were not denied.", calls),
         ("denials_total", "counter", "Tool calls refused as denied or invalid.", each("denials")),
+        ("verdicts_total", "counter", "Tool calls sent, or denied for a reason.", verdicts),
+        ("approvals_total", "counter", "Calls put to an operator, and their ends.", approvals),
+        ("calls_held", "gauge", "Calls that wait for a decision.", each("calls_held")),
+        ("server_memory_bytes", "gauge", "The PSS of a server's processes.", memory),
+        (
+            "events_unwritten",
+            "gauge",
+            "Events that wait for a failing disk.",
+            [f" {trail.unwritten}"],
+        ),
+        ("events_lost_total", "counter", "Events that could not be written.", [f" {trail.lost}"]),
         ("call_duration_seconds", "histogram", "How long tool calls took.", durations),
         ("restarts_total", "counter", "Starts after a failure or a restart.", each("restarts")),
         ("sessions", "gauge", "Open sessions.", each("sessions")),

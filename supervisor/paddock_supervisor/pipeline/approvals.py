@@ -47,6 +47,7 @@ class Approvals:
             raise LimitExceeded(
                 "a call that needs approval is shown whole, and may be 1 MiB at most"
             )
+        exchange.summary.identify()
         self.held[exchange.summary] = HeldCall(exchange, reason)
         self._report("approval.requested", exchange.summary, reason)
 
@@ -89,6 +90,4 @@ class Approvals:
     def _report(self, event_type: str, summary: Summary, message: str | None) -> None:
         self._monitor.metrics.calls_held = len(self.held)
         self._monitor.metrics.approvals[event_type.removeprefix("approval.")] += 1
-        self._monitor.report_decision(
-            event_type, summary.identify(), summary.tool, summary.caller, message
-        )
+        self._monitor.report_decision(event_type, summary, message)

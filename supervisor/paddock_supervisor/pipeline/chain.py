@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING, Final, TypeVar
 
 from paddock_protocol import conversions, policy
 from paddock_protocol.callers import Caller
-from paddock_protocol.errors import INTERNAL_ERROR, RpcError
+from paddock_protocol.errors import (
+    INTERNAL_ERROR,
+    ArgumentsDenied,
+    CallRejected,
+    CallTimedOut,
+    RateLimited,
+    RpcError,
+    ToolDenied,
+)
 from paddock_protocol.jsonrpc import Notification, Reply, Request
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import StartSoon
@@ -42,6 +50,9 @@ F = TypeVar("F", bound=Filter)
 INTERNAL_FAILURE: Final = Reply.failure(
     RpcError(INTERNAL_ERROR, "the daemon's log has the details")
 )
+
+# Their messages say which rule or whose decision it was, and quote no argument's value.
+_BY_RULE: Final = (ToolDenied, ArgumentsDenied, RateLimited, CallRejected, CallTimedOut)
 
 _log: Final = logging.getLogger("paddock")
 
@@ -176,7 +187,7 @@ class Chain:
                 error = unencodable
             else:
                 summary.outcome = outcome_of_error(error, sent=summary.sent)
-                summary.why = error.message
+                summary.why = error.message if isinstance(error, _BY_RULE) else None
                 return reply
         self.log_if_unmeant(error)
         return INTERNAL_FAILURE

@@ -1,16 +1,21 @@
 """The filters, one to a file, and their order."""
 
+from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.in_flight import InFlight
 from paddock_supervisor.pipeline.filters.masking import Masking
+from paddock_supervisor.pipeline.filters.may_have_run import MayHaveRun
 from paddock_supervisor.pipeline.filters.pins import Pins
 from paddock_supervisor.pipeline.filters.policy import Policy
 from paddock_supervisor.pipeline.filters.refused_hosts import RefusedHosts
+from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
 from paddock_supervisor.pipeline.listings import Listings
+from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
 
 
@@ -20,11 +25,24 @@ def filters_for(
     """Every step takes them in this order: first to judge, then to rewrite, and last to hear."""
     record = stored.record
     return [
+        *_spans(record, monitor),
+        InFlight(calls, monitor),
         Policy(record),
         Pins(record, listings),
         ArgumentHeaders(),
         *([RefusedHosts(monitor.denials)] if record.confinement.has_proxy else []),
         Masking(record, monitor),
+        # The last to admit, so that no call is charged or put to an operator only to be refused.
+        Rules(stored, calls, monitor.secrets.redactor),
         TextBlocks(),
+        MayHaveRun(),
         Audit(record, monitor),
     ]
+
+
+def _spans(record: ServerRecord, monitor: Monitor) -> list[Filter]:
+    if (provider := tracing.provider()) is None:
+        return []
+    from paddock_supervisor.pipeline.filters.spans import Spans
+
+    return [Spans(provider, record, monitor)]

@@ -2,13 +2,16 @@
 
 from typing import Final
 
-from paddock_protocol.errors import ToolChanged, ToolDenied
+from paddock_protocol import errors
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.summary import INVALID, Summary
 from paddock_supervisor.state.records import ServerRecord
 
-_DENIALS: Final = frozenset({ToolDenied.reason, ToolChanged.reason, INVALID})
+_DENIALS: Final = frozenset(
+    {errors.ToolDenied.reason, errors.ToolChanged.reason, errors.ArgumentsDenied.reason}
+    | {errors.RateLimited.reason, errors.CallRejected.reason, INVALID}
+)
 
 
 class Audit(Filter):
@@ -18,15 +21,20 @@ class Audit(Filter):
         self._metrics = monitor.metrics
 
     def ended(self, summary: Summary) -> None:
-        outcome, seconds = summary.outcome, summary.seconds
+        outcome, seconds, metrics = summary.outcome, summary.seconds, self._metrics
         if summary.method is None:
             event_type = "message.refused"
         elif summary.tool is None:
             return
-        elif outcome in _DENIALS and not summary.sent:
-            event_type = "tool.denied"
-            self._metrics.denials += 1
-        else:
+        elif summary.sent:
             event_type = "tool.called"
-            self._metrics.count_call(outcome, seconds)
-        self._monitor.report_call(event_type, self._record, summary.tool, outcome, seconds)
+            metrics.verdicts["allowed"] += 1
+            metrics.count_call(outcome, seconds)
+        elif outcome in _DENIALS:
+            event_type = "tool.denied"
+            metrics.verdicts[outcome] += 1
+            metrics.denials += 1
+        else:
+            event_type = "tool.unsent"
+            metrics.count_call(outcome, seconds)
+        self._monitor.report_call(event_type, self._record, summary, seconds)

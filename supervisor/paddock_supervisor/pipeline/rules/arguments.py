@@ -153,7 +153,7 @@ def _first_problem(validator: Any, arguments: dict[str, Any]) -> str:
 
 def _paths_in(arguments: dict[str, Any], name: str) -> list[str]:
     value = arguments.get(name)
-    paths = value if isinstance(value, list) else [value]
+    paths: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(path, str) for path in paths):
         return []
     if len(paths) > _MOST_PATHS or any(len(path) > _LONGEST_PATH for path in paths):

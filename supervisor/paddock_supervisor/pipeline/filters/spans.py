@@ -1,0 +1,96 @@
+"""A span for each request, by OpenTelemetry's conventions for MCP.
+
+It holds names and codes alone: no argument, no URI, and no error's message, which may quote either.
+"""
+
+from typing import Final
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode, TracerProvider
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from paddock_protocol import __version__, eras, jsonrpc, rawjson
+from paddock_protocol.jsonrpc import Reply
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.filter import Attempt, Filter
+from paddock_supervisor.pipeline.summary import ERROR, INPUT_REQUIRED, Summary
+from paddock_supervisor.state.records import ServerRecord
+
+_PROPAGATOR: Final = TraceContextTextMapPropagator()
+_LONGEST_CONTEXT: Final = 1024
+
+
+class Spans(Filter):
+    def __init__(self, provider: TracerProvider, record: ServerRecord, monitor: Monitor) -> None:
+        self._tracer = provider.get_tracer("paddock", __version__)
+        self._server_name = record.spec.name
+        self._shown = monitor.shown
+        self._open: dict[Summary, tuple[Span, int | None]] = {}
+
+    def admit(self, exchange: Exchange) -> None:
+        _pass_on(self._span_of(exchange), exchange)
+
+    def before_send(self, exchange: Exchange, attempt: Attempt) -> None:
+        if exchange.summary.repeats:  # A repeat has a `_meta` of its own, and is not admitted.
+            _pass_on(self._span_of(exchange), exchange)
+
+    def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
+        """A request that was refused before the filters admitted it gets its span here."""
+        span, code = self._span_of(exchange), reply.error_code if reply.error else None
+        self._open[exchange.summary] = span, code if isinstance(code, int) else None
+        return reply
+
+    def ended(self, summary: Summary) -> None:
+        span, code = self._open.pop(summary, (None, None))
+        if span is None:
+            return
+        span.set_attribute("paddock.outcome", summary.outcome)
+        if code is not None:
+            span.set_attribute("rpc.response.status_code", str(code))
+        if summary.outcome not in ("ok", INPUT_REQUIRED):
+            by_code = code is not None and summary.outcome == ERROR
+            span.set_attribute("error.type", str(code) if by_code else summary.outcome)
+            span.set_status(StatusCode.ERROR)
+        span.end()
+
+    def _span_of(self, exchange: Exchange) -> Span:
+        if exchange.summary not in self._open:
+            self._open[exchange.summary] = self._start(exchange), None
+        return self._open[exchange.summary][0]
+
+    def _start(self, exchange: Exchange) -> Span:
+        request, shown = exchange.request, self._shown
+        method, target = shown(request.method), shown(exchange.tool)
+        attributes = {
+            "mcp.method.name": method,
+            "mcp.protocol.version": exchange.client.version,
+            "mcp.session.id": None
+            if exchange.session.stateless
+            else exchange.session.caller.session,
+            "jsonrpc.request.id": shown(str(jsonrpc.id_key(request.id))),
+            "paddock.server": self._server_name,
+        }
+        if target is not None:
+            attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": target}
+        elif request.method == "prompts/get":
+            target = shown(rawjson.get_text(request.params, "name"))
+            attributes["gen_ai.prompt.name"] = target
+        meta = eras.meta_of(request.params)
+        given = {key: rawjson.get_text(meta, key) for key in _PROPAGATOR.fields}
+        carrier = {key: shown(text, _LONGEST_CONTEXT) for key, text in given.items() if text}
+        return self._tracer.start_span(
+            f"{method} {target}" if target else method or "",
+            _PROPAGATOR.extract(carrier, Context()),
+            SpanKind.SERVER,
+            {key: value for key, value in attributes.items() if value is not None},
+        )
+
+
+def _pass_on(span: Span, exchange: Exchange) -> None:
+    carrier: dict[str, str] = {}
+    _PROPAGATOR.inject(carrier, trace.set_span_in_context(span, Context()))
+    if carrier:
+        params = exchange.request.params
+        params["_meta"] = rawjson.raw({**eras.meta_of(params), **carrier})
