@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Final, Generic, Literal, TypeVar
 
+from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
@@ -14,6 +15,7 @@ from paddock_protocol.lifecycle import (
     Run,
 )
 from paddock_protocol.pins import PinApproval, Pins
+from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
@@ -26,7 +28,15 @@ from paddock_protocol.servers import (
     SettingsAtRevision,
     ToolListing,
 )
-from paddock_protocol.status import Event, FeedQuery, Health, LogLine, ServerStatus, Status
+from paddock_protocol.status import (
+    Event,
+    EventQuery,
+    FeedQuery,
+    Health,
+    LogLine,
+    ServerStatus,
+    Status,
+)
 
 R = TypeVar("R")
 
@@ -179,6 +189,45 @@ APPROVE_PINS: Final = Operation(
     body=PinApproval,
     errors=(*_STORED, "mcp_revision_conflict"),
 )
+GET_RULES: Final = Operation("get_rules", f"GET {_S}/rules", "Show a server's rules.", RuleSet)
+UPDATE_RULES: Final = Operation(
+    "update_rules",
+    f"PUT {_S}/rules",
+    "Replace a server's rules, even during a Run. Sessions go on.",
+    RuleSet,
+    body=RuleSet,
+    errors=(*_STORED, "mcp_revision_conflict"),
+)
+TRY_RULES: Final = Operation(
+    "try_rules",
+    f"POST {_S}/rules/verdict",
+    "Tell what would become of a call, without making it.",
+    TrialVerdict,
+    body=Trial,
+)
+LIST_APPROVALS: Final = Operation(
+    "list_approvals",
+    f"GET {_E}/approvals",
+    "List the calls that wait for a decision.",
+    list[Approval],
+)
+DECIDE_APPROVAL: Final = Operation(
+    "decide_approval",
+    f"PUT {_E}/approvals/{{approvalId}}",
+    "Let a held call go on, or reject it.",
+    Decision,
+    body=Decision,
+)
+LIST_CALLS: Final = Operation(
+    "list_calls", f"GET {_E}/calls", "List the tool calls in flight.", list[CallInFlight]
+)
+CANCEL_CALL: Final = Operation(
+    "cancel_call",
+    f"DELETE {_E}/calls/{{callId}}",
+    "Cancel a call at its server, and fail it.",
+    type(None),
+    status=204,
+)
 RESTART_SERVER: Final = Operation(
     "restart_server",
     f"POST {_S}/restart",
@@ -276,7 +325,7 @@ GET_EVENTS: Final = Operation(
     f"GET {_E}/events",
     "Show the audit trail: changes, calls, denials, fences and exits.",
     list[Event],
-    query=FeedQuery,
+    query=EventQuery,
 )
 GET_HEALTH: Final = Operation(
     "get_health", "GET /healthz", "Tell whether the daemon is serving.", Health, access="open"

@@ -4,11 +4,12 @@ import functools
 import os
 import ssl
 from collections.abc import Callable, Coroutine, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
 from paddock_agent.client.address import Address, Identity, SocketAddress, TcpAddress
 from paddock_agent.client.wire import Call
 from paddock_protocol import operations as ops
+from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
@@ -20,6 +21,7 @@ from paddock_protocol.lifecycle import (
     Run,
 )
 from paddock_protocol.pins import PinApproval, Pins
+from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
@@ -32,7 +34,15 @@ from paddock_protocol.servers import (
     SettingsAtRevision,
     ToolListing,
 )
-from paddock_protocol.status import Event, FeedQuery, Health, LogLine, ServerStatus, Status
+from paddock_protocol.status import (
+    Event,
+    EventQuery,
+    FeedQuery,
+    Health,
+    LogLine,
+    ServerStatus,
+    Status,
+)
 
 if TYPE_CHECKING:
     from paddock_agent.client.asynchronous import AsyncClient
@@ -182,6 +192,38 @@ class BaseClient:
         return Call(ops.APPROVE_PINS, server_id, PinApproval(digest))
 
     @_Method
+    def get_rules(self, server_id: str) -> Call[RuleSet]:
+        return Call(ops.GET_RULES, server_id)
+
+    @_Method
+    def update_rules(self, server_id: str, rules: RuleSet | Json) -> Call[RuleSet]:
+        return Call(ops.UPDATE_RULES, server_id, rules)
+
+    @_Method
+    def try_rules(
+        self, server_id: str, tool: str, arguments: Json | None = None
+    ) -> Call[TrialVerdict]:
+        return Call(ops.TRY_RULES, server_id, Trial(tool, dict(arguments or {})))
+
+    @_Method
+    def list_approvals(self) -> Call[list[Approval]]:
+        return Call(ops.LIST_APPROVALS)
+
+    @_Method
+    def decide_approval(
+        self, approval_id: str, decision: Literal["allow", "deny"], reason: str | None = None
+    ) -> Call[Decision]:
+        return Call(ops.DECIDE_APPROVAL, approval_id, Decision(decision, reason))
+
+    @_Method
+    def list_calls(self) -> Call[list[CallInFlight]]:
+        return Call(ops.LIST_CALLS)
+
+    @_Method
+    def cancel_call(self, call_id: str) -> Call[None]:
+        return Call(ops.CANCEL_CALL, call_id)
+
+    @_Method
     def restart_server(self, server_id: str) -> Call[ServerStatus]:
         return Call(ops.RESTART_SERVER, server_id)
 
@@ -240,8 +282,11 @@ class BaseClient:
         return Call(ops.GET_STATUS)
 
     @_Method
-    def get_events(self, *, after: int = 0, limit: int | None = None) -> Call[list[Event]]:
-        return Call(ops.GET_EVENTS, query=FeedQuery(after, limit))
+    def get_events(
+        self, /, *, after: int = 0, limit: int | None = None, **filters: Any
+    ) -> Call[list[Event]]:
+        """`filters` are the further fields of `EventQuery`."""
+        return Call(ops.GET_EVENTS, query=EventQuery(after, limit, **filters))
 
     @_Method
     def get_health(self) -> Call[Health]:

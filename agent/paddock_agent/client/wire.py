@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Call(Generic[R]):
-    """An operation with its arguments. `target` is the server id or lease id in its route."""
+    """An operation with its arguments. `target` is the id in its route."""
 
     operation: Operation[R]
     target: str | None = None
@@ -59,7 +59,7 @@ class Call(Generic[R]):
         if ("{" in path) != (self.target is not None):
             raise TypeError(f"{self.operation.name} takes {'an' if '{' in path else 'no'} id")
         target = None if self.target is None else _segment(self.target)
-        return path.format(serverId=target, leaseId=target)
+        return path.format(serverId=target, leaseId=target, approvalId=target, callId=target)
 
 
 class FeedReader(Generic[T]):

@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import trio
 
 from paddock_agent import runtime
 from paddock_agent.control import openapi
 from paddock_protocol import __version__
+from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import (
     Applied,
@@ -23,6 +24,7 @@ from paddock_protocol.lifecycle import (
     RunServer,
 )
 from paddock_protocol.pins import PinApproval, Pins
+from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
     AuthorizationCallback,
     AuthorizationStart,
@@ -35,15 +37,22 @@ from paddock_protocol.servers import (
     SettingsAtRevision,
     ToolListing,
 )
-from paddock_protocol.status import FeedQuery, Health, ServerStatus, Status
+from paddock_protocol.status import EventQuery, FeedQuery, Health, ServerStatus, Status
 from paddock_supervisor.base.feed import Feed
 from paddock_supervisor.environment.environment import Environment
+from paddock_supervisor.environment.governing import Governing
 from paddock_supervisor.observe import metrics
+from paddock_supervisor.observe.event_reading import EventFollower, read_events
 from paddock_supervisor.state.leases import LeaseRecord
 from paddock_supervisor.state.records import ServerRecord
 
 
-class Following:
+@runtime_checkable
+class Following(Protocol):
+    async def next_entries(self) -> Sequence[object] | None: ...
+
+
+class _FeedFollower:
     """A reader's place in a feed."""
 
     def __init__(self, feed: Feed[Any], query: FeedQuery) -> None:
@@ -66,6 +75,7 @@ class Handlers:
     ) -> None:
         self.environment = environment
         self._registry = environment.registry
+        self._governing = Governing(environment.registry)
         self._runtime_dir = runtime_dir
         self._mcp_url = urls.get("mcpUrl")
         self._bridge = runtime.program_path("paddock-connect")
@@ -125,6 +135,28 @@ class Handlers:
 
     async def approve_pins(self, server_id: str, body: PinApproval) -> Pins:
         return await self.environment.inspect(server_id).approve_pins(body.digest)
+
+    async def get_rules(self, server_id: str) -> RuleSet:
+        return self._governing.rules(server_id)
+
+    async def update_rules(self, server_id: str, body: RuleSet) -> RuleSet:
+        return await self._governing.replace_rules(server_id, body)
+
+    async def try_rules(self, server_id: str, body: Trial) -> TrialVerdict:
+        return await self._governing.try_out(server_id, body)
+
+    async def list_approvals(self) -> list[Approval]:
+        return await self._governing.approvals()
+
+    async def decide_approval(self, approval_id: str, body: Decision) -> Decision:
+        self._governing.decide(approval_id, body)
+        return body
+
+    async def list_calls(self) -> list[CallInFlight]:
+        return self._governing.calls()
+
+    async def cancel_call(self, call_id: str) -> None:
+        self._governing.cancel(call_id)
 
     async def restart_server(self, server_id: str) -> ServerStatus:
         return await (await self.environment.restart(server_id)).status()
@@ -192,18 +224,22 @@ class Handlers:
             storage_error=self.environment.storage.error,
         )
 
-    async def get_events(self, query: FeedQuery) -> Sequence[object] | Following:
-        return _read(self.environment.audit.feed, query)
+    async def get_events(self, query: EventQuery) -> Sequence[object] | Following:
+        trail = self.environment.audit
+        return EventFollower(trail, query) if query.follow else await read_events(trail, query)
 
     async def get_health(self) -> Health:
         return Health("ok", __version__)
 
     async def get_metrics(self) -> str:
-        servers = self._registry.servers.values()
+        servers = list(self._registry.servers.values())
+        statuses = [await server.status() for server in servers]
+        memory = {status.name: status.memory_bytes or 0 for status in statuses}
         by_name = {server.record.spec.name: server.monitor.metrics for server in servers}
         tasks = trio.lowlevel.current_statistics().tasks_living
         descriptors = len(os.listdir("/proc/self/fd"))
-        return metrics.render(by_name, self.environment.budget.used, tasks, descriptors)
+        trail, budget = self.environment.audit, self.environment.budget
+        return metrics.render(by_name, memory, trail, budget.used, tasks, descriptors)
 
     async def get_openapi(self) -> str:
         return json.dumps(openapi.document())
@@ -232,4 +268,4 @@ def _confinement(record: ServerRecord) -> ConfinementAtRevision:
 
 
 def _read(feed: Feed[Any], query: FeedQuery) -> Sequence[object] | Following:
-    return Following(feed, query) if query.follow else feed.read(query.after, query.limit)
+    return _FeedFollower(feed, query) if query.follow else feed.read(query.after, query.limit)

@@ -18,12 +18,14 @@ from paddock_agent.daemon.faces import open_faces
 from paddock_agent.daemon.logs import JsonLog
 from paddock_agent.daemon.options import Options
 from paddock_agent.daemon.runtime_dir import RuntimeDir
-from paddock_protocol import __version__, shapes
+from paddock_protocol import __version__, limits, shapes
 from paddock_protocol.errors import ControlError
 from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.environment import Environment, open_environment
 from paddock_supervisor.environment.services import Services
+from paddock_supervisor.observe import tracing
+from paddock_supervisor.observe.events import TrailOptions
 from paddock_supervisor.process import CannotStart, Homes, Launcher, Users, leave_process_one
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.startup import open_state
@@ -58,6 +60,7 @@ def _run(options: Options, redactor: Redactor) -> None:
         options.oauth_redirect_uri,
         options.oauth_client_metadata_url,
         "agent" if users.agent else "server",
+        trail_options=TrailOptions(options.audit_size * limits.MIB, options.audit_log),
     )
     token = _read_token(options.control_token_file) if options.control_token_file else None
     directory = RuntimeDir(options)
@@ -69,6 +72,7 @@ def _run(options: Options, redactor: Redactor) -> None:
             trio.run(daemon.serve, services, store, mirror, contents)
     finally:
         directory.withdraw()
+    tracing.export_the_rest()
 
 
 class _Daemon:
@@ -94,7 +98,8 @@ class _Daemon:
             handlers, self._options.runtime_dir, self._listeners, open_to_local=open_to_local
         ):
             self._announce(environment)
-            await anext(signals)
+            while await anext(signals) == signal.SIGHUP and self._options.audit_log:
+                environment.audit.reopen_log()
             systemd.notify("STOPPING=1")
             self._directory.withdraw()
 

@@ -35,5 +35,7 @@ class Options:
     operator_group: int | None
     workdir: str
     connect_timeout: float
+    audit_size: int
+    audit_log: Path | None
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None

@@ -20,6 +20,7 @@ from paddock_protocol.servers import (
     SettingsAtRevision,
 )
 from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.environment.governing import check_schemas
 from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.lifecycle import LifecycleLock
 from paddock_supervisor.environment.registry import Registry
@@ -168,6 +169,8 @@ class Environment:
 
     async def apply(self, configuration: Configuration) -> Applied:
         validate_configuration(configuration)
+        for index, wanted in enumerate(configuration.servers):
+            await check_schemas(wanted.rules or (), f"servers[{index}].")
         async with self._change():
             current = {record.spec.name: record for record in self.registry.records()}
             applied = Applied([], [], [], [])
@@ -210,7 +213,7 @@ class Environment:
             for server in parents:
                 server.leave_to_parent()
             self.sessions.leave_to_parent()
-            self.audit.restart()
+            self.audit.restart(environment_id)
             self.lock.after_fork()
             self._become(identity, records)
             await trio.to_thread.run_sync(self.on_fork, identity)
@@ -292,7 +295,10 @@ async def open_environment(
     services: Services, store: Store, mirror: Mirror, contents: Contents
 ) -> AsyncIterator[Environment]:
     """On leaving, every process of every server is gone."""
+    environment_id = contents.identity.environment_id
+    services.audit.open(store.path.with_name("audit"), environment_id, contents.events)
     async with trio.open_nursery() as outer:
+        outer.start_soon(services.audit.run)
         await outer.start(services.launcher.run)
         async with trio.open_nursery() as servers:
             environment = Environment(services, store, mirror, contents, servers.start_soon)

@@ -46,6 +46,7 @@ class LifecycleLock:
             for lease in self.leases.records.values()
         }
         self._registry.rolling_back = self.leases.held_for("rollback")
+        self._audit.runs = [r.id for r in self.leases.records.values() if r.kind == "run"] or None
         self._leases_changed.set()
 
     async def require_free(self) -> None:

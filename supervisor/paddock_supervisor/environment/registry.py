@@ -6,10 +6,12 @@ import trio
 
 from paddock_protocol.errors import ControlError, Fenced
 from paddock_protocol.lifecycle import CONFIGURATION_VERSION, Configuration, ConfiguredServer
+from paddock_protocol.status import Event
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.storage import Storage
+from paddock_supervisor.observe.authors import changes_between
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import Amendment, StoredServer
@@ -68,12 +70,14 @@ class Registry:
         On return, nothing more goes out on a connection that the change closed.
         """
         pairs = [(self.servers[new.id].record, new) for new in changed if new.id in self.servers]
+        drafts = [self._draft(*event) for event in events]
+        to_commit = self._services.audit.to_commit(drafts)
         await self.storage.save(
-            lambda store: store.save_servers(changed, deleted),
+            lambda store: store.save_servers(changed, deleted, to_commit),
             withdraws=withdraws or bool(deleted) or any(takes_access_away(*each) for each in pairs),
         )
-        for event in events:
-            self._services.audit.record(*event)
+        for draft in drafts:
+            self._services.audit.add(draft)
         closed: list[StateMachine] = []
         for server_id in deleted:
             server = self.servers.pop(server_id)
@@ -104,6 +108,11 @@ class Registry:
     async def write_mirror(self) -> None:
         if self.mirror.path:
             await trio.to_thread.run_sync(self.mirror.write, self._document(ServerRecord.mirrored))
+
+    def _draft(self, event_type: str, message: str, record: ServerRecord) -> Event:
+        old = self.servers[record.id].record if record.id in self.servers else None
+        changes = changes_between(old, record, self._services.redactor) or None
+        return self._services.audit.draft(event_type, message, record, changes=changes)
 
     def _document(self, describe: Callable[[ServerRecord], ConfiguredServer]) -> Configuration:
         records = sorted(self.records(), key=lambda record: record.spec.name)

@@ -85,12 +85,17 @@ class ManagedServer:
             fenced, self.revision = self.revision, self._start_revision(self.revision.gone)
             change = f"server {record.spec.name} has changed to revision {record.revision}"
             return self._fence(fenced, Fenced.because(change), self.revision)
-        if record.pins != old.pins and old.pins is not None:
+        if new_rules := record.rules_version != old.rules_version:
+            self.revision.calls.approvals.reconsider()
+            for connection in self.revision.links.connections:
+                connection.recall()
+        if new_rules or (record.pins != old.pins and old.pins is not None):
             for session in self._sessions:
                 session.announce(eras.TOOLS_CHANGED)
         if record.material != old.material:
             self.revision.rotate(reconnect=record.held_values() != old.held_values())
         if (record.suspended or self._unmet) and (obstacle := self.obstacle()):
+            self.revision.calls.withdraw_unsent(obstacle)
             return self.interrupt(obstacle)
         if was_held_back:
             self.reconnect_listeners()

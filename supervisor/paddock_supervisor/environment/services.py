@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from paddock_protocol.servers import RunAs
 from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.base.redaction import Redactor
-from paddock_supervisor.observe.events import AuditTrail
+from paddock_supervisor.observe.events import AuditTrail, TrailOptions
 from paddock_supervisor.pipeline.quota import CallCount
 from paddock_supervisor.process import Launcher
 
@@ -18,8 +18,9 @@ class Services:
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None = None
     run_as_without_material: RunAs = "server"
+    trail_options: TrailOptions | None = None
     budget: Budget = field(default_factory=Budget)
     calls: CallCount = field(default_factory=CallCount)
 
     def __post_init__(self) -> None:
-        self.audit = AuditTrail(self.redactor)
+        self.audit = AuditTrail(self.redactor, self.trail_options)
