@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from paddock_protocol.errors import ControlError
 from paddock_protocol.servers import CLIENT_SECRET, AuthorizationCallback, AuthorizationStart
+from paddock_protocol.shapes import invalid
 from paddock_supervisor.oauth import clients, tokens
 from paddock_supervisor.oauth.addresses import parse_url
 from paddock_supervisor.oauth.bearer import Bearer
 from paddock_supervisor.oauth.demands import OFFLINE_ACCESS, Demands
 from paddock_supervisor.oauth.discovery import Discovered, discover
-from paddock_supervisor.oauth.failures import OAuthFailure, Refused, shown
+from paddock_supervisor.oauth.failures import OAuthFailure, Refused, quoted, shown
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
 from paddock_supervisor.oauth.probe import probe
 from paddock_supervisor.oauth.refresher import Refresher
@@ -71,8 +72,12 @@ class Authorizer:
 
     async def complete(self, callback: AuthorizationCallback) -> tuple[int, OAuthCredentials]:
         """Redeem the code. Returns what to store, if the returned revision still stands."""
+        if (callback.code is None) == (callback.error is None):
+            raise invalid("code", "give either it or `error`, as the redirect did")
         record, now = self._vault.record, self._clock()
         pending = self._states.redeem(callback.state, callback.iss, record.revision, now)
+        if callback.code is None:
+            raise _denial(callback, record.spec.name)
         self._vault.conceal(callback.code, pending.verifier)
         if callback.iss is None:
             self._vault.report(
@@ -172,6 +177,16 @@ class Authorizer:
 
     async def _forget(self, client: Client) -> None:
         await self._vault.amend_oauth(lambda record: clients.without_client(record.oauth, client))
+
+
+def _denial(callback: AuthorizationCallback, name: str) -> ControlError:
+    """An error in another issuer's name may be a lure, so `iss` is checked first (RFC 9207)."""
+    detail = f" ({callback.error_description})" if callback.error_description else ""
+    return ControlError(
+        "mcp_oauth_failed",
+        f"cannot authorize {name}: the provider answered {quoted(f'{callback.error}{detail}')};"
+        f" run `paddock login {name}` again",
+    )
 
 
 def _with_query(endpoint: str, query: dict[str, str]) -> str:

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import socket
 
 import httpx
@@ -81,14 +82,25 @@ def test_a_redirect_without_iss_is_reported_as_such(daemon, provider, advertised
     assert process.returncode == status, complaints
 
 
-@pytest.mark.parametrize("genuine", [True, False])
-def test_a_refusal_is_quoted_only_if_the_provider_made_it(daemon, provider, genuine):
+@pytest.mark.parametrize(
+    ("iss", "genuine"), [("iss={}", True), ("iss={}/other-tenant", False), ("", False)]
+)
+def test_a_refusal_is_quoted_only_if_the_provider_made_it(daemon, provider, iss, genuine):
     provider.denies = True
     with logging_in(daemon) as (process, redirect):
-        pasted = redirect if genuine else redirect.replace("iss=http", "iss=https")
+        pasted = re.sub("iss=[^&]*", iss.format(provider.issuer), redirect)
         _, complaints = process.communicate(pasted)
     assert process.returncode == 1
-    assert ("The user said no" in complaints) == genuine
+    assert ("access_denied (The user said no)" in complaints) == genuine
+    assert ("`iss`" in complaints) != genuine
+
+
+def test_a_refusal_is_quoted_though_the_issuer_is_not_where_the_browser_went(daemon, provider):
+    provider.denies = True
+    elsewhere = provider.origin.replace("127.0.0.1", "localhost")
+    provider.metadata = {"authorization_endpoint": f"{elsewhere}/authorize"}
+    with logging_in(daemon) as (process, redirect):
+        assert "The user said no" in process.communicate(redirect)[1]
 
 
 def test_login_says_how_to_turn_oauth_on(daemon, paddock):

@@ -2,7 +2,7 @@
 
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.completers import server_argument
-from paddock_agent.cli.support.invocation import Failure, Invocation, command, confirm, yes_option
+from paddock_agent.cli.support.invocation import Invocation, command, confirm, yes_option
 from paddock_agent.cli.support.redirect import Redirect
 from paddock_protocol.operations import REMOVE_CREDENTIALS
 
@@ -20,19 +20,16 @@ def login(cli: Invocation, server: str) -> None:
         start = cli.client.start_authorization(found.id)
     redirect = Redirect(start)
     with redirect.listen():
+        if redirect.obstacle:
+            output.warn(redirect.obstacle)
         output.say(
             f"Open this address in a browser:\n\n{start.authorization_url}\n", err=cli.as_json
         )
         when = "If it ends at a page that fails to load," if redirect.listening else "Then"
         output.say(f"{when} paste the address of its last page here.", err=True)
         answer = redirect.wait()
-    if "error" in answer:
-        reason = _reason(answer, start.authorization_url)
-        raise Failure(f"cannot log in: {reason}; run `paddock login {found.name}` again")
     with output.spinner("Getting the tokens"):
-        authorized = cli.client.complete_authorization(
-            found.id, state=start.state, code=answer["code"], iss=answer.get("iss", "")
-        )
+        authorized = cli.client.complete_authorization(found.id, **answer)
     cli.report(authorized, f"Logged in to {found.name}.")
 
 
@@ -48,11 +45,3 @@ def logout(cli: Invocation, server: str, yes: bool) -> None:
     advice = " To withdraw consent, revoke it at the provider too." if uses_oauth else ""
     cleared = cli.client.remove_credentials(found.id)
     cli.report(cleared, f"Forgot the credentials of {found.name}.{advice}")
-
-
-def _reason(answer: dict[str, str], authorization_url: str) -> str:
-    """An error in another issuer's name may be a lure, and is not to be shown (RFC 9207)."""
-    if answer.get("iss", authorization_url).split("/")[:3] != authorization_url.split("/")[:3]:
-        return "the redirect carries an error from another issuer"
-    detail = answer.get("error_description")
-    return f"the provider answered {answer['error']}" + (f" ({detail})" if detail else "")

@@ -30,6 +30,7 @@ class Redirect:
         self._start = start
         self._arrived = queue.SimpleQueue[dict[str, str]]()
         self.listening = False
+        self.obstacle: str | None = None
 
     @contextlib.contextmanager
     def listen(self) -> Iterator[None]:
@@ -40,7 +41,7 @@ class Redirect:
                 try:
                     listener = _Listener(_LOOPBACK[uri.hostname], uri.port or 80, self)
                 except OSError as error:
-                    output.warn(f"cannot listen at {uri.netloc}: {error.strerror}")
+                    self.obstacle = f"cannot listen at {uri.netloc}: {error.strerror}"
                 else:
                     stack.enter_context(listener)
                     threading.Thread(target=listener.serve_forever, args=[_POLL_SECONDS]).start()
@@ -54,12 +55,18 @@ class Redirect:
         return query.get("state") == self._start.state and bool(query.keys() & {"code", "error"})
 
     def take(self, url: str) -> None:
-        self._arrived.put(query_of(url))
+        """A refusal goes to the daemon too, which alone knows the issuer that may give one."""
+        query = {"iss": "", **query_of(url)}
+        outcome = ("error", "error_description") if "error" in query else ("code",)
+        self._arrived.put({key: query[key] for key in ("state", "iss", *outcome) if key in query})
+
+    def poll(self) -> dict[str, str] | None:
+        """The arguments of `complete_authorization`, if the redirect has come."""
+        return None if self._arrived.empty() else self._arrived.get()
 
     def wait(self) -> dict[str, str]:
-        """The redirect's parameters."""
         inputs = [sys.stdin]
-        while self._arrived.empty():
+        while not (answer := self.poll()):
             if now() > self._start.expires_at:
                 raise Failure("cannot log in: no redirect came in time; run `paddock login` again")
             if not (inputs or self.listening):
@@ -73,7 +80,7 @@ class Redirect:
                 self.take(line.strip())
             elif line.strip():
                 output.warn("that is not this login's redirect; paste the whole address")
-        return self._arrived.get()
+        return answer
 
 
 class _Listener(socketserver.ThreadingTCPServer):
