@@ -11,14 +11,13 @@ import trio
 
 from paddock_supervisor.state.records import ServerRecord
 
-from . import orders
 from .account import Account, Users
 from .failure import CannotStart
 from .keeper import kernel, tree
-from .keeper.home import TEMPORARY
 from .network import Network, Passage
+from .place import place_of
 from .server import ServerProcess
-from .variables import variables_for
+from .variables import files_named_by, variables_for
 
 # Once a user's pipes add up to 64 MiB, Linux gives all of that user's new pipes two pages.
 _LARGE_PIPE_BYTES = 1 << 20
@@ -68,24 +67,30 @@ class Launcher:
             raise CannotStart(self.users.refusal)
         assert record.spec.command
         account, limits = self.users.account_of(record), record.confinement
+        if (limits.network or limits.broker) and not network:
+            raise CannotStart("it has a network limit or a broker, and was given no proxy")
         argv = [record.spec.command, *record.arguments()]
         variables = variables_for(account, argv, record.variables(), self._passed)
-        order = orders.place(record, account, self._workdir)
+        order = place_of(record, account, self._workdir)
         async with contextlib.AsyncExitStack() as held:
             if account.has_own_home:
                 order["own_home"] = held.enter_context(self.users.homes.occupied(account.home))
-            if limits.files:
-                variables.setdefault("TMPDIR", f"{account.home}/{TEMPORARY}")
             passage = None
             if network:
                 own_uid = account.uid if account.run_as == "private" else None
                 passage = await held.enter_async_context(network.open(variables, own_uid))
                 variables, order["listeners"] = dict(passage.variables), passage.order
             if limits.files:
-                provided = passage.readable if passage else ()
-                order["file_limits"] = orders.file_limits(
-                    limits.files, account, variables, provided
-                )
+                order["file_limits"] = {
+                    "read": limits.files.read,
+                    "write": limits.files.write,
+                    "home": account.home,
+                    "workspace": self._workdir,
+                    "provided": [
+                        *files_named_by(variables),
+                        *(passage.readable if passage else ()),
+                    ],
+                }
             started = self._started(account, argv, variables, order, passage)
             server = await held.enter_async_context(started)
             if limits.memory_mib or limits.processes:
@@ -108,7 +113,11 @@ class Launcher:
                 async with self._started(self.users.shared, ["/bin/sh"], {"PATH": ""}, trial):
                     pass
             except CannotStart as error:
-                causes["network"] = str(error).replace("its", "a", 1).partition(";")[0]
+                _, refused, missing = str(error).partition("network limit needs")
+                if not refused:
+                    # No process could be started at all, which may pass.
+                    return causes
+                causes["network"] = f"a network limit needs{missing.partition(';')[0]}"
             self._unenforceable = causes
         return self._unenforceable
 

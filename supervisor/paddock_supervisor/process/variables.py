@@ -8,17 +8,18 @@ from typing import Final
 
 from .account import Account
 from .failure import CannotStart
+from .keeper import TEMPORARY
 
 _DEFAULT_PATH: Final = "/usr/local/bin:/usr/bin:/bin"
 
-CERTIFICATES: Final = (
+_CERTIFICATES: Final = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"),
 )
 _PROXY: Final = re.compile(r"(?i:(https?|all)_proxy)")
 _GENERAL: Final = re.compile(
     rf"PATH|LANG|LANGUAGE|LC_.*|TZ|{_PROXY.pattern}|(?i:no_proxy)|NODE_USE_ENV_PROXY|"
-    + "|".join(CERTIFICATES)
+    + "|".join(_CERTIFICATES)
 )
 
 # What tells the daemon how to run. A pattern such as * does not hand these on.
@@ -88,10 +89,20 @@ def variables_for(
     for manager, names in withheld.items():
         _refuse_if_started_by(manager, argv, sorted(names))
 
-    variables |= {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, **own}
+    variables |= {"HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+    if account.has_own_home:
+        # In a shared one, others could read what it leaves, or plant what npm loads from there.
+        variables["TMPDIR"] = f"{account.home}/{TEMPORARY}"
+    variables |= own
     if any(value and _PROXY.fullmatch(name) for name, value in variables.items()):
         variables.setdefault("NODE_USE_ENV_PROXY", "1")
     return variables
+
+
+def files_named_by(variables: Mapping[str, str]) -> list[str]:
+    """The certificates and wheels that a server is pointed to, and so must be able to read."""
+    names = (*_CERTIFICATES, "UV_FIND_LINKS", "PIP_FIND_LINKS")
+    return [variables[name] for name in names if os.path.isabs(variables.get(name, ""))]
 
 
 def _is_passed(name: str, patterns: Sequence[str]) -> bool:

@@ -71,6 +71,7 @@ def test_with_material_it_has_a_uid_and_a_home_of_its_own(sandbox, daemon):
     assert (gid, groups) == (uid, {SERVER.uid, AGENT.uid})
     home = Path(process["env"]["HOME"])
     assert (process["cwd"], process["env"]["USER"]) == (str(home), f"paddock-{uid}")
+    assert Path(process["env"]["TMPDIR"]).parent == home
     assert (home.stat().st_uid, home.stat().st_mode & 0o7777) == (uid, 0o700)
     shown = daemon.status(server)
     assert (shown["runAs"], shown["uid"], shown["home"]) == ("private", uid, str(home))

@@ -165,10 +165,12 @@ def test_npx_and_uvx_use_the_daemons_registries(sandbox, serve):
 
 
 def test_the_filesystem_server_started_by_npx_works_within_its_file_limit(sandbox):
-    sandbox.as_agent("mkdir docs out; echo -n listed > docs/page; echo -n secret > .env")
+    sandbox.as_agent("mkdir docs out other; echo -n listed > docs/page; echo secret > other/.env")
     workspace = sandbox.workspace
     with offline(sandbox, "filesystem") as daemon:
-        server = daemon.add("files", command="npx", args=["-y", warm.FILESYSTEM, str(workspace)])
+        # By its own rules it would serve all three.
+        roots = [str(workspace / name) for name in ("docs", "out", "other")]
+        server = daemon.add("files", command="npx", args=["-y", warm.FILESYSTEM, *roots])
         confine(
             daemon, server, files={"read": [f"{workspace}/docs"], "write": [f"{workspace}/out"]}
         )
@@ -176,7 +178,7 @@ def test_the_filesystem_server_started_by_npx_works_within_its_file_limit(sandbo
         files = daemon.harness("files")
         assert work(files, "read_text_file", path=f"{workspace}/docs/page") == "listed"
         work(files, "write_file", path=f"{workspace}/out/made", content="made")
-        assert "EACCES" in text_of(files.call("read_text_file", {"path": f"{workspace}/.env"}))
+        assert "EACCES" in text_of(files.call("read_text_file", {"path": f"{roots[2]}/.env"}))
         written = files.call("write_file", {"path": f"{workspace}/docs/new", "content": "x"})
         assert "EACCES" in text_of(written)
     assert sandbox.as_agent("cat out/made") == "made"

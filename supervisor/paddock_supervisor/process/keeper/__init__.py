@@ -17,6 +17,9 @@ STATUS_FD = 4
 
 TERM_SECONDS = 2
 
+# The temporary folder within a HOME of a server's own.
+TEMPORARY = ".tmp"
+
 
 class Refused(Exception):
     """The command is not run. The message goes to the daemon."""

@@ -15,7 +15,13 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 
 
 def confine(
-    argv: list[str], path: str, read: list[str], write: list[str], home: str, provided: list[str]
+    argv: list[str],
+    path: str,
+    read: list[str],
+    write: list[str],
+    home: str,
+    workspace: str,
+    provided: list[str],
 ) -> None:
     """Call it as the server's user, in its working directory. `provided` need not exist."""
     if missing := landlock.obstacle():
@@ -31,12 +37,15 @@ def confine(
         if not any(program.is_within(link, writable) for link in program.links_to(each))
     ]
     try:
+        system = [part for each in _SYSTEM for part in _around(each, os.path.realpath(workspace))]
         rules = landlock.Ruleset()
-        for places, rights in ((*_SYSTEM, *implied), landlock.READ), (_DEVICES, landlock.WRITE):
+        for places, rights in (
+            (system + implied, landlock.READ),
+            ([*_DEVICES, home], landlock.WRITE),
+        ):
             for place in filter(os.path.exists, places):
                 rules.allow(place, rights)
-        rules.allow(home, landlock.WRITE)
-        for places, rights in (tuple(read), landlock.READ), (tuple(write), landlock.WRITE):
+        for places, rights in (read, landlock.READ), (write, landlock.WRITE):
             for place in places:
                 _require_steady(place, writable)
                 rules.allow(place, rights)
@@ -44,6 +53,14 @@ def confine(
     except OSError as error:
         about = error.filename or "Landlock"
         raise Refused(f"cannot apply its file limit: {about}: {error.strerror}") from None
+
+
+def _around(folder: str, closed: str) -> list[str]:
+    """`folder`, less `closed` if that lies below it, as a workspace in /usr/src/app does."""
+    if not closed.startswith(f"{folder}/"):
+        return [folder]
+    entries = (each.path for each in os.scandir(folder) if not each.is_symlink())
+    return [part for entry in entries if entry != closed for part in _around(entry, closed)]
 
 
 def _require_steady(place: str, writable: list[str]) -> None:

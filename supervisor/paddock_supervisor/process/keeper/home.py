@@ -9,9 +9,7 @@ import fcntl
 import os
 import stat
 
-from . import Refused
-
-TEMPORARY = ".tmp"
+from . import TEMPORARY, Refused
 
 
 def prepare(uid: int, home: str, template: str | None, alone: bool) -> None:

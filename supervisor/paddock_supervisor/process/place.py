@@ -1,19 +1,17 @@
-"""What the daemon tells keeper/launch.py about where a command works and what it may touch."""
+"""Where a command starts."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from paddock_protocol.confinement import FileLimits
 from paddock_supervisor.state.records import ServerRecord
 
 from .account import Account
-from .variables import CERTIFICATES
 
 
-def place(record: ServerRecord, account: Account, workdir: str) -> dict[str, Any]:
-    """The working directory, and the words that would have meant a file in the workspace.
+def place_of(record: ServerRecord, account: Account, workdir: str) -> dict[str, Any]:
+    """For keeper/launch.py: the working directory, and words that may mean a file in `workdir`.
 
     npx, Python, uv and git all take code or settings from the working directory, so a server with
     a key does not start where the agent writes.
@@ -22,19 +20,6 @@ def place(record: ServerRecord, account: Account, workdir: str) -> dict[str, Any
         return {"cwd": os.path.join(workdir, record.settings.cwd or "").rstrip("/") or "/"}
     words = _relative_paths(record.spec.command or "", record.spec.args or ())
     return {"cwd": account.home, "relative": {word: os.path.join(workdir, word) for word in words}}
-
-
-def file_limits(
-    limits: FileLimits, account: Account, variables: Mapping[str, str], readable: Sequence[str]
-) -> dict[str, Any]:
-    """The arguments for `confine` of keeper/files.py."""
-    named = [variables.get(name, "") for name in (*CERTIFICATES, "UV_FIND_LINKS", "PIP_FIND_LINKS")]
-    return {
-        "read": limits.read,
-        "write": limits.write,
-        "home": account.home,
-        "provided": [*readable, *filter(os.path.isabs, named)],
-    }
 
 
 def _relative_paths(command: str, args: Sequence[str]) -> Iterator[str]:
