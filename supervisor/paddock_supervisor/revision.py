@@ -89,12 +89,12 @@ class Revision:
     def rotate(self, *, reconnect: bool = False) -> Job:
         """Put newly stored credentials in force. Returns what waits for the old processes' end.
 
-        A remote connection reads its headers for each request, so it stays unless `reconnect`.
+        Headers and brokered values are read for each request, so those need no `reconnect`.
         """
         self.record = record = self._stored.record
         self._monitor.clear_failure()
         replaced = []
-        if reconnect or traits_of(record.spec).runs_process:
+        if reconnect:
             cause = f"server {record.spec.name} was restarted with new credentials"
             replaced = self.links.replace(Unavailable(cause))
 

@@ -1,5 +1,6 @@
 """What an operator or a control plane finds out by asking a server for its tools."""
 
+import time
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -97,6 +98,7 @@ class Inspection:
         redact = self._redactor.text
         visitor = None if self._record.spec.enabled else _Visitor()
         self._links.reset_backoff()
+        began = time.perf_counter()
         try:
             listing = await self._links.use(
                 eras.SHARED_CLIENT, visitor, self._ask, even_if_disabled=True
@@ -106,7 +108,8 @@ class Inspection:
         except Fenced:
             return _Finding("unavailable", [], "the server changed while it was asked; ask again")
         except Refusal as failure:
-            return _Finding("unavailable", [], redact(failure.message))
+            message = self._monitor.denials.explained(failure.message, began)
+            return _Finding("unavailable", [], redact(message))
         finally:
             if visitor:
                 self._links.release(visitor)
