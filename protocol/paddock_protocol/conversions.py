@@ -12,9 +12,12 @@ from paddock_protocol.errors import (
     INVALID_PARAMS,
     RESOURCE_NOT_FOUND,
     URL_ELICITATION_REQUIRED,
+    LimitExceeded,
 )
 from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.rawjson import BadJson, Members
+
+MOST_QUESTIONS: Final = 1024
 
 _COMPLETE: Final = {"resultType": "complete"}
 _UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
@@ -94,6 +97,8 @@ def with_questions_rewritten(result: Raw, rewrite: Callable[[str, Members], Memb
     """An `input_required` result, each of whose requests has been given to `rewrite`."""
     fields = rawjson.members(result)
     requests = rawjson.members_or_none(fields.get("inputRequests"))
+    if len(requests) > MOST_QUESTIONS:
+        raise too_many_questions()
     changed: dict[str, object] = {}
     for key, source in requests.items():
         request = rawjson.members_or_none(source)
@@ -104,15 +109,24 @@ def with_questions_rewritten(result: Raw, rewrite: Callable[[str, Members], Memb
     return rawjson.raw({**fields, "inputRequests": {**requests, **changed}}) if changed else result
 
 
+def too_many_questions() -> LimitExceeded:
+    return LimitExceeded(f"the server asks more than {MOST_QUESTIONS} questions at once")
+
+
+def demanded_visits(reply: Reply) -> list[Members]:
+    """The URL elicitations in a legacy server's error -32042."""
+    details = rawjson.members_or_none(rawjson.members(reply.error).get("data"))
+    demanded = eras.array_in(details, "elicitations")[:MOST_QUESTIONS]
+    return [rawjson.members_or_none(each) for each in demanded]
+
+
 def _visits(request: Request, reply: Reply, client: Client) -> dict[str, object]:
     """The URLs that a legacy server wants visited first; none if the harness has just been."""
-    details = rawjson.members_or_none(rawjson.members(reply.error).get("data"))
-    wanted = rawjson.get(details, "elicitations")
     can_visit = client.can_answer("elicitation/create", {"mode": rawjson.raw("url")})
     askable = request.method in eras.SUBJECT_OF and "inputResponses" not in request.params
-    if not (can_visit and askable and isinstance(wanted, list)):
+    if not (can_visit and askable):
         return {}
     return {
         f"url-{index}": {"method": "elicitation/create", "params": params}
-        for index, params in enumerate(wanted)
+        for index, params in enumerate(demanded_visits(reply))
     }

@@ -21,6 +21,7 @@ META_CLIENT_INFO: Final = "io.modelcontextprotocol/clientInfo"
 META_LOG_LEVEL: Final = "io.modelcontextprotocol/logLevel"
 META_SERVER_INFO: Final = "io.modelcontextprotocol/serverInfo"
 META_SUBSCRIPTION: Final = "io.modelcontextprotocol/subscriptionId"
+META_RELATED_TASK: Final = "io.modelcontextprotocol/related-task"
 
 LOG_LEVELS: Final = (
     *("debug", "info", "notice", "warning"),
@@ -50,6 +51,8 @@ LOG_MESSAGE: Final = "notifications/message"
 PROGRESS: Final = "notifications/progress"
 CANCELLED: Final = "notifications/cancelled"
 ACKNOWLEDGED: Final = "notifications/subscriptions/acknowledged"
+ELICITATION_COMPLETE: Final = "notifications/elicitation/complete"
+TASK_STATUSES: Final = ("notifications/tasks/status", "notifications/tasks")
 
 OWN_INFO: Final = rawjson.raw({"name": "paddock", "version": __version__})
 
@@ -112,6 +115,24 @@ class Peer(NamedTuple):
 
 def meta_of(params: Members) -> Members:
     return rawjson.members_or_none(params.get("_meta"))
+
+
+def array_in(fields: Members, key: str) -> list[Raw]:
+    """The items of a member; none if it is absent or no array."""
+    try:
+        return rawjson.items(fields[key])
+    except (KeyError, BadJson):
+        return []
+
+
+def related_task(meta: Members) -> str | None:
+    return rawjson.get_text(rawjson.members_or_none(meta.get(META_RELATED_TASK)), "taskId")
+
+
+def seconds_of(fields: Members, key: str) -> float | None:
+    """A lifetime that is given in milliseconds. A negative one counts as 0."""
+    value = rawjson.get(fields, key) if len(fields.get(key, b"")) <= 32 else None
+    return max(value, 0) / 1000 if isinstance(value, int | float) else None
 
 
 def needs_input(result: Members) -> bool:

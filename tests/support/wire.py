@@ -6,6 +6,7 @@ import trio
 
 from paddock_protocol.errors import Unavailable
 from paddock_protocol.servers import ServerSpec, ToolPolicy
+from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.monitor import Monitor
@@ -34,7 +35,10 @@ class Wire:
 
     def __init__(self, *, farewell_seconds=0, stop_seconds=0):
         self.sent = []
+        self.budget = Budget()
+        self.unread = set()
         self.abandoned = []
+        self.halts = []
         self.receiver = None
         self._farewell_seconds = farewell_seconds
         self._stop_seconds = stop_seconds
@@ -75,8 +79,11 @@ class Wire:
     def last_words(self):
         return ""
 
-    def withdraw_requests(self):
-        pass
+    def take_back(self, request_ids):
+        return [each for each in request_ids if each in self.unread]
+
+    def halt(self, *, at_once):
+        self.halts.append(at_once)
 
     async def settle(self):
         pass

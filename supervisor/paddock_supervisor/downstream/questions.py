@@ -8,7 +8,7 @@ from typing import Final
 import trio
 from msgspec import Raw
 
-from paddock_protocol import eras, jsonrpc, rawjson
+from paddock_protocol import conversions, eras, jsonrpc, rawjson
 from paddock_protocol.errors import RpcError, Unavailable
 from paddock_protocol.jsonrpc import Reply, Response
 from paddock_protocol.rawjson import Members
@@ -64,6 +64,8 @@ async def gather_answers(
     Returns the parameters with which to repeat the call, or the error that the harness gave.
     """
     requests = rawjson.members_or_none(result.get("inputRequests"))
+    if len(requests) > conversions.MOST_QUESTIONS:
+        raise conversions.too_many_questions()
     send, receive = trio.open_memory_channel[tuple[str, Reply]](len(requests))
 
     def answer(key: str, reply: Reply) -> None:

@@ -24,7 +24,7 @@ from paddock_supervisor.downstream.route import Route
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Attempt
 from paddock_supervisor.transports.base import SessionExpired
-from paddock_supervisor.upstream.calls import Call, Question
+from paddock_supervisor.upstream.calls import Call, Question, Recalled
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.listing import ListingRefused
@@ -35,7 +35,7 @@ class Relay:
 
     __slots__ = (
         *("_asked", "_call", "_chain", "_exchange", "_join", "_listings", "_parking"),
-        *("_questions", "_refused_unrun", "_roots", "_route", "_server_era"),
+        *("_questions", "_refused_unrun", "_roots", "_route", "_sent_before", "_server_era"),
     )
 
     def __init__(
@@ -54,7 +54,7 @@ class Relay:
         self._join = join
         self._server_era: Era | None = "legacy"
         self._roots = False
-        self._refused_unrun = False
+        self._refused_unrun = self._sent_before = False
         self._call: Call | None = None
         self._asked: list[Question] = []
         exchange.on_abort = self._abort
@@ -91,8 +91,17 @@ class Relay:
         call.on_change = do_nothing
         if call.questions:
             self._exchange.step(lambda exchange: exchange.answer_later(partial(self._follow, call)))
+        elif isinstance(call.outcome, Recalled):
+            self._exchange.step(self._start_again)
         else:
             self._exchange.finish(call.outcome)
+
+    def _start_again(self, exchange: Exchange) -> None:
+        if not self.start_without_task():
+            exchange.answer_later(self.run)
+
+    def _note_unsent(self) -> None:
+        self._exchange.summary.sent = self._sent_before
 
     def _abort(self) -> None:
         for question in self._asked:
@@ -119,7 +128,10 @@ class Relay:
             exchange.summary.sent = True
             return await self._follow(call)
         while True:
-            reply = await self._route.use(exchange.client, partial(self._try, params))
+            try:
+                reply = await self._route.use(exchange.client, partial(self._try, params))
+            except Recalled:
+                continue
             if self._server_era == "legacy" or exchange.client.era == "modern":
                 return reply
             result = rawjson.members_or_none(reply.result)
@@ -174,7 +186,8 @@ class Relay:
         self._call = attempt.connection.start(
             exchange.request.method, params, exchange.client, exchange, attempt.mirrored
         )
-        exchange.summary.sent = True
+        self._call.on_unsent = self._note_unsent
+        self._sent_before, exchange.summary.sent = exchange.summary.sent, True
         return self._call
 
     async def _follow(self, call: Call) -> Reply:

@@ -37,7 +37,7 @@ class Parking:
         parked = _Parked(exchange, call, questions)
         self._spawn(partial(self._hold, state, parked))
         self._parked[state] = call.caller = parked
-        call.parked = True
+        call.awaited_answers = asked
         requests = {key: {"method": q.method, "params": q.params} for key, q in questions.items()}
         return Reply.of(
             {"resultType": "input_required", "inputRequests": requests, "requestState": state}
@@ -55,12 +55,13 @@ class Parking:
         del self._parked[state]
         parked.waiting.cancel()
         call = parked.call
-        call.caller, call.progress_token, call.parked = exchange, exchange.progress_token, False
+        call.caller, call.progress_token = exchange, exchange.progress_token
+        call.awaited_answers = ()
         answers = rawjson.members_or_none(params.get("inputResponses"))
         for key, question in parked.questions.items():
             if key in answers:
                 question.answer(Reply(answers[key]))
-            elif call.outcome is None:
+            elif call.outcome is None and question.is_open:
                 call.put(question)
         return call
 

@@ -1,11 +1,13 @@
 """What a connection and its transport expect of each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
+from paddock_protocol.jsonrpc import Reply
+from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.process import ServerProcess
 
 
@@ -38,8 +40,14 @@ class Receiver(Protocol):
     def receive_dropped(self, head: bytes, tail: bytes, failure: Refusal) -> None:
         """Fail the request that a message answers, of which only the two ends were kept."""
 
-    def fail(self, request_id: int, failure: Refusal) -> None:
-        """No answer will come to this request. Does nothing if one has."""
+    def fail(self, request_id: int, failure: Refusal, *, unsent: bool = False) -> None:
+        """No answer will come to this request. Does nothing if one has.
+
+        `unsent` means that the server has certainly not acted on it.
+        """
+
+    def answer(self, request_id: int, reply: Reply) -> None:
+        """Take the reply to a request that the reply itself does not name."""
 
     def awaits(self, request_id: int) -> bool:
         """Whether the request is still unanswered, and its answer still wanted."""
@@ -49,6 +57,10 @@ class Receiver(Protocol):
 
 
 class Transport(Protocol):
+    @property
+    def budget(self) -> Budget:
+        """Whatever is kept of this server's messages counts against it."""
+
     @property
     def process(self) -> ServerProcess | None:
         """The process at the other end, while there is one."""
@@ -75,14 +87,20 @@ class Transport(Protocol):
         An `initialize` begins a new session with the server.
         """
 
-    def abandon(self, request_id: int) -> None:
-        """Let go of what is held open for a request whose answer is no longer wanted."""
+    def abandon(self, request_id: int) -> bool:
+        """Let go of a request whose answer is no longer wanted. True if it never left."""
 
     async def settle(self) -> None:
         """End a legacy handshake: return when the server is ready for calls and can reach us."""
 
-    def withdraw_requests(self) -> None:
-        """Make sure that no request leaves which has not left yet."""
+    def take_back(self, request_ids: Sequence[int]) -> Sequence[int]:
+        """Those of the requests that the server has not read. It will never get them."""
+
+    def halt(self, *, at_once: bool) -> None:
+        """Keep the server from beginning calls that it has read, where that is in our power.
+
+        Unless `at_once`, it gets a moment to end by itself, and `take_leave` waits for the end.
+        """
 
     async def take_leave(self) -> None:
         """Deliver the queued notifications and end the session. The caller bounds the time."""

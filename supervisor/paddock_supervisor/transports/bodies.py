@@ -129,6 +129,9 @@ async def _pump(response: httpx.Response, take: Callable[[bytes], None]) -> None
             try:
                 for piece in () if failure else decode(chunk):
                     take(piece)
+                    if piece is not chunk:
+                        # A small chunk can inflate to millions of events.
+                        await trio.lowlevel.cancel_shielded_checkpoint()
             except Exception as error:
                 failure = error
                 scope.cancel()

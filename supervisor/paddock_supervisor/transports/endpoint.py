@@ -18,6 +18,18 @@ def origin_of(url: httpx.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
+class Body:
+    """What is posted. `may_be_acted_on` holds from its first byte on, unless it is turned away."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.may_be_acted_on = False
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self.may_be_acted_on = True
+        yield self.data
+
+
 class Endpoint:
     def __init__(self, url: str, credentials: Credentials) -> None:
         try:
@@ -33,7 +45,7 @@ class Endpoint:
         self,
         verb: str,
         headers: Mapping[str, str],
-        body: bytes | None = None,
+        body: Body | None = None,
         url: httpx.URL | None = None,
     ) -> AsyncIterator[httpx.Response]:
         """The response, its body unread. Whatever fails, in the block too, raises a `Refusal`."""
@@ -66,7 +78,7 @@ class Endpoint:
         return target.copy_with(userinfo=b"")
 
     async def _authenticated(
-        self, verb: str, url: httpx.URL, headers: Mapping[str, str], body: bytes | None
+        self, verb: str, url: httpx.URL, headers: Mapping[str, str], body: Body | None
     ) -> httpx.Response:
         retried = False
         while True:
@@ -75,6 +87,7 @@ class Endpoint:
             status = response.status_code
             if status not in (401, 403):
                 return response
+            _turned_away(body)
             challenge = response.headers.get("WWW-Authenticate", "")
             async with AsyncExitStack() as cleanup:
                 cleanup.push_async_callback(response.aclose)
@@ -95,8 +108,10 @@ class Endpoint:
         url: httpx.URL,
         headers: Mapping[str, str],
         secrets: Mapping[str, str],
-        body: bytes | None,
+        body: Body | None,
     ) -> httpx.Response:
+        if body:
+            headers = {**headers, "Content-Length": str(len(body.data))}
         for _ in range(_MAX_REDIRECTS + 1):
             request = self.client.build_request(verb, url, headers=headers, content=body)
             _add_secrets(request.headers, secrets)
@@ -104,6 +119,7 @@ class Endpoint:
             # A 303 says that a POST was acted on, so it must not be repeated.
             if not response.has_redirect_location or (response.status_code, verb) == (303, "POST"):
                 return response
+            _turned_away(body)
             await response.aclose()
             target = self.resolve(response.headers["Location"], url, "redirect")
             # `/mcp` often leads to `/mcp/`, which would double every later request.
@@ -120,6 +136,11 @@ class Endpoint:
         else:
             why = "it needs credentials (HTTP 401); give it secret headers, or log in with OAuth"
         return AuthenticationRequired(f"cannot use {self.origin}: {why}")
+
+
+def _turned_away(body: Body | None) -> None:
+    if body:
+        body.may_be_acted_on = False
 
 
 def _without_slash(url: httpx.URL) -> tuple[str, bytes]:

@@ -19,6 +19,7 @@ from paddock_supervisor.transports.base import (
 )
 from paddock_supervisor.transports.bodies import EVENT_STREAM, EventReader, media_type, read_whole
 from paddock_supervisor.transports.complaints import Complaint
+from paddock_supervisor.transports.endpoint import Body
 from paddock_supervisor.transports.remote import LINGER_SECONDS, RemoteTransport
 from paddock_supervisor.transports.web import describe_failure
 
@@ -81,13 +82,13 @@ class HttpTransport(RemoteTransport):
                 async with self._endpoint.request("DELETE", session.headers):
                     pass
 
-    async def _post(self, session: _Session, message: Outgoing) -> None:
+    async def _post(self, session: _Session, message: Outgoing, body: Body) -> None:
         given = {name.lower(): value for name, value in (message.headers or {}).items()}
         if session.legacy and _VERSION in given:
             session.headers[_VERSION] = given[_VERSION]
         headers = {**_POST_HEADERS, **session.headers, **given}
         request_id = message.request_id
-        async with self._endpoint.request("POST", headers, message.data) as response:
+        async with self._endpoint.request("POST", headers, body) as response:
             if not response.is_success:
                 await self._take_complaint(response, message, _SESSION_ID in headers)
                 return
@@ -103,7 +104,7 @@ class HttpTransport(RemoteTransport):
     async def _take_complaint(
         self, response: httpx.Response, message: Outgoing, had_session: bool
     ) -> None:
-        complaint = await Complaint.read(response, self._budget, message.request_id)
+        complaint = await Complaint.read(response, self.budget, message.request_id)
         origin = self._endpoint.origin
         if had_session and complaint.disowns_session:
             raise SessionExpired(f"cannot use {origin}: it ended the session, with {complaint}")
@@ -119,7 +120,7 @@ class HttpTransport(RemoteTransport):
     async def _take_json(
         self, response: httpx.Response, message: Outgoing, request_id: int
     ) -> None:
-        body = await read_whole(response, self._budget)
+        body = await read_whole(response, self.budget)
         if body and media_type(response) != "text/html":
             self._receiver.receive(body, request_id)
         if self._receiver.awaits(request_id):
@@ -132,9 +133,9 @@ class HttpTransport(RemoteTransport):
         def linger_once_answered(event: Event) -> None:
             """A stream that is read to its end leaves its TCP connection fit for reuse."""
             if not self._receiver.awaits(request_id) and request_id in self._requests:
-                self._requests.pop(request_id).relative_deadline = LINGER_SECONDS
+                self._requests.pop(request_id).scope.relative_deadline = LINGER_SECONDS
 
-        answer = EventReader(self._receiver, self._budget, request_id, linger_once_answered)
+        answer = EventReader(self._receiver, self.budget, request_id, linger_once_answered)
         why = "the stream ended before the answer"
         try:
             await answer.read(response)
@@ -169,7 +170,7 @@ class HttpTransport(RemoteTransport):
 
     async def _listen(self, session: _Session, answered: trio.Event) -> None:
         """Keep the GET stream open, for a server that has one."""
-        reader = EventReader(self._receiver, self._budget)
+        reader = EventReader(self._receiver, self.budget)
         pause = _FIRST_PAUSE_SECONDS
         with session.listening:
             while True:
@@ -200,7 +201,7 @@ class HttpTransport(RemoteTransport):
             headers["Last-Event-ID"] = reader.last_id.decode(errors="replace").strip()
         async with self._endpoint.request("GET", headers) as response:
             if response.status_code != 200 or media_type(response) != EVENT_STREAM:
-                return await Complaint.read(response, self._budget)
+                return await Complaint.read(response, self.budget)
             opened.set()
             with contextlib.suppress(httpx.HTTPError):
                 await reader.read(response)

@@ -1,8 +1,8 @@
 """What the two remote transports share: each message is a POST, in a task of its own."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Final
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Final, NamedTuple
 
 import httpx
 import trio
@@ -10,8 +10,14 @@ import trio
 from paddock_protocol import limits
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_supervisor.base.buffers import Budget, no_room
-from paddock_supervisor.transports.base import Credentials, Outgoing, Receiver, Rejected
-from paddock_supervisor.transports.endpoint import Endpoint
+from paddock_supervisor.transports.base import (
+    Credentials,
+    Outgoing,
+    Receiver,
+    Rejected,
+    SessionExpired,
+)
+from paddock_supervisor.transports.endpoint import Body, Endpoint
 
 LINGER_SECONDS: Final = 1
 
@@ -19,7 +25,12 @@ LINGER_SECONDS: Final = 1
 _NOTICES_AT_ONCE: Final = 32
 _NOTICE_SECONDS: Final = 30
 
-Post = Callable[[Outgoing], Awaitable[None]]
+Post = Callable[[Outgoing, Body], Awaitable[None]]
+
+
+class _Posting(NamedTuple):
+    scope: trio.CancelScope
+    body: Body
 
 
 class RemoteTransport:
@@ -29,9 +40,9 @@ class RemoteTransport:
 
     def __init__(self, url: str, credentials: Credentials, budget: Budget) -> None:
         self._endpoint = Endpoint(url, credentials)
-        self._budget = budget
+        self.budget = budget
         self._nursery: trio.Nursery | None = None
-        self._requests: dict[int, trio.CancelScope] = {}
+        self._requests: dict[int, _Posting] = {}
         self._notices = 0
         self._notice_slots = trio.CapacityLimiter(_NOTICES_AT_ONCE)
         self._notices_done = trio.lowlevel.ParkingLot()
@@ -43,13 +54,21 @@ class RemoteTransport:
     async def wait_for_room(self) -> None:
         """No request queues behind another here."""
 
-    def abandon(self, request_id: int) -> None:
-        if scope := self._requests.get(request_id):
-            scope.cancel()
+    def abandon(self, request_id: int) -> bool:
+        posting = self._requests.get(request_id)
+        if posting:
+            posting.scope.cancel()
+        return posting is not None and not posting.body.may_be_acted_on
 
-    def withdraw_requests(self) -> None:
-        for scope in self._requests.values():
-            scope.cancel()
+    def take_back(self, request_ids: Sequence[int]) -> Sequence[int]:
+        postings = ((each, self._requests.get(each)) for each in request_ids)
+        unsent = [
+            each for each, posting in postings if posting and not posting.body.may_be_acted_on
+        ]
+        return [each for each in unsent if self.abandon(each)]
+
+    def halt(self, *, at_once: bool) -> None:
+        """A remote server can only be asked to stop, which the cancellations do."""
 
     @contextlib.asynccontextmanager
     async def _running(self, receiver: Receiver) -> AsyncIterator[trio.Nursery]:
@@ -65,38 +84,41 @@ class RemoteTransport:
         if self._nursery is None:
             raise Unavailable(f"cannot reach {self._endpoint.origin}: the connection has ended")
         crowded = message.request_id is None and self._notices >= 2 * limits.CALLS_IN_FLIGHT
-        if crowded or not self._budget.take(len(message.data)):
+        if crowded or not self.budget.take(len(message.data)):
             raise no_room("a message to the server")
         if message.request_id is None:
             self._notices += 1
             self._nursery.start_soon(self._carry_notice, post, message)
         else:
-            scope = self._requests[message.request_id] = trio.CancelScope()
-            self._nursery.start_soon(self._carry_request, post, message, message.request_id, scope)
+            posting = _Posting(trio.CancelScope(), Body(message.data))
+            self._requests[message.request_id] = posting
+            self._nursery.start_soon(
+                self._carry_request, post, message, message.request_id, posting
+            )
 
     async def _carry_request(
-        self, post: Post, message: Outgoing, request_id: int, scope: trio.CancelScope
+        self, post: Post, message: Outgoing, request_id: int, posting: _Posting
     ) -> None:
         try:
-            with scope:
-                await post(message)
+            with posting.scope:
+                await post(message, posting.body)
         except Refusal as failure:
-            self._receiver.fail(request_id, failure.anew())
+            unsent = isinstance(failure, SessionExpired) or not posting.body.may_be_acted_on
+            self._receiver.fail(request_id, failure.anew(), unsent=unsent)
         finally:
-            self._budget.give(len(message.data))
-            if self._requests.get(request_id) is scope:
-                del self._requests[request_id]
+            self.budget.give(len(message.data))
+            self._requests.pop(request_id, None)
 
     async def _carry_notice(self, post: Post, message: Outgoing) -> None:
         failure: Refusal | None = None
         try:
             async with self._notice_slots:
                 with trio.move_on_after(_NOTICE_SECONDS):
-                    await post(message)
+                    await post(message, Body(message.data))
         except Refusal as error:
             failure = error.anew()
         finally:
-            self._budget.give(len(message.data))
+            self.budget.give(len(message.data))
             self._notices -= 1
             if message.method == "notifications/initialized":
                 self._handshake_failure = failure

@@ -12,6 +12,7 @@ from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.transports.base import Credentials, Outgoing, Receiver
 from paddock_supervisor.transports.bodies import EVENT_STREAM, EventReader, media_type
 from paddock_supervisor.transports.complaints import Complaint
+from paddock_supervisor.transports.endpoint import Body
 from paddock_supervisor.transports.remote import RemoteTransport
 
 _ENDPOINT_SECONDS: Final = 10
@@ -56,21 +57,21 @@ class SseTransport(RemoteTransport):
 
         async with self._endpoint.request("GET", {"Accept": EVENT_STREAM}) as response:
             if response.status_code != 200 or media_type(response) != EVENT_STREAM:
-                complaint = await Complaint.read(response, self._budget)
+                complaint = await Complaint.read(response, self.budget)
                 advice = _ADVICE if complaint.status < 500 else ""
                 raise self._ended(f"it answered {complaint} in place of an event stream{advice}")
             with self._reading:
                 self._reading.relative_deadline = _ENDPOINT_SECONDS
-                reader = EventReader(self._receiver, self._budget, on_event=note_endpoint)
+                reader = EventReader(self._receiver, self.budget, on_event=note_endpoint)
                 await reader.read(response)
 
-    async def _post(self, message: Outgoing) -> None:
+    async def _post(self, message: Outgoing, body: Body) -> None:
         headers = {"Content-Type": "application/json", **(message.headers or {})}
-        async with self._endpoint.request("POST", headers, message.data, self._post_url) as reply:
+        async with self._endpoint.request("POST", headers, body, self._post_url) as reply:
             if reply.is_success:
                 await self._discard(reply)
                 return
-            complaint = await Complaint.read(reply, self._budget, message.request_id)
+            complaint = await Complaint.read(reply, self.budget, message.request_id)
         if complaint.disowns_session:
             self._why_stopped = f"it ended the session, with {complaint}"
             self._reading.cancel()

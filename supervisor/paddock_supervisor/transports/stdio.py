@@ -1,23 +1,25 @@
 """A server that is a child process: one message a line, on its standard input and output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Final
 
 import trio
 
 from paddock_protocol.errors import Unavailable
-from paddock_supervisor.base.buffers import Budget, Outbox, no_room
+from paddock_supervisor.base.buffers import Budget, no_room
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import CannotStart, Launcher, ServerProcess
 from paddock_supervisor.process.network import Network
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports.base import Outgoing, Receiver
+from paddock_supervisor.transports.inlet import Inlet
 
 _STDERR_CHUNK_BYTES: Final = 32 * 1024
 _LAST_WORDS_SECONDS: Final = 0.25
 _EXIT_SECONDS: Final = 1.0
+_HALT_STEP_SECONDS: Final = 0.45
 
 
 class StdioTransport:
@@ -32,16 +34,17 @@ class StdioTransport:
         self._record = record
         self._launcher = launcher
         self._network = network
-        self._budget = budget
+        self.budget = budget
         self._monitor = monitor
-        self._outbox = Outbox(budget)
+        self._inlet = Inlet(budget)
+        self._halting = False
         self._stderr = monitor.log.stderr()
         self._drained = trio.Event()
         self.process: ServerProcess | None = None
 
     @property
     def takes_at_once(self) -> bool:
-        return not self._outbox.congested
+        return not self._inlet.congested
 
     def last_words(self) -> str:
         return self._stderr.tail() + (self._network.last_words() if self._network else "")
@@ -57,28 +60,50 @@ class StdioTransport:
             raise Unavailable(f"cannot start server {spec.name}: {error}") from None
         finally:
             self.process = None
-            self._outbox.close()
+            self._inlet.close()
 
     async def wait_for_room(self) -> None:
-        await self._outbox.wait_while_congested()
+        await self._inlet.wait_while_congested()
 
     def send(self, message: Outgoing) -> None:
-        queued = self._outbox.offer(message.data, withdrawable=message.request_id is not None)
-        # With its input closed the server is ending, and the call is about to fail with the cause.
-        if not queued and not self._outbox.closed:
+        if not self._inlet.offer(message.data, message.request_id):
             raise no_room("a message to a server that is not reading")
 
-    def abandon(self, request_id: int) -> None:
-        """A request holds nothing open here."""
+    def abandon(self, request_id: int) -> bool:
+        return self._inlet.remove(request_id)
 
     async def settle(self) -> None:
         """One pipe keeps the order, so the server is ready as soon as it has been told."""
 
-    def withdraw_requests(self) -> None:
-        self._outbox.withdraw()
+    def take_back(self, request_ids: Sequence[int]) -> Sequence[int]:
+        return self._inlet.take_back(request_ids) if request_ids else ()
+
+    def halt(self, *, at_once: bool) -> None:
+        self._halting = True
+        if at_once and self.process:
+            self.process.kill()
 
     async def take_leave(self) -> None:
-        await self._outbox.wait_until_empty()
+        process = self.process
+        if not self._halting or process is None:
+            await self._inlet.wait_until_written()
+            return
+
+        async def insist() -> None:
+            try:
+                await trio.sleep(_HALT_STEP_SECONDS)
+                process.terminate()
+                await trio.sleep(_HALT_STEP_SECONDS)
+            finally:
+                process.kill()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(insist)
+            try:
+                await self._inlet.wait_until_written()
+            finally:
+                await process.stop()
+            nursery.cancel_scope.cancel()
 
     def _report(self, event_type: str, message: str) -> None:
         self._monitor.report(event_type, message, self._record)
@@ -93,7 +118,8 @@ class StdioTransport:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._drain, process, receiver, draining, alive.cancel)
             try:
-                ending = await self._await_end(process, alive, started)
+                how = await self._await_end(process, alive, started)
+                ending = ending if self._halting else how
                 with trio.move_on_after(_LAST_WORDS_SECONDS):
                     await self._drained.wait()
                 name = self._record.spec.name
@@ -108,7 +134,7 @@ class StdioTransport:
         self, process: ServerProcess, alive: trio.CancelScope, started: Callable[[], None]
     ) -> str:
         async def write() -> None:
-            await self._outbox.write_lines(process.stdin)
+            await self._inlet.write_to(process.stdin)
             alive.cancel()
 
         # A descendant can hold the pipes open, and a live server can close them: watch for both.
@@ -132,7 +158,7 @@ class StdioTransport:
         with scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read_stderr, process.stderr)
-                await read_lines(process.stdout, self._budget, receiver)
+                await read_lines(process.stdout, self.budget, receiver)
                 stdout_ended()
         self._drained.set()
 

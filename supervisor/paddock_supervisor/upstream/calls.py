@@ -1,29 +1,51 @@
 """The two things that can be outstanding on a connection: our calls, and the server's questions."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 import trio
 from msgspec import Raw
 
 from paddock_protocol.eras import Client
-from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError
+from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError, Unavailable
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import do_nothing
+
+
+class Recalled(Unavailable):
+    """The call was taken back before the server had read it, and is to be judged and sent again."""
+
+
+class Addressee(Protocol):
+    """A session, as the owner of calls and tasks."""
+
+    @property
+    def stateless(self) -> bool:
+        """Whether it was made for one modern HTTP request."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    def tell(self, method: str, params: Members) -> None:
+        """Take a notification that is for this session alone, outside any call."""
+
+    def ask(self, question: "Question") -> None:
+        """Take a question that is for this session, outside any call."""
 
 
 class Caller(Protocol):
     """Whoever gets the notifications that belong to a call."""
 
     @property
-    def session(self) -> object | None:
+    def session(self) -> Addressee | None:
         """The session on whose behalf the call is made; None for the daemon's own."""
 
     def notify(self, method: str, params: Members) -> None: ...
 
     def hear_log(self, params: Members) -> None:
-        """Take a log message that may or may not be about this call."""
+        """Take a log message that is for every session."""
 
 
 class Question:
@@ -35,11 +57,20 @@ class Question:
         self.on_withdrawal: Callable[[], None] = do_nothing
         self._answer: Callable[[Reply], None] | None = answer
 
+    @property
+    def is_open(self) -> bool:
+        return self._answer is not None
+
     def answer(self, reply: Reply) -> None:
         """Only the first answer counts."""
         answer, self._answer = self._answer, None
         if answer:
             answer(reply)
+
+    def withdraw(self) -> None:
+        """The server wants no answer any longer."""
+        self._answer = None
+        self.on_withdrawal()
 
     def suits(self, client: Client, *, roots: bool) -> bool:
         """Whether it may be put to this harness. If not, it is refused."""
@@ -56,27 +87,41 @@ class Question:
 
 
 class Call:
-    """One request to the server, under an id of our own. One waiter at a time sets `on_change`."""
+    """One request to the server, under an id of our own.
+
+    One waiter at a time sets `on_change`. `on_unsent` is called before a failure if it is certain
+    that the server has not acted on the request, and never will.
+    """
+
+    task_id: str | None = None
 
     def __init__(
         self,
         call_id: int,
+        method: str,
         caller: Caller | None,
         progress_token: Raw | None,
         cancel: Callable[["Call"], None],
     ) -> None:
         self.id = call_id
+        self.method = method
         self.caller = caller
         self.progress_token = progress_token
         self.outcome: Reply | Refusal | None = None
         self.questions: list[Question] = []
-        self.parked = False
+        self.awaited_answers: Collection[Question] = ()
         self.on_change: Callable[[], None] = do_nothing
+        self.on_unsent: Callable[[], None] = do_nothing
         self._cancel = cancel
 
     @property
-    def session(self) -> object | None:
-        return self.caller and self.caller.session
+    def session(self) -> Addressee | None:
+        return self.caller.session if self.caller else None
+
+    @property
+    def parked(self) -> bool:
+        """Whether the server waits for answers that a modern harness has gone to get."""
+        return any(question.is_open for question in self.awaited_answers)
 
     @property
     def is_subscription(self) -> bool:
@@ -85,6 +130,7 @@ class Call:
 
     def settle(self, outcome: Reply | Refusal) -> None:
         self.outcome = outcome
+        self.on_unsent = do_nothing  # It leads back here, and a cycle would keep the payload.
         self.on_change()
 
     def put(self, question: Question) -> None:
@@ -126,3 +172,17 @@ class Call:
             self.refuse_questions()
         if self.outcome is None:
             self._cancel(self)
+            self.on_unsent = do_nothing
+
+
+def our_id(given: Raw | None) -> int:
+    """Our ids count from 1, and some servers give them back as strings. 0 for any other."""
+    try:
+        return int(bytes(given).strip(b'"').removesuffix(b".0")) if given else 0
+    except ValueError:
+        return 0
+
+
+def fingerprint(name: str) -> bytes:
+    """Stands for an id that a server chose, which could be too long to keep."""
+    return hashlib.sha256(name.encode()).digest()

@@ -1,52 +1,53 @@
-"""Sends our requests to a server, and takes each of its messages to whoever it is for.
+"""Sends our requests to a server, and matches its replies to them.
 
 Theory of operation. Many sessions share a connection, so the router sends each request under an id
 of its own, which is the progress token too. It is the transport's `Receiver`, and neither blocks
-nor raises. What comes in goes to:
+nor raises. Notifications and questions go to `Inbound`, and a reply that names no call is left to
+`UnmatchedReplies`.
 
-- the call that it names, by a response's id, a progress token or a subscription's id;
-- else the call on whose stream it came, where the transport has such streams;
-- else, for a question, the one session that has calls in flight;
-- else the listener, which stands for all sessions.
-
-A reply that names no call is left to `UnmatchedReplies`. Once closed, the router sends nothing.
+A request that has been sent may still wait: in the transport, or in a queue inside the server. When
+the router closes, it takes back what the server has not read. If the server has read a call that it
+has not answered, the transport is told to halt it, since the call could yet begin.
 """
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Final, Protocol
 
+import trio
 from msgspec import Raw
 
-from paddock_protocol import eras, jsonrpc, rawjson
+from paddock_protocol import conversions, eras, jsonrpc
+from paddock_protocol.eras import Era
 from paddock_protocol.errors import (
-    INVALID_REQUEST,
-    PARSE_ERROR,
+    METHOD_NOT_FOUND,
+    URL_ELICITATION_REQUIRED,
+    LimitExceeded,
     Refusal,
     Unavailable,
 )
 from paddock_protocol.framing import Dropped
 from paddock_protocol.jsonrpc import Malformed, Notification, Reply, Request, Response
-from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.buffers import no_room
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.transports.base import Outgoing, Transport
 from paddock_supervisor.transports.traits import Traits
-from paddock_supervisor.upstream.calls import Call, Caller, Question
-from paddock_supervisor.upstream.unmatched import UnmatchedReplies
+from paddock_supervisor.upstream.attribution import Attribution
+from paddock_supervisor.upstream.calls import Addressee, Call, Caller, Recalled, our_id
+from paddock_supervisor.upstream.inbound import Audience, Inbound
+from paddock_supervisor.upstream.tasks import Tasks, task_id_of
+from paddock_supervisor.upstream.unmatched import GRACE_SECONDS, UnmatchedReplies
 
-_OPEN_QUESTIONS: Final = 1024
+_INITIALIZED: Final = "notifications/initialized"
 
 
-class RouterListener(Protocol):
+class RouterListener(Audience, Protocol):
     """The connection, as its router sees it."""
 
-    def broadcast(self, method: str, params: Members) -> None:
-        """Take a notification that belongs to no call."""
-
-    def take_question(self, question: Question) -> bool:
-        """Take a question that belongs to no call; False if nobody can."""
+    @property
+    def is_private(self) -> bool:
+        """Whether one session has it to itself."""
 
     def call_failed(self, call: Call, failure: Refusal) -> None: ...
 
@@ -62,14 +63,31 @@ class Router:
         self._traits = traits
         self._monitor = monitor
         self._listener = listener
-        self._questions: dict[object, Question] = {}
-        self._unmatched = UnmatchedReplies(self.fail)
         self.calls: dict[int, Call] = {}
+        self.tasks = Tasks()
+        self._attribution = Attribution(self.calls, self.tasks)
+        self._inbound = Inbound(
+            self.calls,
+            self._attribution,
+            self.tasks,
+            listener,
+            monitor.log,
+            transport.budget,
+            self._respond,
+        )
+        self._unmatched = UnmatchedReplies(self._fail_on_suspicion)
+        self._last_notice = -math.inf
         self.next_id = 1
         self.headers: Mapping[str, str] = {}
         # A modern HTTP server takes the end of a request's stream as its cancellation.
         self.announces_cancellation = True
         self.failure: Refusal | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether the server is working for a session: on a call, or on a task."""
+        in_flight = any(call.session for call in self.calls.values())
+        return in_flight or any(self.tasks.sessions_at_work())
 
     async def run(self) -> None:
         """Keep the deadlines, until cancelled."""
@@ -86,45 +104,75 @@ class Router:
         """Send a request under the id `next_id`. This is the one way out to the server."""
         if self.failure:
             raise self.failure.anew()
-        call = Call(self.next_id, caller, progress_token, self._cancel)
+        call = Call(self.next_id, method, caller, progress_token, self._cancel)
+        session = call.session
+        if session and method.startswith("tasks/") and method != "tasks/list":
+            call.task_id = task_id_of(params)
+            if not self._listener.is_private:
+                self.tasks.require_open_to(session, call.task_id, self._era)
         self.next_id += 1
         data = jsonrpc.encode_request(call.id, method, params)
         self._transport.send(Outgoing(data, method, call.id, headers or self.headers))
         self.calls[call.id] = call
+        if session:
+            self._attribution.note_call(session, method)
         return call
 
     def notify(self, method: str, params: Mapping[str, object] | None = None) -> None:
         self._send_if_possible(jsonrpc.encode_notification(method, params), method)
 
+    def recall(self) -> None:
+        """Take back the tool calls that the server has not read, for their callers to send anew."""
+        ids = [call.id for call in self.calls.values() if call.method == "tools/call"]
+        for call in [self.calls.pop(each) for each in self._transport.take_back(ids)]:
+            self._unmatched.answered(call.id)
+            call.on_unsent()
+            call.settle(Recalled("the call was taken back"))
+
     def cancel_all(self, failure: Refusal) -> None:
         """Close, having told the server to give up what it is doing for us."""
-        self._transport.withdraw_requests()
-        for call in list(self.calls.values()):
-            if call.caller and self.announces_cancellation:
-                self.notify(eras.CANCELLED, {"requestId": call.id, "reason": failure.reason})
-        self.close(failure)
+        self.close(failure, announce=self.announces_cancellation)
 
-    def close(self, failure: Refusal) -> None:
+    def close(self, failure: Refusal, *, announce: bool = False) -> None:
         if self.failure:
             return
+        unread = set(self._transport.take_back(list(self.calls)))
+        for call in self.calls.values():
+            if call.id in unread:
+                call.on_unsent()
+                continue
+            self._transport.abandon(call.id)
+            self._attribution.give_up(call)
+            if call.caller and announce:
+                self.notify(eras.CANCELLED, {"requestId": call.id, "reason": failure.reason})
+        if self._attribution.has_loose_ends:
+            self._transport.halt(at_once=False)
         self.failure = failure
         self._listener.router_closed(failure)
-        while self._questions:
-            self._questions.popitem()[1].on_withdrawal()
+        self._inbound.withdraw_all()
         while self.calls:
             self.calls.popitem()[1].settle(failure)
 
     def awaits(self, request_id: int) -> bool:
         return request_id in self.calls
 
-    def fail(self, request_id: int, failure: Refusal) -> None:
-        if call := self.calls.pop(request_id, None):
-            call.settle(failure)
-            self._unmatched.answered(request_id)
-            self._listener.call_failed(call, failure)
+    def fail(self, request_id: int, failure: Refusal, *, unsent: bool = False) -> None:
+        if call := self.calls.get(request_id):
+            if unsent:
+                call.on_unsent()
+            else:
+                self._attribution.give_up(call)
+            self._end(call, failure)
+
+    def answer(self, request_id: int, reply: Reply) -> None:
+        if call := self.calls.get(request_id):
+            self._end(call, reply)
 
     def receive(self, data: bytes, cause: int | None = None) -> None:
-        if self.failure or not data or data.isspace():
+        if not data or data.isspace():
+            return
+        if self.failure:
+            self._receive_after_closing(data)
             return
         data = jsonrpc.normalized(data)
         try:
@@ -136,10 +184,13 @@ class Router:
         for message in messages:
             if isinstance(message, Response):
                 self._receive_response(message, data, cause)
-            elif isinstance(message, Notification):
-                self._receive_notification(message, self.calls.get(cause or 0))
-            else:
-                self._receive_question(message, self.calls.get(cause or 0))
+                continue
+            try:
+                self._receive_unasked(message, cause)
+            except LimitExceeded as failure:
+                self._monitor.log.note(f"a message of the server is dropped: {failure.message}")
+                if isinstance(message, Request) and self._inbound.withdraw(message.id):
+                    self._respond(message.id, Reply.failure(failure))
 
     def receive_dropped(
         self, head: bytes, tail: bytes, failure: Refusal, cause: int | None = None
@@ -149,12 +200,18 @@ class Router:
         if b"method" in envelope:
             if given_id is not jsonrpc.NULL_ID:
                 self._send_if_possible(jsonrpc.encode_error(given_id, failure))
-        elif self._was_sent(request_id := _our_id(given_id)):
-            self.fail(request_id, failure)
+        elif self._was_sent(request_id := our_id(given_id)):
+            if call := self.calls.get(request_id):
+                self._end(call, failure)
+            self._receive_late(request_id)
             if tail:
                 self._unmatched.explained(head)
         elif envelope.keys() & {b"jsonrpc", b"result", b"error"}:
             self._blame(cause, failure, head)
+
+    @property
+    def _era(self) -> Era:
+        return peer.era if (peer := self._listener.peer) else "legacy"
 
     def _was_sent(self, request_id: int) -> bool:
         return 0 < request_id < self.next_id
@@ -166,7 +223,7 @@ class Router:
             # A banner that lacked its line feed has a reply stuck to it.
             with suppress(Malformed):
                 message = jsonrpc.parse(data[start:], among_logs=True)
-                if isinstance(message, Response) and _our_id(message.id) in self.calls:
+                if isinstance(message, Response) and our_id(message.id) in self.calls:
                     self._monitor.log.noise(data[:start])
                     self._receive_response(message, data, cause)
                     return
@@ -176,98 +233,120 @@ class Router:
             self.receive_dropped(head, tail, failure, cause)
 
     def _receive_response(self, response: Response, data: bytes, cause: int | None) -> None:
-        request_id = _our_id(response.id)
-        if call := self.calls.pop(request_id, None):
+        request_id, reply = our_id(response.id), response.reply
+        if call := self.calls.get(request_id):
             self._monitor.clear_failure()
-            call.settle(response.reply)
-            self._unmatched.answered(call.id)
-        elif not self._was_sent(request_id):
+            ending: Reply | Refusal = reply
+            if (session := call.session) and (
+                reply.error or call.method.startswith("tasks/") or b'"taskId"' in data
+            ):
+                try:
+                    ending = self._claim(call, session, reply)
+                except LimitExceeded as failure:
+                    ending = failure.anew()
+            self._end(call, ending)
+        elif self._was_sent(request_id):
+            self._receive_late(request_id)
+        else:
             self._monitor.log.noise(data)
-            # Without an id, only these errors are about a request; others answer a notification.
-            about_request = response.reply.error_code in (PARSE_ERROR, INVALID_REQUEST)
-            if response.id is not jsonrpc.NULL_ID or about_request:
-                self._blame(cause, Unavailable("the server answered under an id that is not ours"))
+            self._receive_stray(response, cause)
 
-    def _blame(self, cause: int | None, failure: Refusal, head: bytes | None = None) -> None:
+    def _claim(self, call: Call, session: Addressee, reply: Reply) -> Reply:
+        """Note what a reply makes the session's own, a task or a URL, and hide the rest."""
+        if reply.error_code == URL_ELICITATION_REQUIRED:
+            for elicitation in conversions.demanded_visits(reply):
+                self._attribution.note_visit(session, elicitation)
+        elif call.method != "tasks/list":
+            self.tasks.note_reply(call, session, reply)
+        elif not self._listener.is_private:
+            return self.tasks.only_of(session, reply)
+        return reply
+
+    def _receive_late(self, request_id: int) -> None:
+        self._attribution.note_late_reply(request_id)
+        self._unmatched.answered(request_id)
+
+    def _receive_after_closing(self, data: bytes) -> None:
+        """A server that finishes one cancelled call is about to begin the next."""
+        with suppress(Malformed):
+            message = jsonrpc.parse(data) if self._attribution.given_up else None
+            if isinstance(message, Response):
+                finished = self._attribution.note_late_reply(our_id(message.id))
+                if finished and message.reply.result and self._attribution.given_up:
+                    self._transport.halt(at_once=True)
+
+    def _receive_stray(self, response: Response, cause: int | None) -> None:
+        reply, on_stream = response.reply, self._traits.has_request_streams
+        if response.id is not jsonrpc.NULL_ID or not reply.error:
+            if on_stream or self._attribution.only_user or not self._attribution.was_used:
+                self._blame(cause, Unavailable("the server answered under an id that is not ours"))
+            return
+        # Some servers answer a notification that they do not know, though none is to be answered.
+        after_notice = trio.current_time() < self._last_notice + GRACE_SECONDS
+        if on_stream or not (after_notice or reply.error_code == METHOD_NOT_FOUND):
+            self._blame(cause, Reply(error=reply.error.copy()))
+
+    def _blame(self, cause: int | None, ending: Reply | Refusal, head: bytes | None = None) -> None:
         """Narrow down which call a reply with no usable id was meant for."""
+        calls = [call for call in self.calls.values() if not call.is_subscription]
+        suspects = [call.id for call in calls]
         if self._traits.has_request_streams:
             suspects = [cause] if cause and cause in self.calls else []
-        else:
-            suspects = [call.id for call in self.calls.values() if not call.is_subscription]
-        self._unmatched.add(suspects, failure, head)
+        elif isinstance(ending, LimitExceeded):
+            # Nothing so large is a mere stray, so some call has lost its reply.
+            suspects += self._attribution.given_up
+        elif not self._attribution.were_alone(calls):
+            # It may be the by-product of another session's call, and this one healthy.
+            suspects = []
+        self._unmatched.add(suspects, ending, head)
 
-    def _receive_notification(self, notification: Notification, cause: Call | None) -> None:
-        method, params = notification.method, notification.params
-        if method == eras.CANCELLED:
-            named = params.get("requestId")
-            if question := self._questions.pop(jsonrpc.id_key(named), None):
-                question.on_withdrawal()
-            elif (call := self.calls.get(_our_id(named))) and call.is_subscription:
-                self.fail(call.id, Unavailable("the server ended a subscription"))
-        elif method == eras.PROGRESS:
-            call = self.calls.get(_our_id(params.get("progressToken")))
-            if call and call.caller and call.progress_token:
-                call.caller.notify(method, {**params, "progressToken": call.progress_token})
-        elif (meta := eras.meta_of(params)) and eras.META_SUBSCRIPTION in meta:
-            call = self.calls.get(_our_id(meta.pop(eras.META_SUBSCRIPTION)))
-            if call and call.caller and call.is_subscription:
-                call.caller.notify(method, {**params, "_meta": rawjson.raw(meta)})
-        elif cause and cause.caller and (cause.is_subscription or not _concerns_everyone(method)):
-            cause.caller.notify(method, params)
-        elif method != eras.ACKNOWLEDGED:
-            self._listener.broadcast(method, params)
+    def _fail_on_suspicion(self, request_id: int, ending: Reply | Refusal) -> None:
+        """The suspicion may be wrong and the server still at work, so it is told to stop."""
+        if call := self.calls.get(request_id):
+            self._give_up(call)
+            self._end(call, ending)
 
-    def _receive_question(self, request: Request, cause: Call | None) -> None:
-        key = jsonrpc.id_key(request.id)
-        question = Question(request.method, request.params, partial(self._answer, key, request.id))
-        crowded = len(self._questions) >= _OPEN_QUESTIONS
-        self._questions[key] = question
-        if request.method == "ping":
-            question.answer(jsonrpc.DONE)
-        elif crowded:
-            question.refuse("too many requests await an answer")
-        elif call := (cause if cause and cause.session else self._sole_session_call()):
-            call.put(question)
-        elif not self._listener.take_question(question):
-            question.refuse("the request belongs to no one session of this shared connection")
+    def _receive_unasked(self, message: Request | Notification, cause: int | None) -> None:
+        if isinstance(message, Request):
+            self._inbound.question(message, cause)
+        elif message.method != eras.CANCELLED:
+            self._inbound.notification(message, cause)
+        elif not self._inbound.withdraw(named := message.params.get("requestId")):
+            call = self.calls.get(our_id(named))
+            if call and call.is_subscription:
+                self._end(call, Unavailable("the server ended a subscription"))
 
-    def _sole_session_call(self) -> Call | None:
-        """The newest call in flight, if all of them are one session's.
-
-        A parked call waits for an answer that may never come, so it counts only if all are.
-        """
-        calls = [call for call in self.calls.values() if call.session]
-        calls = [call for call in calls if not call.parked] or calls
-        return calls[-1] if len({call.session for call in calls}) == 1 else None
-
-    def _answer(self, key: object, request_id: Raw, reply: Reply) -> None:
-        if self._questions.pop(key, None) and not self._send_if_possible(
-            jsonrpc.encode_response(request_id, reply)
-        ):
-            self._send_if_possible(jsonrpc.encode_error(request_id, no_room("the answer")))
+    def _end(self, call: Call, ending: Reply | Refusal) -> None:
+        del self.calls[call.id]
+        if session := call.session:
+            self._attribution.note_reply(session, self.next_id)
+        call.settle(ending)
+        self._unmatched.answered(call.id)
+        if not isinstance(ending, Reply):
+            self._listener.call_failed(call, ending)
 
     def _cancel(self, call: Call) -> None:
-        if self.calls.pop(call.id, None):
-            self._unmatched.answered(call.id)
-            if self.announces_cancellation:
-                self.notify(eras.CANCELLED, {"requestId": call.id})
-            self._transport.abandon(call.id)
+        """It stays a suspect for an unmatched reply: its harness may have waited in vain."""
+        if self.calls.pop(call.id, None) and not self.failure:
+            self._give_up(call)
+
+    def _give_up(self, call: Call) -> None:
+        if self._transport.abandon(call.id):
+            call.on_unsent()
+            return
+        self._attribution.give_up(call)
+        if self.announces_cancellation:
+            self.notify(eras.CANCELLED, {"requestId": call.id})
+
+    def _respond(self, request_id: Raw, reply: Reply) -> None:
+        if not self._send_if_possible(jsonrpc.encode_response(request_id, reply)):
+            self._send_if_possible(jsonrpc.encode_error(request_id, no_room("the answer")))
 
     def _send_if_possible(self, data: bytes, method: str | None = None) -> bool:
         with suppress(Refusal):
             if not self.failure:
                 self._transport.send(Outgoing(data, method, None, self.headers))
+                if method not in (None, _INITIALIZED):
+                    self._last_notice = trio.current_time()
                 return True
         return False
-
-
-def _our_id(given: Raw | None) -> int:
-    """Our ids count from 1, and some servers give them back as strings. 0 for any other."""
-    try:
-        return int(bytes(given).strip(b'"').removesuffix(b".0")) if given else 0
-    except ValueError:
-        return 0
-
-
-def _concerns_everyone(method: str) -> bool:
-    return method.endswith("/list_changed") or method == eras.RESOURCE_UPDATED

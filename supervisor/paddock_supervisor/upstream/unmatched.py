@@ -10,20 +10,21 @@ from typing import Final
 import trio
 
 from paddock_protocol.errors import Refusal
+from paddock_protocol.jsonrpc import Reply
 
-_GRACE_SECONDS: Final = 3.0
+GRACE_SECONDS: Final = 3.0
 
 
 class UnmatchedReplies:
-    def __init__(self, fail: Callable[[int, Refusal], None]) -> None:
+    def __init__(self, fail: Callable[[int, Reply | Refusal], None]) -> None:
         self._fail = fail
         self._suspects: set[int] = set()
         self._count = 0
-        self._failure: Refusal | None = None
+        self._failure: Reply | Refusal | None = None
         self._unfinished_head: bytes | None = None
         self._timer = trio.CancelScope()
 
-    def add(self, suspects: Collection[int], failure: Refusal, head: bytes | None) -> None:
+    def add(self, suspects: Collection[int], failure: Reply | Refusal, head: bytes | None) -> None:
         """`head` tells a long line's end from a further reply."""
         if not suspects or (head is not None and head == self._unfinished_head and self._count):
             return
@@ -60,5 +61,5 @@ class UnmatchedReplies:
             self._count = 0
         # The true answer may yet follow a line that was mere noise, hence the grace.
         cornered = 0 < len(self._suspects) <= self._count
-        deadline = trio.current_time() + _GRACE_SECONDS
+        deadline = trio.current_time() + GRACE_SECONDS
         self._timer.deadline = min(self._timer.deadline, deadline) if cornered else float("inf")

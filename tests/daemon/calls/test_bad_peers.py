@@ -74,7 +74,9 @@ def test_a_reply_that_names_no_call_fails_the_one_left_unanswered(daemon, line, 
     if not padding:
         innocent = harness.send_call("echo", {"text": "slow", "delay": 4})
     lost = harness.send_call("raw", {"line": line, "padding": padding})
-    assert refusal_of(harness.response(lost)) in ("mcp_unavailable", "mcp_limit_exceeded")
+    assert harness.response(lost)["error"]["code"] in (
+        (-32700,) if "null" in line else (1002, 1004)
+    )
     if not padding:
         assert text_of(harness.response(innocent)) == "slow"
 

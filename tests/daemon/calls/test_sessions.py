@@ -1,5 +1,6 @@
 """Many sessions on one connection."""
 
+import itertools
 import json
 
 import pytest
@@ -140,8 +141,8 @@ def test_each_session_has_its_own_log_level(daemon):
     curious.request("logging/setLevel", {"level": "debug"})
     stern.request("logging/setLevel", {"level": "error"})
     assert daemon.received(method="logging/setLevel")[-1]["params"] == {"level": "debug"}
-    for level in ("debug", "error"):
-        stern.call("notify", {"method": "notifications/message", "params": {"level": level}})
+    for harness, level in itertools.product((curious, stern), ("debug", "error")):
+        harness.call("notify", {"method": "notifications/message", "params": {"level": level}})
     curious.call("echo")
     assert [message["params"]["level"] for message in curious.inbox] == ["debug", "error"]
     assert [message["params"]["level"] for message in stern.inbox] == ["error"]

@@ -86,7 +86,10 @@ def test_progress_and_logging(harness, tag):
     assert [(log["level"], log["data"]) for log in logs] == [("warning", tag), ("error", tag)]
 
 
-def test_cancellation(harness, journal, tag):
+def test_cancellation(paddock, back, harness, journal, tag):
+    # The SDK never answers a cancelled call, whose questions the daemon would go on expecting.
+    if back.era != "modern" and back.transport != "http":
+        paddock.callback(paddock.daemon.api.post, f"mcp-servers/{back.server['id']}/restart")
     spared = harness.send_call("meet", {"tag": f"spared {tag}", "party": 2})
     call = harness.send_call("hang", {"tag": tag})
     eventually(lambda: journal.calls(tag))

@@ -22,7 +22,7 @@ class Outcomes(dict):
     def receive(self, data, cause=None):
         self[cause] = json.loads(data)
 
-    def fail(self, request_id, failure):
+    def fail(self, request_id, failure, *, unsent=False):
         self.setdefault(request_id, failure)
 
     def awaits(self, request_id):
@@ -89,7 +89,7 @@ async def test_a_withdrawn_request_never_leaves(stand_in):
         await asked.wait()
         transport.send(call(2))
         renewed.set()
-        transport.withdraw_requests()
+        assert transport.take_back([1, 2]) == [1, 2]
         transport.send(Outgoing(b'{"method":"notifications/cancelled"}', "notifications/cancelled"))
         await transport.take_leave()
     assert [exchange.kind for exchange in stand_in.exchanges] == ["notifications/cancelled"]

@@ -1,0 +1,146 @@
+"""Works out whose a server's message is, where the message does not say.
+
+Theory of operation. Over stdio, a question or a log message names no call. It can only be for a
+session that the server is working for, so it goes to that session if there is just one, and else to
+nobody. The server may be working for more sessions than have calls in flight:
+
+- A server is free to ignore a cancellation, and one that heeds it sends nothing to say so. A call
+  that was given up therefore counts until the server answers it, or for ten silent minutes.
+- A task counts until it ends.
+"""
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from typing import Final, NamedTuple
+
+import trio
+
+from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.rawjson import Members
+from paddock_supervisor.upstream.calls import Addressee, Call, fingerprint
+from paddock_supervisor.upstream.tasks import Tasks
+
+_DOUBT_SECONDS: Final = 600.0
+_MOST_VISITS: Final = 1024
+
+
+class _GivenUp(NamedTuple):
+    session: Addressee
+    until: float
+
+
+class _Ending(NamedTuple):
+    """A session's latest reply. Each call with an id below `next_id` had been sent by then."""
+
+    session: Addressee | None
+    next_id: int
+
+
+class Attribution:
+    """`calls` is the router's own table of the calls in flight."""
+
+    def __init__(self, calls: Mapping[int, Call], tasks: Tasks) -> None:
+        self._calls = calls
+        self._tasks = tasks
+        self._given_up: dict[int, _GivenUp] = {}
+        self._crowded_until = 0.0
+        self._lost_track = False
+        self._visits: dict[bytes, Addressee] = {}
+        self._latest = self._latest_of_another = _Ending(None, 0)
+        self.was_used = False
+        # The session that has made every call so far. Asking for a list does not count.
+        self.only_user: Addressee | None = None
+
+    def note_call(self, session: Addressee, method: str) -> None:
+        if session is not self.only_user and method not in eras.LIST_METHODS:
+            self.only_user = None if self.was_used else session
+            self.was_used = True
+
+    def note_reply(self, session: Addressee, next_id: int) -> None:
+        if session is not self._latest.session:
+            self._latest_of_another = self._latest
+        self._latest = _Ending(session, next_id)
+
+    def give_up(self, call: Call) -> None:
+        """The server has the call, and nobody waits for its reply any longer."""
+        if (session := call.session) is None or call.method in eras.LIST_METHODS:
+            return
+        self._forget_old()
+        if len(self._given_up) >= limits.CALLS_IN_FLIGHT:
+            self._crowded_until = self._given_up.pop(next(iter(self._given_up))).until
+            self._lost_track = True
+        self._given_up[call.id] = _GivenUp(session, trio.current_time() + _DOUBT_SECONDS)
+
+    def note_progress(self, call_id: int) -> None:
+        if given_up := self._given_up.pop(call_id, None):
+            self._given_up[call_id] = given_up._replace(until=trio.current_time() + _DOUBT_SECONDS)
+
+    def note_late_reply(self, call_id: int) -> bool:
+        """Whether it is the reply to a call that was given up."""
+        return self._given_up.pop(call_id, None) is not None
+
+    @property
+    def given_up(self) -> Collection[int]:
+        self._forget_old()
+        return self._given_up.keys()
+
+    @property
+    def has_loose_ends(self) -> bool:
+        """Whether the server may have work for which no call is in flight."""
+        return self._lost_track or bool(self._given_up) or any(self._tasks.sessions_at_work())
+
+    def candidates(self, *, for_question: bool = False) -> Collection[Addressee | None]:
+        """The sessions that the server may be working for, up to two. None is one unknown.
+
+        A stateless harness that drops a question has no way to say so, and would keep all others
+        from being asked. So while its call waits for an answer, that call yields further questions.
+        """
+        calls = [(call, call.session) for call in self._calls.values() if call.session]
+        if for_question:
+            calls = [pair for pair in calls if not (pair[1].stateless and pair[0].parked)] or calls
+        found: set[Addressee | None] = set()
+        for session in itertools.chain((pair[1] for pair in calls), self._without_a_call()):
+            found.add(session)
+            if len(found) == 2:
+                break
+        return found
+
+    def newest_call(self, session: Addressee | None) -> Call | None:
+        """The call that a message for the session goes with, if it has one in flight."""
+        calls = [call for call in self._calls.values() if session and call.session is session]
+        return max(calls, key=lambda call: (not call.parked, call.id), default=None)
+
+    def were_alone(self, calls: Collection[Call]) -> bool:
+        """Whether the server has had work of no other session since it got these calls."""
+        sessions = {call.session for call in calls} - {None}
+        if len(sessions) != 1:
+            return not sessions
+        latest = self._latest_of_another if self._latest.session in sessions else self._latest
+        overlapped = any(call.id < latest.next_id for call in calls)
+        return not overlapped and sessions.issuperset(self._without_a_call())
+
+    def note_visit(self, session: Addressee, elicitation: Members) -> None:
+        """Remember who was asked to visit a URL, since the server may announce that it was."""
+        if (visit := rawjson.get_text(elicitation, "elicitationId")) is not None:
+            if len(self._visits) >= _MOST_VISITS:
+                del self._visits[next(iter(self._visits))]
+            self._visits[fingerprint(visit)] = session
+
+    def visitor(self, completion: Members) -> Addressee | None:
+        visit = rawjson.get_text(completion, "elicitationId") or ""
+        return self._visits.pop(fingerprint(visit), None)
+
+    def _without_a_call(self) -> Iterator[Addressee | None]:
+        self._forget_old()
+        if trio.current_time() < self._crowded_until:
+            yield None
+        for given_up in self._given_up.values():
+            yield given_up.session
+        yield from self._tasks.sessions_at_work()
+
+    def _forget_old(self) -> None:
+        now = trio.current_time()
+        old = itertools.takewhile(lambda entry: entry[1].until <= now, self._given_up.items())
+        for call_id, _ in list(old):
+            del self._given_up[call_id]
+            self._lost_track = True

@@ -1,0 +1,48 @@
+import contextlib
+import os
+import random
+
+import pytest
+import trio.testing
+from trio.lowlevel import FdStream
+
+from paddock_protocol import jsonrpc
+from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.transports.inlet import Inlet
+
+
+@pytest.mark.parametrize("seed", range(30))
+async def test_the_process_reads_whole_and_in_order_all_that_was_not_taken_back(seed, nursery):
+    chance, budget = random.Random(seed), Budget()
+    inlet, expected, got = Inlet(budget), {}, bytearray()
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+
+    async def read(size):
+        await trio.testing.wait_all_tasks_blocked()
+        with contextlib.suppress(BlockingIOError):
+            got.extend(os.read(reader, size))
+
+    async with FdStream(writer) as pipe:
+        nursery.start_soon(inlet.write_to, pipe)
+        for n in range(1, 60):
+            # What is nested looks like a request too, for a read that stops just before it.
+            params = {"x": "x" * chance.choice([0, 5000, 300_000]), "y": {"id": 1, "method": "m"}}
+            is_request = chance.random() < 0.8
+            expected[n] = (
+                jsonrpc.encode_request(n, "m", params)
+                if is_request
+                else jsonrpc.encode_notification("m", params)
+            )
+            assert inlet.offer(expected[n], n if is_request else None)
+            await read(chance.choice([1, 40, len(expected[n]) + 1, 1 << 20]))
+            if chance.random() < 0.3:
+                for taken in inlet.take_back(chance.sample(range(1, n + 1), (n + 1) // 2)):
+                    del expected[taken]
+        wanted = b"".join(line + b"\n" for line in expected.values())
+        with trio.fail_after(20):
+            while len(got) < len(wanted):
+                await read(1 << 20)
+    os.close(reader)
+    assert got == wanted
+    assert len(expected) < 59
+    assert budget.used == 0
