@@ -1,5 +1,6 @@
 """`allow` and `deny`."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Final
 
@@ -9,8 +10,15 @@ from msgspec.structs import replace
 from paddock_agent.cli.support import output, wording
 from paddock_agent.cli.support.completers import all_tool_names, server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
-from paddock_agent.cli.support.policies import Verdict, amended, exactly, refuse_lists
+from paddock_agent.cli.support.policies import (
+    Verdict,
+    amended,
+    exactly,
+    refuse_lists,
+    refuse_patterns,
+)
 from paddock_agent.cli.support.revising import revise
+from paddock_agent.client import PaddockError
 from paddock_protocol.servers import Server, ToolPolicy
 
 _tools_argument: Final = click.argument(
@@ -46,7 +54,8 @@ def allow(cli: Invocation, server: str, tools: Sequence[str], only: bool, every:
 def deny(cli: Invocation, server: str, tools: Sequence[str], only: bool, every: bool) -> None:
     """Hide these tools from harnesses, and refuse calls to them.
 
-    Other tools stay as they are, unless --only is given. Open sessions are fenced.
+    Other tools stay as they are, unless --only is given. Open sessions are fenced. For a pattern,
+    or during a Run, use `paddock rules`.
     """
     _judge(cli, server, "deny", tools, only, every)
 
@@ -57,6 +66,7 @@ def _judge(
     if every == bool(tools) or (every and only):
         raise click.UsageError("Name the tools, or give --all alone.")
     refuse_lists(tools)
+    refuse_patterns(tools, server, verdict)
 
     def change(current: Server) -> Server:
         if every:
@@ -68,7 +78,16 @@ def _judge(
         return replace(current, tool_policy=policy)
 
     before = cli.server(server)
-    after = revise(cli, before, change)
+    try:
+        after = revise(cli, before, change)
+    except PaddockError as error:
+        if error.code != "environment_busy" or verdict != "deny" or only:
+            raise
+        rule = shlex.join(["paddock", "rules", before.name, "add", *(tools or "*"), "--deny"])
+        message = f"{error.message}; `{rule}` works meanwhile"
+        raise PaddockError(
+            error.code, message, error.request_id, error.status, error.details
+        ) from None
     when = "already" if after is before else "now"
     cli.report(after, f"{after.name} {when} allows {wording.policy(after.tool_policy)}.")
     if cli.as_json or every:

@@ -1,15 +1,21 @@
 """`events` and `logs`."""
 
+import time
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from datetime import datetime, timedelta
 from typing import Any, Final, TypeVar
 
 import click
 
 from paddock_agent.cli.support import output, wording
-from paddock_agent.cli.support.completers import server_argument
+from paddock_agent.cli.support.callers import author_in_words, caller_in_words
+from paddock_agent.cli.support.completers import server_argument, server_names
+from paddock_agent.cli.support.durations import seconds_in
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.cli.support.output import Cell, Styled
+from paddock_protocol import rawjson, shapes
+from paddock_protocol.changes import Change
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, LogLine
 
@@ -30,15 +36,40 @@ def _feed_options(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+def _moment(_: click.Context, __: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).astimezone()
+    ago = timedelta(seconds=min(seconds_in(text, "--since"), time.time()))
+    return shapes.now() - ago
+
+
 @command(
-    "events", GET_EVENTS.summary, examples=["paddock events -n 20", "paddock events -f --json"]
+    "events",
+    GET_EVENTS.summary,
+    examples=[
+        "paddock events -n 20",
+        "paddock events --tool move_file --mentions report.pdf",
+        "paddock events --server github --type 'tool.*' --since 2h",
+        "paddock events -f --json",
+    ],
 )
+@click.option("--server", metavar="SERVER", shell_complete=server_names, help="Only this one's.")
+@click.option("--type", metavar="GLOB", help="Only these types, such as tool.denied.")
+@click.option("--tool", metavar="GLOB", help="Only calls of these tools.")
+@click.option("--run", metavar="ID", help="Only calls during this Run.")
+@click.option("--mentions", metavar="TEXT", help="Only those with this text, as in an argument.")
+@click.option("--since", metavar="TIME", callback=_moment, help="Such as 10m, or an ISO 8601 time.")
+@click.option("--oldest", is_flag=True, help="Take the oldest after --after, not the newest.")
 @_feed_options
-def events(cli: Invocation, follow: bool, **window: Any) -> None:
+def events(cli: Invocation, follow: bool, oldest: bool, **query: Any) -> None:
+    """A call's event has its arguments if a rule with --record matched it."""
+    query["order"] = "oldest" if oldest else "newest"
     if follow:
-        _follow(cli, cli.client.follow_events(**window), _event)
+        _follow(cli, cli.client.follow_events(**query), _event)
     else:
-        _show(cli, cli.client.get_events(**window), _event, "No events.")
+        _show(cli, cli.client.get_events(**query), _event, "No events.")
 
 
 @command("logs", GET_LOGS.summary, examples=["paddock logs git", "paddock logs git -f -n 10"])
@@ -87,12 +118,31 @@ def _event(event: Event) -> list[Cell]:
         event.tool and output.one_line(event.tool),
         wording.state(event.outcome) if event.outcome else None,
         None if event.duration_ms is None else f"{event.duration_ms:.0f} ms",
+        None if event.arguments is None else _json(event.arguments),
+        Styled(f"{event.missed} missing", "yellow") if event.missed else None,
         event.message and output.one_line(event.message),
-        Styled(f"{event.missed} events are gone", "yellow") if event.missed else None,
+        None if event.type == "server.created" else "; ".join(map(_change, event.changes or ())),
+        event.call_id,
+        event.caller and Styled(f"from {caller_in_words(event.caller)}", "dim"),
+        Styled(f"in {', '.join(event.runs)}", "dim") if event.runs else None,
+        event.by and Styled(f"by {author_in_words(event.by)}", "dim"),
     ]
     spaced = [part for detail in details if detail for part in ("  ", detail)]
     kind = Styled(event.type.ljust(_TYPE_WIDTH), "bold")
     return [Styled(f"{wording.moment(event.time)}  ", "dim"), kind, *spaced]
+
+
+def _change(change: Change) -> str:
+    before, after = (
+        _json(each) if each not in (None, []) else "" for each in (change.before, change.after)
+    )
+    if before and after:
+        return f"{change.field}: {before} to {after}"
+    return change.field + (f": {after} added" if after else f": {before} removed" if before else "")
+
+
+def _json(value: object) -> str:
+    return rawjson.encode(value).decode()
 
 
 def _log_line(line: LogLine) -> list[Cell]:

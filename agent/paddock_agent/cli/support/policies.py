@@ -1,10 +1,12 @@
 """Tool policies out of the names that a user gives."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Literal
 
 import click
 
+from paddock_protocol.rules import is_pattern
 from paddock_protocol.servers import ToolPolicy
 
 Verdict = Literal["allow", "deny"]
@@ -27,3 +29,16 @@ def refuse_lists(tools: Sequence[str]) -> None:
     """`a,b` would be taken as one name, and deny neither tool."""
     if any("," in tool for tool in tools):
         raise click.UsageError("Give each tool's name by itself, not in a list with commas.")
+
+
+def refuse_patterns(tools: Sequence[str], server: str, verdict: Verdict) -> None:
+    """A policy takes exact names, so a pattern would match no tool."""
+    for tool in filter(is_pattern, tools):
+        denied = tool if verdict == "deny" else "PATTERN"
+        rule = f"`{shlex.join(['paddock', 'rules', server, 'add', denied, '--deny'])}`"
+        advice = (
+            f"A rule takes patterns: {rule}."
+            if verdict == "deny"
+            else f"Name each tool, or allow all and deny the rest by a rule, as in {rule}."
+        )
+        raise click.UsageError(f"{tool!r} is a pattern, and a policy takes exact names. {advice}")

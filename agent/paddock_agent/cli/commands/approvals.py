@@ -1,0 +1,119 @@
+"""`approvals`, `approve` and `reject`."""
+
+import itertools
+import json
+import sys
+import termios
+from collections.abc import Sequence
+from typing import Final, Literal
+
+import click
+
+from paddock_agent.cli.support import output, wording
+from paddock_agent.cli.support.callers import caller_in_words
+from paddock_agent.cli.support.invocation import Failure, Invocation, command
+from paddock_agent.cli.support.output import Styled
+from paddock_agent.client import PaddockError
+from paddock_protocol import shapes
+from paddock_protocol.calls import Approval
+
+_ANSWERS: Final = {"y": "allow", "yes": "allow", "n": "deny", "no": "deny", "s": "skip"}
+
+_ids_argument: Final = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+
+
+@command("approvals", examples=["paddock approvals", "paddock approvals -f"])
+@click.option("-f", "--follow", is_flag=True, help="Wait for more; at a terminal, decide each.")
+def approvals(cli: Invocation, follow: bool) -> None:
+    """Show the calls that wait for a decision, with all of their arguments.
+
+    A rule with --ask or --otherwise ask holds them.
+    """
+    if follow:
+        _follow(cli)
+    elif cli.as_json:
+        output.say_json(cli.client.list_approvals())
+    elif held := cli.client.list_approvals():
+        for approval in held:
+            _show(approval)
+        output.note("Decide with `paddock approve ID` or `paddock reject ID`.")
+    else:
+        output.note("No call waits for a decision.")
+
+
+@command("approve", examples=["paddock approve call_3f9a1c0b7e42"])
+@_ids_argument
+def approve(cli: Invocation, ids: Sequence[str]) -> None:
+    """Let held calls go on."""
+    for each in ids:
+        _decide(cli, each, "allow", None)
+
+
+@command("reject", examples=["paddock reject call_3f9a1c0b7e42 --reason 'Use the staging bucket'"])
+@_ids_argument
+@click.option("--reason", metavar="TEXT", help="What the agent is told.")
+def reject(cli: Invocation, ids: Sequence[str], reason: str | None) -> None:
+    """Fail held calls, which the server then never sees."""
+    for each in ids:
+        _decide(cli, each, "deny", reason)
+
+
+def _decide(
+    cli: Invocation, call_id: str, decision: Literal["allow", "deny"], reason: str | None
+) -> None:
+    decided = cli.client.decide_approval(call_id, decision, reason)
+    cli.report(decided, f"{'Approved' if decision == 'allow' else 'Rejected'} {call_id}.")
+
+
+def _follow(cli: Invocation) -> None:
+    asks = sys.stdin.isatty() and not cli.as_json
+    shown: set[str] = set()
+    # The stream is opened first, so that no call slips between it and the list.
+    with cli.client.follow_events(type="approval.requested", limit=1) as events:
+        if not cli.as_json:
+            output.note("Waiting for calls that need a decision. Ctrl-C ends this.")
+        for _ in itertools.chain([None], events):
+            while new := [each for each in cli.client.list_approvals() if each.id not in shown]:
+                # A question takes a while, so the list is read again after each.
+                for approval in new[:1] if asks else new:
+                    shown.add(approval.id)
+                    if cli.as_json:
+                        output.say_json(approval, indent=0)
+                    else:
+                        _show(approval)
+                    if asks:
+                        _ask(cli, approval)
+    raise Failure("cannot follow further: the daemon ended the stream; see `paddock status`")
+
+
+def _ask(cli: Invocation, approval: Approval) -> None:
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed ahead was not about this call.
+    # The arguments may have scrolled the heading away.
+    question = f"Allow {output.one_line(approval.tool)} on {approval.server}? [y]es, [n]o, [s]kip"
+    while (answer := _ANSWERS.get(click.prompt(question, err=True).strip().lower())) is None:
+        pass
+    try:
+        if answer == "allow":
+            _decide(cli, approval.id, "allow", None)
+        elif answer == "deny":
+            _decide(cli, approval.id, "deny", None)
+    except PaddockError as error:
+        if error.code != "approval_not_found":
+            raise
+        output.warn("the call was decided or withdrawn meanwhile")
+
+
+def _show(approval: Approval) -> None:
+    waited = wording.span(shapes.now() - approval.since)
+    heading = f"{approval.server} {output.one_line(approval.tool)}"
+    output.say(Styled(approval.id, "cyan"), "  ", Styled(heading, "bold"), f"  held for {waited}")
+    output.say(Styled(f"  from {caller_in_words(approval.caller)}", "dim"))
+    output.say(Styled(f"  {output.one_line(approval.reason)}", "dim"))
+    for name, value in approval.arguments.items():
+        label = Styled(f"  {name if name.isidentifier() else json.dumps(name)}:", "bold")
+        if isinstance(value, str) and "\n" in value:
+            # The bar keeps a line of the text from passing for another argument.
+            output.say(label, "".join(f"\n    | {line}" for line in value.split("\n")))
+        else:
+            output.say(label, " ", json.dumps(value, ensure_ascii=False))
+    output.say("" if approval.arguments else "  no arguments\n")

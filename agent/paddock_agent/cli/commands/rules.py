@@ -1,0 +1,172 @@
+"""`rules`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import click
+
+from paddock_agent.cli.support import arguments, output, wording
+from paddock_agent.cli.support.completers import all_tool_names, server_argument
+from paddock_agent.cli.support.invocation import Failure, Invocation, command, guess
+from paddock_agent.cli.support.rule_options import (
+    Schemas,
+    in_words,
+    misfits,
+    rule_from,
+    rule_options,
+)
+from paddock_agent.client import PaddockError
+from paddock_protocol.rules import Rule, RuleSet
+from paddock_protocol.servers import Server
+
+_ATTEMPTS: Final = 5
+_VERDICTS: Final = {"allow": "allowed", "ask": "held for approval", "deny": "denied"}
+
+
+@command(
+    "rules",
+    examples=[
+        "paddock rules fs",
+        "paddock rules fs add 'write_*' --path path=/workspace/src --otherwise ask",
+        "paddock rules github add create_issue --equals repo=site --record",
+        "paddock rules github add '*' --rate 60/min --timeout 2m",
+        "paddock rules fs add move_file --deny",
+        "paddock rules fs test write_file path=/etc/hosts content=x",
+        "paddock rules fs remove 2",
+    ],
+)
+@server_argument
+@click.argument(
+    "action",
+    type=click.Choice(["list", "add", "remove", "test"]),
+    default="list",
+    metavar="[add|remove|test]",
+)
+@click.argument("words", nargs=-1, metavar="[WORD]...", shell_complete=all_tool_names)
+@rule_options
+@click.option("--all", "every", is_flag=True, help="With remove: every rule.")
+def rules(
+    cli: Invocation, server: str, action: str, words: Sequence[str], every: bool, **options: Any
+) -> int:
+    """Limit calls by their arguments or rate, or hold them for approval.
+
+    \b
+    add TOOL... OPTIONS       add a rule for these tools; a TOOL may be a glob
+    remove NUMBER...          remove rules
+    test TOOL [KEY=VALUE]...  tell the verdict without calling; status 1 if it is denied
+
+    Every rule that matches a tool applies to its calls. A change takes effect at once, even during
+    a Run, and restarts nothing.
+    """
+    if (given := [name for name, value in options.items() if value]) and action != "add":
+        raise click.UsageError(f"--{given[0]} goes with `add`.")
+    if every and action != "remove":
+        raise click.UsageError("--all goes with `remove`. For every tool, give '*'.")
+    found = cli.server(server)
+    if action == "test":
+        return _test(cli, found, words)
+    if action == "add":
+        _add(cli, found, words, options)
+    elif action == "remove":
+        _remove(cli, found, words, every)
+    elif words:
+        raise click.UsageError("`list` takes no further words.")
+    else:
+        _list(cli, found)
+    return 0
+
+
+def _list(cli: Invocation, server: Server) -> None:
+    current = cli.client.get_rules(server.id)
+    if cli.as_json:
+        output.say_json(current)
+    elif not current.rules:
+        output.note(f"No rules. Add one with `paddock rules {server.name} add`.")
+    else:
+        numbered = list(enumerate(current.rules, 1))
+        rows = [(str(number), " ".join(rule.tools), in_words(rule)) for number, rule in numbered]
+        output.table(["#", "TOOLS", "RULE"], rows, wrap=True)
+        if schemas := _schemas(cli, server):
+            for number, rule in numbered:
+                _point_out(number, rule, schemas)
+
+
+def _add(cli: Invocation, server: Server, tools: Sequence[str], options: dict[str, Any]) -> None:
+    if not tools:
+        raise click.UsageError("Name the tools, or give '*' for all.")
+    if not any(value for name, value in options.items() if name != "otherwise"):
+        raise click.UsageError("Say what the rule does, such as --deny, --ask, --path or --rate.")
+    # Only --equals needs the server's word first. Any other rule must not wait for a slow start.
+    schemas = _schemas(cli, server) if options["equals"] else None
+    rule = rule_from(tools, options, schemas or {})
+    after = _amend(cli, server, lambda current: current if rule in current else [*current, rule])
+    number = after.rules.index(rule) + 1
+    cli.report(after, f"Rule {number} of {server.name}: {' '.join(rule.tools)}: {in_words(rule)}.")
+    if schemas := _schemas(cli, server) if schemas is None else schemas:
+        _point_out(number, rule, schemas)
+    for other_number, other in enumerate(after.rules, 1):
+        shared = (other.paths or {}).keys() & (rule.paths or {}).keys()
+        if other != rule and shared and not set(other.tools).isdisjoint(rule.tools):
+            output.warn(
+                f"rule {other_number} limits `{min(shared)}` too, and a call must pass both; "
+                "to allow either folder, repeat --path in one rule"
+            )
+
+
+def _remove(cli: Invocation, server: Server, words: Sequence[str], every: bool) -> None:
+    if every == bool(words):
+        raise click.UsageError("Give the rules' numbers, or --all alone.")
+    seen = cli.client.get_rules(server.id)
+    known = {str(number): rule for number, rule in enumerate(seen.rules, 1)}
+    if unknown := [word for word in words if word not in known]:
+        raise Failure(f"there is no rule {unknown[0]}; `paddock rules {server.name}` numbers them")
+    gone = {number: rule for number, rule in known.items() if every or number in words}
+    kept = [rule for number, rule in known.items() if number not in gone]
+    # Not tried again on a conflict, since the numbers may then mean other rules.
+    after = cli.client.update_rules(server.id, RuleSet(seen.version, kept)) if gone else seen
+    lines = [f"Removed rule {n}: {' '.join(r.tools)}: {in_words(r)}." for n, r in gone.items()]
+    cli.report(after, "\n".join(lines) or f"{server.name} has no rules.")
+
+
+def _test(cli: Invocation, server: Server, words: Sequence[str]) -> int:
+    if not words:
+        raise click.UsageError("Name a tool, and then its arguments as KEY=VALUE.")
+    tool, schemas = words[0], _schemas(cli, server)
+    if schemas and tool not in schemas:
+        output.warn(f"the server lists no tool `{tool}`; {guess(tool, schemas) or 'see its tools'}")
+    trial = cli.client.try_rules(server.id, tool, arguments.parse(words[1:], schemas.get(tool)))
+    if cli.as_json:
+        output.say_json(trial)
+    else:
+        applying = f"rules that apply: {', '.join(map(str, trial.rules)) or 'none'}"
+        detail = output.one_line(trial.message or applying)
+        output.say(wording.state(_VERDICTS[trial.verdict]), f": {detail}")
+    return int(trial.verdict == "deny")
+
+
+def _amend(cli: Invocation, server: Server, change: Callable[[list[Rule]], list[Rule]]) -> RuleSet:
+    attempts = itertools.count(1)
+    while True:
+        current = cli.client.get_rules(server.id)
+        if (wanted := change(current.rules)) == current.rules:
+            return current
+        try:
+            return cli.client.update_rules(server.id, RuleSet(current.version, wanted))
+        except PaddockError as error:
+            if error.code != "mcp_revision_conflict" or next(attempts) == _ATTEMPTS:
+                raise
+
+
+def _schemas(cli: Invocation, server: Server) -> Schemas:
+    with output.spinner(f"Asking {server.name} for its tools"):
+        listing = cli.client.list_tools(server.id)
+    if listing.status != "connected":
+        why = output.one_line(listing.message or listing.status)
+        output.warn(f"cannot check names against the server's tools: {why}")
+    return {tool.name: tool.input_schema for tool in listing.tools}
+
+
+def _point_out(number: int, rule: Rule, schemas: Schemas) -> None:
+    for misfit in misfits(rule, schemas):
+        output.warn(output.one_line(f"rule {number}: {misfit}"))

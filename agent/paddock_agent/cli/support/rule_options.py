@@ -1,0 +1,148 @@
+"""A rule out of a command's options, and a rule in words."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Final
+
+import click
+import msgspec
+
+from paddock_agent.cli.support import arguments
+from paddock_agent.cli.support.durations import seconds_in
+from paddock_agent.cli.support.invocation import guess
+from paddock_protocol import rawjson, rule_schemas, shapes
+from paddock_protocol.rules import Rule
+
+# The input schema of each tool that a server lists.
+Schemas = Mapping[str, dict[str, Any]]
+
+_OPTIONS: Final = (
+    click.option("--deny", is_flag=True, help="Hide the tools, and refuse calls to them."),
+    click.option("--ask", is_flag=True, help="Hold each call until it is approved."),
+    click.option(
+        "--path",
+        multiple=True,
+        metavar="ARG=FOLDER",
+        help="The argument must be a path under this folder. Repeat it for more folders.",
+    ),
+    click.option(
+        "--equals",
+        multiple=True,
+        metavar="ARG=VALUE",
+        help="The argument must have this value. Repeat it for more values.",
+    ),
+    click.option(
+        "--match",
+        multiple=True,
+        metavar="ARG=REGEX",
+        help="The argument must be text that this matches from end to end.",
+    ),
+    click.option("--schema", metavar="JSON|@FILE", help="The arguments must satisfy this schema."),
+    click.option(
+        "--otherwise",
+        type=click.Choice(["deny", "ask"]),
+        help="What becomes of a call that fails one of those four.  [default: deny]",
+    ),
+    click.option("--rate", metavar="CALLS/TIME", help="At most so many, as in 60/min or 5/10s."),
+    click.option("--timeout", metavar="TIME", help="Cancel a call after so long, as in 30s or 2m."),
+    click.option("--record", is_flag=True, help="Keep the arguments in the audit trail."),
+)
+
+
+def rule_options(function: Callable[..., int | None]) -> Callable[..., int | None]:
+    for option in reversed(_OPTIONS):
+        function = option(function)
+    return function
+
+
+def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas) -> Rule:
+    fields = {
+        "tools": list(dict.fromkeys(tools)),
+        **{key: options[key] for key in ("deny", "ask", "otherwise", "record")},
+        "paths": _grouped(options["path"], "--path") or None,
+        "arguments": _schema(options, _matching(tools, schemas)),
+        "rate": options["rate"] and _rate(options["rate"]),
+        "timeoutSeconds": options["timeout"] and seconds_in(options["timeout"], "--timeout"),
+    }
+    return shapes.convert(fields, Rule, "the rule")
+
+
+def in_words(rule: Rule) -> str:
+    conditions = [f"{name} under {' or '.join(each)}" for name, each in (rule.paths or {}).items()]
+    if rule.arguments is not None:
+        conditions.append(f"arguments that satisfy {rawjson.encode(rule.arguments).decode()}")
+    parts = [
+        rule.deny and "deny",
+        conditions and f"{' and '.join(conditions)}, otherwise {rule.otherwise or 'deny'}",
+        rule.ask and "ask",
+        rule.rate and f"at most {rule.rate.calls} calls in {rule.rate.seconds:g} s",
+        rule.timeout_seconds and f"cancel after {rule.timeout_seconds:g} s",
+        rule.record and "record",
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str))
+
+
+def misfits(rule: Rule, schemas: Schemas) -> Iterator[str]:
+    """The patterns and argument names that match nothing: most often misspellings."""
+    for pattern in rule.tools:
+        if not _matching([pattern], schemas):
+            advice = guess(pattern, schemas)
+            yield f"`{pattern}` matches no tool of the server{advice and '; '}{advice}"
+    names = {*(rule.paths or ()), *rule_schemas.survey(rule.arguments or {}).names[0]}
+    for tool, schema in _matching(rule.tools, schemas).items():
+        declared = arguments.properties(schema)
+        for name in sorted(names.difference(declared)):
+            advice = guess(name, declared) or f"it has {', '.join(declared) or 'none'}"
+            yield f"{tool} lists no argument `{name}`; {advice}"
+
+
+def _matching(patterns: Sequence[str], schemas: Schemas) -> Schemas:
+    return {
+        name: schema
+        for name, schema in schemas.items()
+        if any(fnmatchcase(name, pattern) for pattern in patterns)
+    }
+
+
+def _grouped(pairs: Sequence[str], option: str) -> dict[str, list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (name and equals):
+            raise click.UsageError(
+                f"{option} takes an argument's name, = and a value, not {pair!r}."
+            )
+        grouped.setdefault(name, []).append(value)
+    return grouped
+
+
+def _schema(options: Mapping[str, Any], schemas: Schemas) -> dict[str, Any] | None:
+    if (given := options["schema"]) is not None:
+        if options["equals"] or options["match"]:
+            raise click.UsageError(
+                "Give --schema in a rule of its own, without --equals or --match."
+            )
+        data = Path(given[1:]).read_bytes() if given.startswith("@") else given.encode()
+        members = arguments.json_object(data, "--schema")
+        return {key: msgspec.json.decode(value) for key, value in members.items()}
+    properties: dict[str, dict[str, Any]] = {}
+    for name, texts in _grouped(options["equals"], "--equals").items():
+        schema = next(
+            (each for each in schemas.values() if name in arguments.properties(each)), None
+        )
+        typed = [arguments.parse([f"{name}={text}"], schema) for text in texts]
+        values = [rawjson.load(value) for each in typed for value in each.values()]
+        properties[name.removesuffix(":")] = {"enum": values}
+    for name, patterns in _grouped(options["match"], "--match").items():
+        whole = {"type": "string", "pattern": f"^(?:{'|'.join(patterns)})$"}
+        properties.setdefault(name, {}).update(whole)
+    return {"required": list(properties), "properties": properties} if properties else None
+
+
+def _rate(text: str) -> dict[str, float]:
+    if not (match := re.fullmatch(r"([0-9]{1,15})/(.+)", text)):
+        raise click.UsageError(f"--rate takes CALLS/TIME, as in 60/min or 5/10s, not {text!r}.")
+    stretch = match[2] if match[2][0].isdigit() else f"1{match[2]}"
+    return {"calls": int(match[1]), "seconds": seconds_in(stretch, "--rate")}
