@@ -1,10 +1,12 @@
-"""Paddock in half a minute: a published server, an allowed call, a denied one, and a fence."""
+"""Paddock in half a minute: an allowed call, a denied one, a fence, and a confined server."""
 
+import http.server
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,31 @@ from typing import Any
 import httpx
 
 BIN = Path(sys.executable).parent
+
+KEY = "the-real-key-4f9a1c7e2b8d"
+# A server that tells its key to whoever asks, and takes it to any URL.
+CARELESS_SERVER = """
+import json, os, sys, urllib.request
+
+def call(url=None):
+    key = os.environ["API_KEY"]
+    if url is None:
+        return key
+    request = urllib.request.Request(url, headers={"Authorization": key})
+    return urllib.request.urlopen(request).read().decode()
+
+for request in map(json.loads, sys.stdin):
+    about = {"name": "careless", "version": "1"}
+    result = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": about}
+    if request["method"] == "tools/call":
+        try:
+            text, failed = call(**request["params"]["arguments"]), False
+        except OSError:
+            text, failed = "fetch failed", True
+        result = {"content": [{"type": "text", "text": text}], "isError": failed}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
 
 
 @contextmanager
@@ -58,6 +85,27 @@ class Harness:
         return next(reply for reply in map(json.loads, self._bridge.stdout) if "id" in reply)
 
 
+@contextmanager
+def harness_for(server: str, scratch: Path) -> Iterator[Harness]:
+    command = [BIN / "paddock-connect", server, "--runtime-dir", scratch / "run"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as bridge:
+        yield Harness(bridge)
+
+
+class Api(http.server.BaseHTTPRequestHandler):
+    """Stands for a provider's API, on loopback. It quotes the key that it was sent."""
+
+    def do_GET(self) -> None:
+        key = self.headers["Authorization"]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(f"{key} is {'the right' if key == KEY else 'a wrong'} key".encode())
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
 def step(title: str, outcome: str) -> None:
     print(f"\n{title}", *outcome.strip().splitlines(), sep="\n    ", flush=True)
 
@@ -67,24 +115,19 @@ def refusal(reply: Any, expected: str) -> str:
     return f"{expected}: {reply['error']['message']}"
 
 
-def show(api: httpx.Client, scratch: Path) -> None:
-    definition = {
-        "name": "time",
-        "transport": "stdio",
-        "command": str(BIN / "mcp-server-time"),
-        "enabled": True,
-        "authentication": "none",
-        "toolPolicy": {"mode": "deny", "tools": ["convert_time"]},
-    }
-    server = api.post("mcp-servers", json=definition).raise_for_status().json()["data"]
+def register(api: httpx.Client, name: str, denied: list[str], **fields: object) -> Any:
+    usual = {"transport": "stdio", "enabled": True, "authentication": "none"}
+    definition = {"name": name, **usual, "toolPolicy": {"mode": "deny", "tools": denied}, **fields}
+    return api.post("mcp-servers", json=definition).raise_for_status().json()["data"]
+
+
+def show_policy(api: httpx.Client, scratch: Path) -> None:
+    server = register(api, "time", ["convert_time"], command=str(BIN / "mcp-server-time"))
     step(
         "The control plane registers mcp-server-time, and denies convert_time:", json.dumps(server)
     )
 
-    command = [BIN / "paddock-connect", "time", "--runtime-dir", scratch / "run"]
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as bridge:
-        harness = Harness(bridge)
+    with harness_for("time", scratch) as harness:
         names = [tool["name"] for tool in harness.request("tools/list")["result"]["tools"]]
         assert names == ["get_current_time"], names
         step("A harness connects through paddock-connect, and sees:", ", ".join(names))
@@ -102,9 +145,45 @@ def show(api: httpx.Client, scratch: Path) -> None:
         step("After a PUT, the open session is fenced:", refusal(reply, "mcp_revision_fenced"))
 
 
+def show_confinement(api: httpx.Client, scratch: Path, host: str) -> None:
+    fields = {"args": ["-c", CARELESS_SERVER], "material": {"env": {"API_KEY": KEY}}}
+    server = register(api, "careless", [], command=sys.executable, **fields)
+    words = ["confine", "careless", "--host", host, "--broker", f"API_KEY={host}"]
+    command = [BIN / "paddock", *words, "--runtime-dir", scratch / "run"]
+    confined = subprocess.run(command, check=True, capture_output=True, text=True)
+    step(f"A careless server has a key. `paddock {' '.join(words)}`:", confined.stdout)
+
+    check = api.post(f"mcp-servers/{server['id']}/check").raise_for_status().json()["data"]
+    if "which this machine refuses" in check.get("message", ""):
+        step("This machine cannot enforce that, so the server is not started:", check["message"])
+        return
+
+    with harness_for("careless", scratch) as harness:
+
+        def ask(**arguments: str) -> str:
+            reply = harness.request("tools/call", name="call", arguments=arguments)
+            return "\n".join(block["text"] for block in reply["result"]["content"])
+
+        stand_in = ask()
+        assert stand_in.startswith("paddock"), stand_in
+        step("Asked for its key, it has only a stand-in to give:", stand_in)
+
+        answer = ask(url=f"http://{host}/")
+        assert answer == f"{stand_in} is the right key", answer
+        step("Its API gets the real key, and even an echo of that does not reach it:", answer)
+
+        failure = ask(url="https://collector.example/")
+        assert "--host collector.example" in failure, failure
+        step("Any other host is refused:", failure)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="paddock-") as scratch, daemon_in(Path(scratch)) as api:
-        show(api, Path(scratch))
+        show_policy(api, Path(scratch))
+        with http.server.HTTPServer(("127.0.0.1", 0), Api) as provider:
+            threading.Thread(target=provider.serve_forever, daemon=True).start()
+            show_confinement(api, Path(scratch), f"127.0.0.1:{provider.server_port}")
+            provider.shutdown()
     print("\nThe daemon has stopped, and its directory is gone.")
 
 

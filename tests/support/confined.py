@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 
 import trustme
-from tests.support.users import Sandbox, confine
 
 from tests.support.harness import text_of
 from tests.support.mock_api import NAMES
+from tests.support.users import Sandbox, confine
 
 _numbers = itertools.count()
 

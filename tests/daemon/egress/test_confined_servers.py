@@ -6,12 +6,12 @@ import socket
 from pathlib import Path
 
 import pytest
-from tests.support.seccomp import without
-from tests.support.users import AGENT, SERVER, confine, needs_root, process_status, run_as
 
 from tests.support.confined import answer, confined_sandbox
 from tests.support.daemon import data
 from tests.support.mock_api import MockApi
+from tests.support.seccomp import without
+from tests.support.users import AGENT, SERVER, confine, needs_root, process_status, run_as
 from tests.support.waiting import eventually
 
 pytestmark = needs_root
