@@ -59,7 +59,9 @@ def measure(rounds):
             [float(answer(harness, "shell", script=script)) for harness in harnesses]
             for _ in range(rounds)
         ]
-        assert {seen.headers["authorization"] for seen in api.seen} == {f"Bearer {SECRETS['TOKEN']}"}
+        assert {seen.headers["authorization"] for seen in api.seen} == {
+            f"Bearer {SECRETS['TOKEN']}"
+        }
         processes = [_processes(daemon, each) for each in servers]
         after = _at_rest(daemon)
     rows = {
@@ -84,7 +86,7 @@ def table(rows):
 
 
 def _start_ms(daemon, server):
-    """From the daemon's own log of events, so that the end of the last process is left out."""
+    """The last process is gone before the clock starts."""
     path = f"mcp-servers/{server['id']}"
     pid = daemon.status(server).get("pid")
     data(daemon.api.put(f"{path}/suspension"))
