@@ -30,6 +30,14 @@ SECTIONS: Final = {
         "login": "cli.commands.login_logout:login",
         "logout": "cli.commands.login_logout:logout",
     },
+    "Govern calls": {
+        "rules": "cli.commands.rules:rules",
+        "approvals": "cli.commands.approvals:approvals",
+        "approve": "cli.commands.approvals:approve",
+        "reject": "cli.commands.approvals:reject",
+        "calls": "cli.commands.calls_cancel:calls",
+        "cancel": "cli.commands.calls_cancel:cancel",
+    },
     "Try": {
         "check": "cli.commands.check_tools:check",
         "tools": "cli.commands.check_tools:tools",

@@ -12,7 +12,7 @@ from paddock_agent.cli.support.credentials import SOURCES, drops_credentials
 from paddock_agent.cli.support.draft import Draft, DraftCommand, draft_options
 from paddock_agent.cli.support.exposure import confirm_exposure, exposure, ps_shows_others
 from paddock_agent.cli.support.invocation import Invocation, command, confirm, yes_option
-from paddock_agent.cli.support.policies import exactly, refuse_lists
+from paddock_agent.cli.support.policies import exactly, refuse_lists, refuse_patterns
 from paddock_agent.cli.support.revising import revise
 from paddock_protocol.credentials import holds_credential
 from paddock_protocol.operations import CREATE_SERVER
@@ -52,6 +52,7 @@ def add(
     if allow and deny:
         raise click.UsageError("Give --allow or --deny, not both.")
     refuse_lists(allow or deny)
+    refuse_patterns(allow or deny, name, "allow" if allow else "deny")
     policy = exactly("allow" if allow else "deny", allow or deny)
     blank = ServerSpec(
         name=name,
