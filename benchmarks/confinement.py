@@ -5,17 +5,15 @@ Needs root, since the daemon and its servers run as the users that an image has.
 
 import statistics
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from benchmarks import usage
+from benchmarks import confined_start, usage
 from tests.support.confined import answer, confined_sandbox
-from tests.support.daemon import data
 from tests.support.mock_api import MockApi
 
-STARTS = 6
+STARTS = 5
 REQUESTS = 300
 IDLE_SECONDS = 2
 SECRETS = {"TOKEN": "the-key-of-the-benchmark-0123456789"}
@@ -51,9 +49,7 @@ def measure(rounds):
             "memoryMiB": 512,
         }
         held = confined.add(limits, SECRETS)
-        servers = free, held
-        starts = [[_start_ms(daemon, each) for each in servers] for _ in range(rounds * STARTS)]
-        harnesses = [confined.harness(each) for each in servers]
+        harnesses = [confined.harness(each) for each in (free, held)]
         script = CLIENT.format(host=api.host(), count=REQUESTS)
         requests = [
             [float(answer(harness, "shell", script=script)) for harness in harnesses]
@@ -62,11 +58,12 @@ def measure(rounds):
         assert {seen.headers["authorization"] for seen in api.seen} == {
             f"Bearer {SECRETS['TOKEN']}"
         }
-        processes = [_processes(daemon, each) for each in servers]
         after = _at_rest(daemon)
+    starts = confined_start.measure(rounds * STARTS)
+    plain, *_, limited = starts.values()
     rows = {
-        "A start, to the tool list, ms": (*_medians(starts), 30),
-        "Processes of a server, with its keeper": (*processes, 0),
+        "A start, to the tool list, ms": (plain.ms, limited.ms, 30),
+        "Processes of a server, with its keeper": (plain.processes, limited.processes, 0),
         "A kept-alive HTTPS request, ms": (*_medians(requests), 2),
     }
     return rows | {name: (before[name], after[name], None) for name in before}
@@ -85,27 +82,10 @@ def table(rows):
     return "\n".join(lines)
 
 
-def _start_ms(daemon, server):
-    """The last process is gone before the clock starts."""
-    path = f"mcp-servers/{server['id']}"
-    pid = daemon.status(server).get("pid")
-    data(daemon.api.put(f"{path}/suspension"))
-    with suppress(psutil.NoSuchProcess):
-        if pid:
-            psutil.Process(pid).parent().wait(10)
-    data(daemon.api.delete(f"{path}/suspension"))
-    began = time.perf_counter()
-    assert daemon.check(server)["status"] == "connected"
-    return 1000 * (time.perf_counter() - began)
-
-
-def _processes(daemon, server):
-    keeper = psutil.Process(daemon.status(server)["pid"]).parent()
-    return 1 + len(keeper.children(recursive=True))
-
-
 def _at_rest(daemon):
     own = psutil.Process(daemon.process.pid)
+    # What the last request set off is not idling.
+    time.sleep(IDLE_SECONDS)
     spent = usage.cpu_seconds(daemon.process)
     time.sleep(IDLE_SECONDS)
     idle = 100 * (usage.cpu_seconds(daemon.process) - spent) / IDLE_SECONDS

@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
 from typing import Final
+from urllib.parse import quote
 
 import trio
 from msgspec.structs import replace
@@ -133,7 +134,8 @@ class ConfinedNetwork:
         """People give one key under two names, or again within a URL."""
         for name, value in self._real.items():
             if len(value) >= _SHORTEST_SOUGHT:
-                text = text.replace(value, self._stand_ins[name])
+                for spelling in (value, quote(value, safe="")):
+                    text = text.replace(spelling, self._stand_ins[name])
         return text
 
 

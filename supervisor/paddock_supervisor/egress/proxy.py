@@ -54,6 +54,8 @@ class Proxy:
         self._denials = denials
         self._only_uid = only_uid
         self._room = trio.Semaphore(MOST_CONNECTIONS)
+        # Anyone can connect to a shared listener, and must not take all of the daemon's threads.
+        self._lookups = trio.CapacityLimiter(1)
 
     async def serve(self, listening: socket.socket, leads_to: Destination | None) -> None:
         """Connections past the limit wait in the kernel's queue."""
@@ -91,7 +93,7 @@ class Proxy:
             ends = tcp.getpeername(), tcp.getsockname()
         except OSError:
             return False
-        uid = await trio.to_thread.run_sync(uid_of_peer, *ends)
+        uid = await trio.to_thread.run_sync(uid_of_peer, *ends, limiter=self._lookups)
         if uid not in (None, self._only_uid):
             self._denials.report_stranger(f"a process of uid {uid} tried to use its proxy")
         return uid == self._only_uid

@@ -1,11 +1,17 @@
 """What a server's proxy has refused of late, so that a failure can name it and its cure."""
 
+import re
 import shlex
 import time
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
 _OPENING: Final = "Paddock confines server"
+# How Node, Python and Go say that they found no network.
+_NO_NETWORK: Final = re.compile(
+    rb"fetch failed|EAI_AGAIN|ENETUNREACH|failure in name resolution|[Nn]etwork is unreachable"
+)
+_SEARCHED_BYTES: Final = 4096
 _REMEMBERED: Final = 16
 _NAMED: Final = 5
 _EVENTS_PER_WINDOW: Final = 20
@@ -65,6 +71,15 @@ class Denials:
         """The message of a failure, with that sentence unless it has one."""
         refused = "" if _OPENING in failure else self.since(moment)
         return f"{failure}\n{refused}" if refused else failure
+
+    def bypassed(self, failure: memoryview) -> str:
+        """A sentence for a server in a network namespace whose failure never met the proxy."""
+        if not _NO_NETWORK.search(failure[:_SEARCHED_BYTES]):
+            return ""
+        return (
+            f"{_OPENING} {self._server_name()}: it reaches its hosts only through HTTPS_PROXY, "
+            "and seems not to use that. Node does from 22.21 and 24.5 on"
+        )
 
     def _cure(self, entries: list[str]) -> str:
         flags = "".join(f" --host {shlex.quote(entry)}" for entry in dict.fromkeys(entries))

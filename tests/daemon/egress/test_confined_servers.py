@@ -191,6 +191,7 @@ def test_neither_the_agent_nor_another_server_can_use_its_proxy(confined, plain_
 def test_a_broker_that_others_could_use_does_not_start(confined, plain_api):
     server = confined.add({"broker": {"TOKEN": [plain_api.host()]}}, {"TOKEN": KEY})
     confined.daemon.put_settings(server, runAs="server")
+    assert "will not start" in confined.daemon.cli("confine", server["name"]).stderr
     assert "neither a uid of its own nor a network" in confined.daemon.check(server)["message"]
     assert (
         confined.daemon.cli("confine", server["name"], "--host", plain_api.host()).returncode == 0
@@ -200,7 +201,10 @@ def test_a_broker_that_others_could_use_does_not_start(confined, plain_api):
 
 def test_without_namespaces_a_network_limit_refuses_and_the_broker_works():
     with confined_sandbox(launcher=without("namespaces", "landlock")) as confined:
-        check = confined.daemon.check(confined.add({"network": {"allow": []}}))
+        server = confined.add({})
+        warning = confined.daemon.cli("confine", server["name"], "--no-network").stderr
+        assert "will not start: a network limit needs" in warning
+        check = confined.daemon.check(server)
         assert check["status"] == "unavailable"
         assert "needs user and network namespaces" in check["message"]
         with MockApi(confined.authority) as api:

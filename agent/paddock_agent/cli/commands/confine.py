@@ -100,7 +100,8 @@ def confine(cli: Invocation, server: str, **flags: Any) -> None:
         output.say_json(after)
         return
     _show(found.name, after, "" if not change else "already " if after is before else "now ")
-    for warning in (*limits.advice(found, after), *_absent(change.read, change.write)):
+    obstacles = limits.obstacles(found, after, cli.client.get_status()) if after else ()
+    for warning in (*obstacles, *limits.advice(found, after), *_absent(change.read, change.write)):
         output.warn(warning)
     if after and after is not before:
         output.note(f"`paddock check {found.name}` tells if it starts like this.")

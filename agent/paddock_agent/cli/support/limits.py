@@ -17,6 +17,7 @@ from paddock_protocol.confinement import (
     NetworkLimits,
 )
 from paddock_protocol.servers import Server
+from paddock_protocol.status import Status
 
 PARTS: Final = ("files", "network", "broker", "memory", "processes")
 
@@ -91,6 +92,19 @@ def mebibytes(size: str) -> int:
     if not (parts := _SIZE.fullmatch(size)) or not float(parts[1]):
         raise ValueError("give a size such as 512M or 2G")
     return math.ceil(float(parts[1]) * (1024 if parts[2] in ("G", "g") else 1))
+
+
+def obstacles(server: Server, limits: Confinement, status: Status) -> Iterator[str]:
+    """Why this daemon will not start the server like this."""
+    for part, cause in (status.cannot_enforce or {}).items():
+        if getattr(limits, part, None):
+            yield f"{server.name} will not start: {cause}; `--lift {part}` takes that limit away"
+    is_apart = any(each.id == server.id and each.run_as == "private" for each in status.servers)
+    if limits.broker and not (limits.network or is_apart):
+        yield (
+            f"{server.name} will not start: it has no uid of its own, so only a network limit "
+            "keeps others from its broker; add --host"
+        )
 
 
 def advice(server: Server, limits: Confinement) -> Iterator[str]:
