@@ -17,18 +17,26 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from paddock_agent.control.configurations import decode_configuration
+from paddock_agent.control.front import PEER_HEADER
 from paddock_agent.control.handlers import Following, Handlers
 from paddock_agent.tokens import bears
 from paddock_protocol import limits, shapes
+from paddock_protocol.changes import Author
 from paddock_protocol.errors import ControlError
 from paddock_protocol.lifecycle import Configuration
 from paddock_protocol.operations import CATALOG, Operation
 from paddock_protocol.shapes import ErrorBody, ErrorEnvelope
 from paddock_supervisor.base.http1 import HEAD_BYTES
+from paddock_supervisor.observe.authors import acting_as
 
 _JSON: Final = "application/json"
 _BODY_SECONDS: Final = 60
-_PATH_ARGUMENTS: Final = {"serverId": "server_id", "leaseId": "lease_id"}
+_PATH_ARGUMENTS: Final = {
+    "serverId": "server_id",
+    "leaseId": "lease_id",
+    "approvalId": "approval_id",
+    "callId": "call_id",
+}
 
 _log: Final = logging.getLogger("paddock")
 
@@ -109,9 +117,21 @@ def _view(operation: Operation[Any], handlers: Handlers) -> Callable[..., Awaita
             arguments["query"] = shapes.convert(
                 request.args.to_dict(), operation.query, "query", strict=False
             )
-        return _success(operation, await handler(**arguments))
+        with acting_as(_author()):
+            outcome = await handler(**arguments)
+        if operation.method != "GET":
+            await handlers.environment.audit.settle()
+        return _success(operation, outcome)
 
     return view
+
+
+def _author() -> Author:
+    peer = request.headers.get(PEER_HEADER, "")
+    uid, space, pid = peer.partition(" ")
+    if space:
+        return Author("socket", _request_id(), int(uid), int(pid) or None)
+    return Author("tcp", _request_id(), address=peer or None)
 
 
 def _is_authorized(handlers: Handlers) -> bool:

@@ -121,7 +121,7 @@ class Session:
 
     def turn_away(self, message: Request | Notification | None, error: RpcError) -> None:
         """Account for a message that goes no further. None is one that could not be read."""
-        self.revision.chain.turn_away(message, error)
+        self.revision.chain.turn_away(message, error, self.caller)
 
     def ask(self, question: Question) -> None:
         """A server may ask before the harness has finished its handshake, or opened a stream."""
