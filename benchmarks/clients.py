@@ -35,7 +35,7 @@ class Client:
         request_id = next(self.ids)
         message = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
         self.send(json.dumps(message).encode())
-        while not (answers := self.receive()):
+        while not (answers := [each for each in self.receive() if "method" not in each]):
             pass
         if len(answers) != 1 or answers[0].get("id") != request_id or "result" not in answers[0]:
             raise BadAnswer(f"{method}: {answers!s:.300}")

@@ -65,7 +65,7 @@ def _visit(name, parts):
 
 
 def _idle(subject, client):
-    time.sleep(IDLE_SECONDS / 2)
+    time.sleep(IDLE_SECONDS / 4)
     before = usage.cpu_seconds(*subject.processes)
     time.sleep(IDLE_SECONDS)
     spent = max(0, usage.cpu_seconds(*subject.processes) - before)

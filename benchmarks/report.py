@@ -4,6 +4,7 @@ import platform
 import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -21,12 +22,11 @@ COLUMNS = {
     "start_ms": ("Start to ready, ms", ",.0f"),
 }
 # The work; Paddock's row; the figure; the rows of which the best is the yardstick; the bound.
-TARGETS = (
+RATIOS = (
     ("Calls a second through the bridge", "bridge", "calls_per_second", PEERS, 3),
-    ("Calls a second over HTTP", "http", "calls_per_second", ["pypi-mcp-proxy"], 1.3),
-    ("Calls a second over HTTP", "http", "calls_per_second", PEERS, None),
+    ("Calls a second over HTTP", "http", "calls_per_second", PEERS, 1.5),
     ("A 16 MiB result through the bridge", "bridge", "large_ms", ["direct"], 2),
-    ("Idle memory", "http", "idle_mib", PEERS, 1),
+    ("Idle memory, with a bridge", "bridge", "idle_mib", PEERS, 1),
     ("Start to ready", "http", "start_ms", PEERS, 1),
 )
 NOISE = 1.3
@@ -34,31 +34,51 @@ NOISE = 1.3
 ARENA_MIB = 1.0
 
 
-def machine(rounds):
+class Target(NamedTuple):
+    """A figure that should be at most `bound`, or at least that."""
+
+    work: str
+    figure: float
+    bound: float
+    at_least: bool = False
+
+    @property
+    def is_met(self):
+        return self.figure >= self.bound if self.at_least else self.figure <= self.bound
+
+
+def machine():
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0]
     cpu = cpu.strip(": \t") or platform.machine()
     node = subprocess.check_output([node_bin() / "node", "--version"], text=True).strip()
     return (
-        f"Medians of {rounds} rounds on {datetime.now(UTC):%Y-%m-%d}, on {psutil.cpu_count()} "
+        f"Measured on {datetime.now(UTC):%Y-%m-%d}, on {psutil.cpu_count()} "
         f"cores ({cpu}), with Python "
         f"{platform.python_version()} and Node {node.removeprefix('v')}."
     )
 
 
-def targets(figures):
-    rows = []
-    for title, ours, figure, rivals, bound in TARGETS:
-        if not all(figures.get(name, {}).get(figure) for name in (ours, *rivals)):
-            continue
-        more_is_better = figure == "calls_per_second"
-        best = (max if more_is_better else min)(rivals, key=lambda name: figures[name][figure])
-        ratio = figures[ours][figure] / figures[best][figure]
-        verdict = ["none", ""]
-        if bound:
-            met = ratio >= bound if more_is_better else ratio <= bound
-            verdict = [f"at {'least' if more_is_better else 'most'} {bound}", _word(met)]
-        rows.append([title, TITLES[best], f"{ratio:.2f}", *verdict])
-    return _table(["Work", "Against", "Ratio", "Target", "Verdict"], rows)
+def against_the_best(figures):
+    """For each ratio that these figures give, the best rival's title and the `Target`."""
+    for work, ours, figure, rivals, bound in RATIOS:
+        if all(figures.get(name, {}).get(figure) for name in (ours, *rivals)):
+            at_least = figure == "calls_per_second"
+            best = (max if at_least else min)(rivals, key=lambda name: figures[name][figure])
+            ratio = figures[ours][figure] / figures[best][figure]
+            yield TITLES[best], Target(work, ratio, bound, at_least)
+
+
+def verdicts(targets):
+    rows = [
+        [
+            target.work,
+            f"{target.figure:.2f}",
+            f"at {'least' if target.at_least else 'most'} {target.bound:g}",
+            "met" if target.is_met else "**missed**",
+        ]
+        for target in targets
+    ]
+    return table(["Work", "Figure", "Target", "Verdict"], rows)
 
 
 def subjects(figures):
@@ -71,7 +91,7 @@ def subjects(figures):
         return "fails" if value is None else format(value, COLUMNS[key][1])
 
     rows = [[TITLES[name], *(cell(name, key) for key in shown)] for name in figures]
-    return _table(["Subject", *(COLUMNS[key][0] for key in shown)], rows)
+    return table(["Subject", *(COLUMNS[key][0] for key in shown)], rows)
 
 
 def additions(costs):
@@ -86,33 +106,32 @@ def additions(costs):
         for name, title in kinds.items()
         for cost in costs[name][-1:]
     ]
-    return _table(["Each further", "KiB", "ms to its first answered call"], rows)
+    return table(["Each further", "KiB", "ms to its first answered call"], rows)
 
 
 def growth(costs):
-    rows = []
-    for name, sizes in costs.items():
-        if len(sizes) == 2:
-            small, large = sizes
-            allowed = NOISE * large.size / small.size
-            linear = large.ms <= allowed * small.ms
-            linear &= large.mib <= allowed * max(small.mib, ARENA_MIB)
-            rows.append(
-                [
-                    f"{small.size:,g} to {large.size:,g} {name}",
-                    f"{small.ms:,.1f} to {large.ms:,.1f} ({large.ms / small.ms:.1f} times)",
-                    f"{small.mib:.1f} to {large.mib:.1f}",
-                    _word(linear),
-                ]
-            )
-    return _table(["Ten times the work", "Time, ms", "Memory added, MiB", "Linear"], rows)
+    rows = [
+        [
+            f"{small.size:,g} to {large.size:,g} {name}",
+            f"{small.ms:,.1f} to {large.ms:,.1f} ({large.ms / small.ms:.1f} times)",
+            f"{small.mib:.1f} to {large.mib:.1f}",
+        ]
+        for name, small, large in _pairs(costs)
+    ]
+    return table(["Ten times the work", "Time, ms", "Memory added, MiB"], rows)
 
 
-def _word(met):
-    return "met" if met else "**missed**"
+def linearity(costs):
+    for name, small, large in _pairs(costs):
+        worst = max(large.ms / small.ms, large.mib / max(small.mib, ARENA_MIB))
+        yield Target(f"Growth of time or memory: {name}", worst, NOISE * large.size / small.size)
 
 
-def _table(head, rows):
+def _pairs(costs):
+    return [(name, *sizes) for name, sizes in costs.items() if len(sizes) == 2]
+
+
+def table(head, rows):
     if not rows:
         return ""
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]

@@ -1,6 +1,7 @@
 """How each subject is started in front of the echo server, in its fastest configuration."""
 
 import os
+import secrets
 import shlex
 import socket
 import subprocess
@@ -75,7 +76,7 @@ class Direct(Subject):
 
 
 class Paddock(Subject):
-    """Has a policy, a secret to redact, a token, and its audit trail and metrics."""
+    """Has a policy, a credential to mask, a token, and its audit trail and metrics."""
 
     def __init__(self, home, further_tools=0):
         super().__init__(home)
@@ -90,7 +91,7 @@ class Paddock(Subject):
             command=ECHO[0],
             args=[*ECHO[1:], str(further_tools)],
             toolPolicy=deny("forbidden"),
-            material={"env": {"TOKEN": f"the-secret-of-{name}"}},
+            material={"env": {"TOKEN": secrets.token_urlsafe(30)}},
         )
 
     def start(self):

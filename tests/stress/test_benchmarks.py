@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import report, work
+from benchmarks import page, report, sections, work
 from benchmarks.chart import chart
 from benchmarks.clients import BadAnswer, LineClient
 from benchmarks.comparison import prepared
@@ -14,8 +14,8 @@ from benchmarks.scaling import Cost
 from benchmarks.subjects import SUBJECTS
 
 
-def verdicts(table):
-    return [row.split("|")[-2].strip(" *") for row in table.splitlines()[2:]]
+def verdicts(targets):
+    return [row.split("|")[-2].strip(" *") for row in report.verdicts(targets).splitlines()[2:]]
 
 
 @pytest.mark.parametrize("name", ["direct", "bridge", "http"])
@@ -48,10 +48,11 @@ def test_a_wrong_answer_is_not_counted(answer):
 def test_a_target_is_judged_against_the_best_peer():
     row = {"calls_per_second": 100, "large_ms": 100, "idle_mib": 50, "start_ms": 500}
     figures = {name: dict(row) for name in SUBJECTS}
-    figures["bridge"] |= {"calls_per_second": 400, "large_ms": 201}
-    figures["http"] |= {"calls_per_second": 130, "idle_mib": 45, "start_ms": 400}
+    figures["bridge"] |= {"calls_per_second": 400, "large_ms": 201, "idle_mib": 45}
+    figures["http"] |= {"calls_per_second": 300, "start_ms": 400}
     figures["fastmcp"] |= {"calls_per_second": 200, "idle_mib": 40, "large_ms": None}
-    assert verdicts(report.targets(figures)) == ["missed", "met", "", "missed", "missed", "met"]
+    targets = [target for _, target in report.against_the_best(figures)]
+    assert verdicts(targets) == ["missed", "met", "missed", "missed", "met"]
     assert "fails" in report.subjects(figures)
     assert "fails" in ElementTree.fromstring(chart(figures)).itertext()
 
@@ -59,4 +60,13 @@ def test_a_target_is_judged_against_the_best_peer():
 def test_growth_beyond_the_work_is_reported():
     larger = {"linear": Cost(100, 100, 20), "slow": Cost(100, 140, 20), "fat": Cost(100, 100, 30)}
     costs = {name: [Cost(10, 10, 2), cost] for name, cost in larger.items()}
-    assert verdicts(report.growth(costs)) == ["met", "missed", "missed"]
+    assert verdicts(report.linearity(costs)) == ["met", "missed", "missed"]
+
+
+@pytest.mark.parametrize("name", sections.NAMES)
+def test_a_sections_results_replace_its_own_and_nothing_else(name):
+    assert sections.load(name).__doc__
+    first = page.filled(page.PATH.read_text(), name, "Heading", "FIRST RESULTS")
+    second = page.filled(first, name, "Heading", "SECOND RESULTS")
+    assert second.count("SECOND RESULTS") == 1
+    assert second == first.replace("FIRST RESULTS", "SECOND RESULTS")
