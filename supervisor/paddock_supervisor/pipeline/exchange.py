@@ -27,6 +27,7 @@ from paddock_supervisor.base.tasks import Job, StartSoon, do_nothing
 from paddock_supervisor.pipeline.chain import INTERNAL_FAILURE, Chain
 from paddock_supervisor.pipeline.filter import Held, Hold
 from paddock_supervisor.pipeline.summary import Summary
+from paddock_supervisor.upstream.calls import Addressee
 
 
 class Channel(Protocol):
@@ -37,15 +38,11 @@ class Channel(Protocol):
     def offer_expendable(self, data: bytes) -> bool: ...
 
 
-class Origin(Protocol):
+class Origin(Addressee, Protocol):
     """The session, as the pipeline sees it."""
 
     @property
     def caller(self) -> Caller: ...
-
-    @property
-    def stateless(self) -> bool:
-        """Whether it was made for one modern HTTP request."""
 
     @property
     def wants_text(self) -> bool:
