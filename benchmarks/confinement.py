@@ -99,7 +99,3 @@ def _at_rest(daemon):
 
 def _medians(pairs):
     return map(statistics.median, zip(*pairs, strict=True))
-
-
-if __name__ == "__main__":
-    print(table(measure(3)))

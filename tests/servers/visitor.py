@@ -69,7 +69,7 @@ def result_of(method, params):
             try:
                 text, failed = json.dumps(TOOLS[params["name"]](**params["arguments"])), False
             except OSError as error:
-                text, failed = f"fetch failed: {error}", True
+                text, failed = f"cannot fetch: {error}", True
             return {"content": [{"type": "text", "text": text}], "isError": failed}
     raise LookupError("method not found")
 

@@ -17,7 +17,7 @@ _EXEMPTIONS: Final = ("NO_PROXY", "no_proxy")
 # These replace a program's roots, so their file has the machine's too.
 _BUNDLES: Final = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
-    *("AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS"),
+    *("AWS_CA_BUNDLE", "HTTPLIB2_CA_CERTS", "PIP_CERT", "npm_config_cafile"),
 )
 # These add to them. Node parses the whole file at each start, so theirs is kept short.
 _ADDITIONS: Final = ("NODE_EXTRA_CA_CERTS", "DENO_CERT")

@@ -26,7 +26,8 @@ class _Setback(NamedTuple):
 class Denials:
     """A server that tries again and again must not flood the audit trail, or its own log.
 
-    So each reason is told once in a minute, and only so many of them.
+    So each reason is told once in a minute, and only so many of them. `is_limited` tells whether
+    the server has a network limit.
     """
 
     def __init__(
@@ -34,10 +35,12 @@ class Denials:
         server_name: Callable[[], str],
         report: Callable[[str, str], None],
         note: Callable[[str], None],
+        is_limited: Callable[[], bool] = lambda: False,
     ) -> None:
         self._server_name = server_name
         self._report = report
         self._note = note
+        self._is_limited = is_limited
         self._setbacks: dict[str, _Setback] = {}
         self._told: set[str] = set()
         self._window_ends = 0.0
@@ -67,19 +70,22 @@ class Denials:
         cure = self._cure([entry for _, (_, entry) in recent if entry])
         return f"{_OPENING} {self._server_name()}: {reasons}{cure}"
 
-    def explained(self, failure: str, moment: float) -> str:
-        """The message of a failure, with that sentence unless it has one."""
-        refused = "" if _OPENING in failure else self.since(moment)
-        return f"{failure}\n{refused}" if refused else failure
-
-    def bypassed(self, failure: memoryview) -> str:
-        """A sentence for a server in a network namespace whose failure never met the proxy."""
-        if not _NO_NETWORK.search(failure[:_SEARCHED_BYTES]):
+    def cause_of(self, failure: bytes, moment: float) -> str:
+        """That sentence, or else one for a failure that shows that the proxy was passed by."""
+        if refused := self.since(moment):
+            return refused
+        if not (self._is_limited() and _NO_NETWORK.search(failure, 0, _SEARCHED_BYTES)):
             return ""
         return (
             f"{_OPENING} {self._server_name()}: it reaches its hosts only through HTTPS_PROXY, "
             "and seems not to use that. Node does from 22.21 and 24.5 on"
         )
+
+    def explained(self, failure: str, moment: float) -> str:
+        """The message of a failure, with its cause unless it has one."""
+        head = failure[:_SEARCHED_BYTES].encode(errors="replace")
+        cause = "" if _OPENING in failure else self.cause_of(head, moment)
+        return f"{failure}\n{cause}" if cause else failure
 
     def _cure(self, entries: list[str]) -> str:
         flags = "".join(f" --host {shlex.quote(entry)}" for entry in dict.fromkeys(entries))

@@ -5,6 +5,7 @@ import re
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.confined import answer, confined_sandbox
@@ -229,3 +230,23 @@ def test_a_fork_keeps_the_limits_and_gets_another_authority(plain_api):
         rotation = {"material": {"env": {"TOKEN": KEY}}}
         data(daemon.api.put(f"mcp-servers/{server['id']}/credentials", json=rotation))
         assert authority(server) != before
+
+
+def test_the_proxy_is_loaded_at_first_need_and_a_process_leaves_nothing_open(api):
+    with confined_sandbox() as confined:
+        daemon = psutil.Process(confined.daemon.process.pid)
+        maps = Path(f"/proc/{daemon.pid}/maps")
+        confined.daemon.check(confined.add({"network": {"allow": []}}, {"TOKEN": KEY}))
+        assert "cryptography" not in maps.read_text()
+        hosts = [api.host()]
+        server = confined.add(
+            {"network": {"allow": hosts}, "broker": {"TOKEN": hosts}}, {"TOKEN": KEY}
+        )
+        harness = confined.harness(server)
+        harness.call("fetch", {"url": api.url()})
+        assert "cryptography" in maps.read_text()
+        before = daemon.num_fds()
+        for _ in range(3):
+            data(confined.daemon.api.post(f"mcp-servers/{server['id']}/restart"))
+            harness.call("fetch", {"url": api.url()})
+        eventually(lambda: daemon.num_fds() <= before)
