@@ -45,7 +45,12 @@ class Monitor:
         self._muted = False
         self._last_caller: tuple[Caller | None, Caller | None] = None, None
         self.log = ServerLog(self._redactor)
-        self.denials = Denials(lambda: stored.record.spec.name, self.report, self.log.note)
+        self.denials = Denials(
+            lambda: stored.record.spec.name,
+            self.report,
+            self.log.note,
+            lambda: bool(stored.record.confinement.network),
+        )
         self.metrics = ServerMetrics()
         self.failure: Refusal | None = None
         self.last_error: str | None = None

@@ -15,19 +15,19 @@ class RefusedHosts(Filter):
         self._denials = denials
 
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
-        refused = self._denials.since(exchange.summary.started)
-        if not refused:
-            return reply
+        began = exchange.summary.started
         if reply.error:
-            message = self._denials.explained(reply.error_message, exchange.summary.started)
-            error = rawjson.members_or_none(reply.error)
+            message = self._denials.explained(reply.error_message, began)
+            error = rawjson.members_or_none(reply.error) if message != reply.error_message else {}
             return Reply(error=rawjson.raw({**error, "message": message})) if error else reply
         result = rawjson.members_or_none(reply.result)
         if rawjson.get(result, "isError") is not True:
             return reply
+        content = result.get("content", b"[]")
+        if not (cause := self._denials.cause_of(bytes(content), began)):
+            return reply
         try:
-            blocks = rawjson.items(result.get("content", b"[]"))
+            blocks = [*rawjson.items(content), {"type": "text", "text": cause}]
         except rawjson.BadJson:
             return reply
-        content = [*blocks, {"type": "text", "text": refused}]
-        return Reply(rawjson.raw({**result, "content": content}))
+        return Reply(rawjson.raw({**result, "content": blocks}))
