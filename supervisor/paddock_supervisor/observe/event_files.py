@@ -119,6 +119,10 @@ class Share(EventFile):
         # What an earlier daemon wrote may end in half a line, so nothing is added to it.
         self._extensible = False
         self.last_seq = next((event.seq for event in self.read(0, newest_first=True)), 0)
+        # A segment with no whole line bears the name that the next one will get.
+        while self._segments and self._segments[-1].first_seq > self.last_seq:
+            with suppress(OSError):
+                self._path_of(self._segments.pop()).unlink()
 
     def __str__(self) -> str:
         return str(self._directory)

@@ -1,0 +1,178 @@
+"""The audit trail of a real daemon, across kills, forks and failing disks."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+
+from tests.support.daemon import data, deny, error
+from tests.support.governing import assert_no_silent_gap, events, set_rules
+from tests.support.harness import refusal_of, text_of
+from tests.support.waiting import eventually
+
+SECRET = "ghp_0123456789abcdefghijABCDEFGHIJ012345"
+
+
+def stored(daemon):
+    files = (daemon.state_dir / "audit").rglob("*.jsonl")
+    return b"".join(path.read_bytes() for path in files)
+
+
+def call_denied(harness, count):
+    """A batch that the policy refuses leaves the same kind of event as any call, and is quick."""
+    call = '{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":"danger"}}'
+    batch = f"[{','.join(call % number for number in range(1000, 2000))}]".encode()
+    for _ in range(count // 1000):
+        harness.write_bytes(batch)
+        harness.response(1999)
+        harness.inbox.clear()
+        harness.lines.clear()
+
+
+def test_after_200_000_calls_and_a_kill_the_first_change_is_there_and_gaps_are_marked(start_daemon):
+    daemon = start_daemon("--audit-size", 4)
+    server = daemon.add_scripted(toolPolicy=deny("danger"))
+    harness = daemon.harness(version="2025-03-26")
+    call_denied(harness, 1000)
+    (seen,) = events(daemon, limit=1)
+    call_denied(harness, 199_000)
+    (last,) = events(daemon, limit=1)
+    assert last["seq"] > 200_000
+    daemon.kill()
+    daemon.start()
+    daemon.put(server)
+
+    assert 3 * 2**20 * 0.8 < len(stored(daemon)) <= 4 * 2**20
+    (first,) = events(daemon, order="oldest", limit=1)
+    assert (first["seq"], first["type"]) == (1, "server.created")
+    assert events(daemon)[0] == first
+    with daemon.api.stream(
+        "GET", "events", params={"follow": True, "after": seen["seq"]}
+    ) as stream:
+        entries = map(json.loads, stream.iter_lines())
+        resumed = list(itertools.takewhile(lambda e: e["type"] != "server.updated", entries))
+    assert_no_silent_gap(resumed, seen["seq"])
+    assert resumed[0]["missed"] > 150_000
+    killed = resumed[resumed.index(last) + 1]
+    assert killed["type"] == "missed"
+    assert "ended abruptly" in killed["message"]
+
+
+def test_a_clean_stop_loses_nothing_and_a_change_outlasts_even_its_file(start_daemon):
+    daemon = start_daemon()
+    server = daemon.add_scripted()
+    harness = daemon.harness()
+    assert "result" in harness.call("echo")
+    harness.close()
+    assert daemon.stop() == 0
+    daemon.start()
+    assert len(events(daemon, type="tool.called")) == 1
+    assert events(daemon, type="missed") == []
+
+    (changes,) = (daemon.state_dir / "audit").rglob("changes-*")
+    set_rules(daemon, server, {"tools": ["danger"], "deny": True})
+    (change,) = events(daemon, type="rules.updated")
+    daemon.kill()
+    # As if the kill had come between the database's commit and the trail's write.
+    for path in set(changes.parent.glob("changes-*")) - {changes}:
+        path.write_bytes(path.read_bytes()[:40])
+    for _ in range(2):
+        daemon.start()
+        assert events(daemon, type="rules.updated") == [change]
+        daemon.kill()
+
+
+def test_an_event_tells_who_called_in_which_run_and_who_changed_what(daemon, server):
+    run = data(daemon.api.post("runs", json={}), 201)
+    harness = daemon.harness()
+    assert "result" in harness.call("echo", {"text": "unrecorded"})
+    daemon.api.delete(f"runs/{run['id']}")
+    assert "result" in harness.call("danger")
+    reply = daemon.api.put(
+        f"mcp-servers/{server['id']}", json=daemon.get(server) | {"enabled": False, "args": ["x"]}
+    )
+
+    during, after = events(daemon, server=server["id"], type="tool.called")
+    process = {"client": "test", "uid": os.geteuid(), "pid": harness.process.pid}
+    assert during["caller"] == after["caller"] == {"session": after["caller"]["session"], **process}
+    assert (during["runs"], "runs" in after, "arguments" in during) == ([run["id"]], False, False)
+    assert events(daemon, run=run["id"], tool="e*") == [during]
+    assert events(daemon, since=after["time"], type="tool.*") == [after]
+    (change,) = events(daemon, server=server["id"], type="server.updated")
+    author = {"via": "socket", "uid": os.geteuid(), "pid": os.getpid()}
+    assert change["by"] == {**author, "requestId": reply.headers["X-Request-Id"]}
+    assert change["changes"] == [
+        {"field": "args"},
+        {"field": "enabled", "before": True, "after": False},
+    ]
+    assert not any("by" in event for event in events(daemon, server=server["id"], type="process.*"))
+    error(daemon.api.get("events", params={"since": "yesterday"}), 400, "invalid_request")
+
+
+def test_no_credential_is_stored_and_a_fork_keeps_no_event(start_daemon, scratch):
+    daemon = start_daemon("--audit-log", scratch / "audit.jsonl")
+    server = daemon.add_scripted(material={"env": {"API_TOKEN": SECRET}})
+    set_rules(daemon, server, {"tools": ["*"], "record": True}, {"tools": [SECRET], "deny": True})
+    harness = daemon.harness()
+    for padding in (0, *range(4050, 4100, 7), 100_000):
+        assert "result" in harness.call("echo", {"text": "x" * padding + SECRET})
+    assert refusal_of(harness.call(SECRET, {SECRET: [{"key": SECRET}]})) == "mcp_tool_denied"
+
+    recorded = [event["arguments"] for event in events(daemon, type="tool.*")]
+    assert recorded[0] == {"text": "[redacted]"}
+    assert recorded[-1] == {"[redacted]": [{"key": "[redacted]"}]}
+    assert max(len(json.dumps(each)) for each in recorded) < 4200
+    assert b"tool.called" in stored(daemon)
+    assert SECRET[:8].encode() not in stored(daemon) + (scratch / "audit.jsonl").read_bytes()
+
+    data(daemon.api.post("fork", json={"environmentId": "child"}))
+    daemon.reconnect()
+    assert (events(daemon), stored(daemon)) == ([], b"")
+    daemon.kill()
+    daemon.start()
+    assert [(event["seq"], event["type"]) for event in events(daemon)] == [(1, "missed")]
+
+
+def test_the_audit_log_has_every_event_and_is_reopened_on_sighup(start_daemon, scratch):
+    log, rotated = scratch / "audit.jsonl", scratch / "audit.jsonl.1"
+    daemon = start_daemon("--audit-log", log)
+    daemon.add_scripted()
+    harness = daemon.harness()
+    assert "result" in harness.call("echo")
+    before = events(daemon)
+    log.rename(rotated)
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(log.exists)
+    assert "result" in harness.call("danger")
+
+    after = events(daemon, after=before[-1]["seq"])
+    assert [list(map(json.loads, f.read_text().splitlines())) for f in (rotated, log)] == [
+        before,
+        after,
+    ]
+    assert log.stat().st_mode & 0o777 == 0o600
+    assert daemon.stop() == 0
+    daemon.flags = ["--audit-log", str(scratch / "missing/audit.jsonl")]
+    assert "missing/audit.jsonl" in daemon.refusal_to_start()
+
+
+def test_events_that_cannot_be_written_are_reported_counted_and_written_later(start_daemon):
+    daemon = start_daemon()
+    daemon.add_scripted(toolPolicy=deny("danger"))
+    harness = daemon.harness(version="2025-03-26")
+    events(daemon)
+    shutil.rmtree(daemon.state_dir / "audit")
+    (daemon.state_dir / "audit").touch()
+
+    call_denied(harness, 6000)
+    assert text_of(harness.call("echo", {"text": "goes on"})) == "goes on"
+    eventually(lambda: events(daemon, type="audit.failed"))
+    assert "paddock_events_lost_total 1001\n" in daemon.metrics()
+    assert "cannot write" in daemon.log
+
+    (daemon.state_dir / "audit").unlink()
+    eventually(lambda: events(daemon, type="audit.recovered"))
+    assert "paddock_events_unwritten 0\n" in daemon.metrics()
+    assert stored(daemon).count(b'"tool.') == 5000
+    assert_no_silent_gap(events(daemon, order="oldest", limit=10_000))
