@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Raw
 
-from paddock_protocol import eras, rawjson
+from paddock_protocol import downgrades, eras, rawjson
 from paddock_protocol.eras import Client, Era, Peer
 from paddock_protocol.errors import (
     INTERNAL_ERROR,
@@ -19,6 +19,7 @@ from paddock_protocol.rawjson import BadJson, Members
 
 MOST_QUESTIONS: Final = 1024
 
+_EMPTY_CURSOR: Final = "paddock:empty"
 _COMPLETE: Final = {"resultType": "complete"}
 _UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
 _MODERN_META: Final = frozenset(
@@ -62,18 +63,43 @@ def modern_reply(request: Request, reply: Reply, client: Client) -> Reply:
         return Reply(error=rawjson.raw({**rawjson.members(reply.error), "code": code}))
     method = request.method
     cacheable = method in eras.LIST_METHODS or method == "resources/read"
+    if page := _with_empty_cursor(request, reply):
+        reply = Reply.of({key: value for key, value in page.items() if key != "nextCursor"})
     try:
         return Reply(rawjson.extended(reply.result, _UNCACHED if cacheable else _COMPLETE))
     except BadJson:
         return reply
 
 
-def introduction(peer: Peer, client: Client, changing_lists: Collection[str]) -> Reply:
+def legacy_reply(request: Request, reply: Reply, client: Client, server_era: Era | None) -> Reply:
+    """A reply with nothing in it that a legacy harness's revision forbids."""
+    if reply.error or not (server_era == "modern" or downgrades.lacks_blocks(client.version)):
+        return reply
+    if request.method not in eras.LIST_METHODS:
+        return Reply(downgrades.legacy_result(request.method, reply.result, client.version))
+    if server_era == "modern" and (page := _with_empty_cursor(request, reply)):
+        return Reply.of({**page, "nextCursor": _EMPTY_CURSOR})
+    return reply
+
+
+def modern_params(params: Members) -> Members:
+    """A legacy harness's parameters, with the cursor that `legacy_reply` has stood in for."""
+    if rawjson.get_text(params, "cursor") == _EMPTY_CURSOR:
+        return {**params, "cursor": rawjson.raw("")}
+    return params
+
+
+def introduction(
+    peer: Peer, client: Client, changing_lists: Collection[str], *, shared: bool
+) -> Reply:
     """The answer to `initialize` or `server/discover`.
 
     `changing_lists` are those whose changes the daemon announces, whatever the server does.
     """
     capabilities = capabilities_for(client.era, peer.capabilities, peer.era)
+    if shared and peer.era == "legacy":
+        # An extension needs both sides, and this server has heard only the daemon's capabilities.
+        capabilities.pop("extensions", None)
     for kind in capabilities.keys() & changing_lists:
         details = rawjson.members_or_none(capabilities[kind])
         capabilities[kind] = rawjson.raw({**details, "listChanged": True})
@@ -118,6 +144,13 @@ def demanded_visits(reply: Reply) -> list[Members]:
     details = rawjson.members_or_none(rawjson.members(reply.error).get("data"))
     demanded = eras.array_in(details, "elicitations")[:MOST_QUESTIONS]
     return [rawjson.members_or_none(each) for each in demanded]
+
+
+def _with_empty_cursor(request: Request, reply: Reply) -> Members | None:
+    """The page, if it has one. That ends a legacy list, and continues a modern one."""
+    is_paged = request.method in eras.LIST_METHODS and request.method != "tools/list"
+    page = rawjson.members_or_none(reply.result) if is_paged else {}
+    return page if rawjson.get_text(page, "nextCursor") == "" else None
 
 
 def _visits(request: Request, reply: Reply, client: Client) -> dict[str, object]:

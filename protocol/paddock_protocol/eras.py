@@ -22,6 +22,7 @@ META_LOG_LEVEL: Final = "io.modelcontextprotocol/logLevel"
 META_SERVER_INFO: Final = "io.modelcontextprotocol/serverInfo"
 META_SUBSCRIPTION: Final = "io.modelcontextprotocol/subscriptionId"
 META_RELATED_TASK: Final = "io.modelcontextprotocol/related-task"
+TASKS_EXTENSION: Final = "io.modelcontextprotocol/tasks"
 
 LOG_LEVELS: Final = (
     *("debug", "info", "notice", "warning"),
@@ -52,7 +53,8 @@ PROGRESS: Final = "notifications/progress"
 CANCELLED: Final = "notifications/cancelled"
 ACKNOWLEDGED: Final = "notifications/subscriptions/acknowledged"
 ELICITATION_COMPLETE: Final = "notifications/elicitation/complete"
-TASK_STATUSES: Final = ("notifications/tasks/status", "notifications/tasks")
+TASK_CHANGED: Final = "notifications/tasks"
+TASK_STATUSES: Final = (TASK_CHANGED, "notifications/tasks/status")
 
 OWN_INFO: Final = rawjson.raw({"name": "paddock", "version": __version__})
 
@@ -68,6 +70,9 @@ class Client(NamedTuple):
     @property
     def era(self) -> Era:
         return "modern" if self.version == MODERN_VERSION else "legacy"
+
+    def has_extension(self, name: str) -> bool:
+        return name in rawjson.members_or_none(self.capabilities.get("extensions"))
 
     def wants_log(self, params: Members) -> bool:
         if self.log_level is None:

@@ -7,9 +7,27 @@ import socket
 import threading
 import uuid
 
+from tests.support.harness import META, MODERN
+
 
 def words(text):
     return {"content": [{"type": "text", "text": text}]}
+
+
+def unsupported(exchange, supported=MODERN):
+    answer = exchange.error(-32022, "Unsupported protocol version")
+    answer["error"]["data"] = {"supported": [supported], "requested": "?"}
+    return answer
+
+
+def acknowledgement(exchange):
+    wanted = exchange.message["params"]["notifications"]
+    params = {"notifications": wanted, "_meta": {META + "subscriptionId": exchange.id}}
+    return {
+        "jsonrpc": "2.0",
+        "method": "notifications/subscriptions/acknowledged",
+        "params": params,
+    }
 
 
 class LoopbackServer(http.server.ThreadingHTTPServer):

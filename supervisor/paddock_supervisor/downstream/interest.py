@@ -1,25 +1,79 @@
 """A harness's standing wish to be told things: a legacy session, or a `subscriptions/listen`."""
 
-from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from typing import Final
 
 from paddock_protocol import eras, limits, rawjson
-from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, RpcError
+from paddock_protocol.errors import INVALID_PARAMS, MISSING_CAPABILITY, LimitExceeded, RpcError
 from paddock_protocol.jsonrpc import DONE, Reply
 from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.budget import MUCH_BYTES, SMALL_BYTES, Budget, no_room
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
+from paddock_supervisor.upstream.subscriptions import TaskWatch
+
+_OVERHEAD_OF_A_URI: Final = 256
+_MOST_EARLY: Final = 100
+_LONGEST_REQUEST: Final = 2 * limits.SUBSCRIPTIONS_PER_CONNECTION * limits.SUBSCRIBED_URI_LENGTH
+
+
+class _Uris:
+    """One harness's subscriptions. Past the first few, they count against the budget."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._uris: set[str] = set()
+        self._size = 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._uris)
+
+    def __len__(self) -> int:
+        return len(self._uris)
+
+    def add(self, uri: str) -> None:
+        if uri in self._uris:
+            return
+        limit = limits.SUBSCRIPTIONS_PER_CONNECTION
+        if len(uri) > limits.SUBSCRIBED_URI_LENGTH or len(self._uris) >= limit:
+            raise LimitExceeded(f"at most {limit} resources can be subscribed to, by short URIs")
+        self._resize(self._size + _cost(uri))
+        self._uris.add(uri)
+
+    def discard(self, uri: str) -> None:
+        if uri in self._uris:
+            self._uris.remove(uri)
+            self._resize(self._size - _cost(uri))
+
+    def clear(self) -> None:
+        self._uris = set()
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        more = max(size, SMALL_BYTES) - max(self._size, SMALL_BYTES)
+        if more <= 0:
+            self._budget.give(-more)
+        # They last as long as their session, so they must leave room as a hoarder does.
+        elif not self._budget.take(more, held=MUCH_BYTES + size):
+            raise no_room("the subscription")
+        self._size = size
+
+
+def _cost(uri: str) -> int:
+    return _OVERHEAD_OF_A_URI + len(uri) * (1 if uri.isascii() else 4)
 
 
 class Interest:
     """Is a `Member` of the link that serves its harness."""
 
-    def __init__(self, hear: Callable[[str, Members], None], log_level: str | None) -> None:
+    def __init__(
+        self, hear: Callable[[str, Members], None], log_level: str | None, budget: Budget
+    ) -> None:
         self._hear = hear
         self.log_level = log_level
         self.link: Link | None = None
-        self.uris: set[str] = set()
+        self.uris = _Uris(budget)
 
     def hear(self, method: str, params: Members) -> None:
         self._hear(method, params)
@@ -42,13 +96,10 @@ class Interest:
 
     def close(self) -> None:
         self.leave()
-        self.uris = set()
+        self.uris.clear()
 
     def want(self, uri: str) -> None:
         """Note a subscription, to be put in force on whichever link is joined next."""
-        limit = limits.SUBSCRIPTIONS_PER_CONNECTION
-        if len(uri) > limits.SUBSCRIBED_URI_LENGTH or len(self.uris - {uri}) >= limit:
-            raise LimitExceeded(f"at most {limit} resources can be subscribed to, by short URIs")
         self.uris.add(uri)
 
     async def subscribe(self, uri: str, link: Link, connection: Connection) -> Reply:
@@ -72,13 +123,26 @@ class Interest:
 class Listen(Interest):
     """A modern harness's `subscriptions/listen`."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        super().__init__(self._pass_on, log_level=None)
+    def __init__(self, exchange: Exchange, budget: Budget) -> None:
+        super().__init__(self._pass_on, None, budget)
         self.exchange = exchange
         self._wanted = rawjson.members_or_none(exchange.request.params.get("notifications"))
         self._methods: set[str] = set()
-        # Nothing may come before the acknowledgement.
-        self._early: deque[tuple[str, Members]] | None = deque(maxlen=100)
+        self._watch: TaskWatch | None = None
+        self._watched: list[str] = []
+        # Nothing may come before the acknowledgement. Of each subject, only the latest matters.
+        self._early: dict[object, tuple[str, Members]] | None = {}
+
+    def join(self, link: Link) -> None:
+        is_new = link is not self.link
+        super().join(link)
+        if is_new and self._watch:
+            link.subscriptions.watch(self._watch, self.exchange.client)
+
+    def leave(self) -> None:
+        if self.link and self._watch:
+            self.link.subscriptions.unwatch(self._watch)
+        super().leave()
 
     async def open(
         self, also_changing: Collection[str], link: Link, connection: Connection
@@ -89,6 +153,8 @@ class Listen(Interest):
         self.join(link)
         granted: dict[str, object] = {}
         await link.subscriptions.lists_acknowledged(connection)
+        if peer.era == "modern" and (task_ids := self._wanted_strings("taskIds")):
+            await self._watch_tasks(task_ids, link, connection)
         for kind, method, key in eras.LISTS:
             announced = kind in also_changing or peer.has(kind, "listChanged")
             if announced and rawjson.get(self._wanted, key) is True:
@@ -99,23 +165,51 @@ class Listen(Interest):
         if uris:
             granted["resourceSubscriptions"] = uris
             self._methods.add(eras.RESOURCE_UPDATED)
+        if self._watched:
+            granted["taskIds"] = self._watched
+            self._methods.add(eras.TASK_CHANGED)
         self._send(eras.ACKNOWLEDGED, {"notifications": rawjson.raw(granted)})
-        early, self._early = self._early or (), None
-        for method, params in early:
+        early, self._early = self._early or {}, None
+        for method, params in early.values():
             self._pass_on(method, params)
 
+    async def _watch_tasks(self, task_ids: list[str], link: Link, connection: Connection) -> None:
+        session, client = self.exchange.session, self.exchange.client
+        if not client.has_extension(eras.TASKS_EXTENSION):
+            required: dict[str, object] = {"extensions": {eras.TASKS_EXTENSION: {}}}
+            details = {"requiredCapabilities": required}
+            raise RpcError(MISSING_CAPABILITY, "taskIds needs the tasks extension", details)
+        own = [each for each in task_ids if connection.tasks.is_open_to(session, each, "modern")]
+        if own:
+            self._watch = TaskWatch(tuple(own), self._hear_task)
+            link.subscriptions.watch(self._watch, client)
+            self._watched = await link.subscriptions.watched(self._watch, connection)
+
+    def _hear_task(self, method: str, params: Members) -> None:
+        if self._watch and rawjson.get_text(params, "taskId") in self._watch.task_ids:
+            exchange = self.exchange
+            exchange.step(lambda _: self._pass_on(method, exchange.rewrite_message(method, params)))
+
     def _wanted_uris(self) -> list[str]:
-        uris = rawjson.get(self._wanted, "resourceSubscriptions") or []
-        if not isinstance(uris, list) or not all(isinstance(uri, str) for uri in uris):
-            raise RpcError(INVALID_PARAMS, "resourceSubscriptions must be an array of URIs")
-        return uris
+        return self._wanted_strings("resourceSubscriptions")
+
+    def _wanted_strings(self, key: str) -> list[str]:
+        limit = limits.SUBSCRIPTIONS_PER_CONNECTION
+        given = eras.array_in(self._wanted, key)
+        if len(given) > limit or len(self._wanted.get(key, b"")) > _LONGEST_REQUEST:
+            raise LimitExceeded(f"{key} may have at most {limit} short items")
+        is_strings = all(memoryview(each)[0] == ord('"') for each in given)
+        if not is_strings or (not given and rawjson.get(self._wanted, key)):
+            raise RpcError(INVALID_PARAMS, f"{key} must be an array of strings")
+        return [rawjson.load(each) for each in given]
 
     def _pass_on(self, method: str, params: Members) -> None:
         if self._early is None:
             if method in self._methods:
                 self._send(method, params)
-        else:
-            self._early.append((method, params))
+        elif len(self._early) < _MOST_EARLY and len(kept := rawjson.encode(params)) <= SMALL_BYTES:
+            subject = (rawjson.get_text(params, key) for key in ("uri", "taskId"))
+            self._early[method, *subject] = method, rawjson.members(kept)
 
     def _send(self, method: str, params: Members) -> None:
         meta = {**eras.meta_of(params), eras.META_SUBSCRIPTION: self.exchange.request.id}

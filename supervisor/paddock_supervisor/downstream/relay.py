@@ -12,12 +12,16 @@ harness the relay asks the questions and repeats the call.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Final
 
-from paddock_protocol import conversions, eras, rawjson
+import trio
+
+from paddock_protocol import conversions, downgrades, eras, rawjson
 from paddock_protocol.eras import Era
-from paddock_protocol.errors import INVALID_PARAMS, RpcError
+from paddock_protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, RpcError
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.downstream.questions import OpenQuestions, gather_answers
 from paddock_supervisor.downstream.route import Route
@@ -27,7 +31,10 @@ from paddock_supervisor.transports.base import SessionExpired
 from paddock_supervisor.upstream.calls import Call, Question, Recalled
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
-from paddock_supervisor.upstream.listing import ListingRefused
+from paddock_supervisor.upstream.listing import Listing, ListingRefused
+
+_ROOM_SECONDS: Final = 10.0
+_ROOM_POLL_SECONDS: Final = 0.05
 
 
 class Relay:
@@ -65,6 +72,8 @@ class Relay:
         params = exchange.request.params
         if exchange.tool is None or "requestState" in params:
             return False
+        if downgrades.lacks_blocks(exchange.client.version):
+            return False
         connected = self._route.connect_at_once()
         if connected is None or connected[1].era != exchange.client.era:
             return False
@@ -81,7 +90,9 @@ class Relay:
             reply = await self._route.use(client, self._list_tools)
         else:
             reply = await self._forward()
-        if client.era == "modern" and self._server_era == "legacy":
+        if client.era == "legacy":
+            return conversions.legacy_reply(request, reply, client, self._server_era)
+        if self._server_era == "legacy":
             return conversions.modern_reply(request, reply, client)
         return reply
 
@@ -119,7 +130,14 @@ class Relay:
             listing = await self._listings.fetch(connection, request.params, client)
         except ListingRefused as refusal:
             return refusal.reply
-        return self._chain.listed(listing)
+        reply = self._listed(listing)
+        if listing.is_large:
+            await _wait_for_room(self._route.revision.budget, len(reply.result))
+        return reply
+
+    def _listed(self, listing: Listing) -> Reply:
+        shown = [tool for tool in listing.tools if self._chain.judge_tool(tool) == "allowed"]
+        return listing.answer(shown, self._exchange.client.era)
 
     async def _forward(self) -> Reply:
         exchange, params = self._exchange, self._exchange.request.params
@@ -150,24 +168,35 @@ class Relay:
             params = _for_legacy_server(params)
             if client.log_level:
                 await link.set_log_level(connection, client.log_level)
+        elif client.era != self._server_era and "cursor" in params:
+            params = conversions.modern_params(params)
         await connection.wait_for_room()
-        call = self._send(await self._prepare(connection), params)
+        call = self._send(attempt := await self._prepare(connection), params)
         method = exchange.request.method
         if method in eras.LIST_METHODS:
             reply = await connection.with_timeout(method, partial(self._follow, call))
         else:
             reply = await self._follow(call)
-        if reply.error and connection.is_out_of_step(reply) and not self._refused_unrun:
+        if not reply.error:
+            return reply
+        if connection.is_out_of_step(reply) and not self._refused_unrun:
             self._refused_unrun = True
+            self._note_unsent()
             connection.expire(call)
             raise SessionExpired("the server now speaks another protocol version")
+        if reply.error_code == HEADER_MISMATCH and connection.mirrors_headers and exchange.tool:
+            self._note_unsent()
+            renewed = await self._prepare(connection)
+            if renewed.listing and renewed.listing.mirrored(exchange.tool) != attempt.mirrored:
+                return await self._follow(self._send(renewed, params))
         return reply
 
     def _must_list(self, connection: Connection) -> bool:
         if self._exchange.tool is None:
             return False
-        if connection.tools.kept is not None:
-            return self._listings.awaits_first_approval
+        if (kept := connection.tools.kept) is not None:
+            # Headers from a stale listing do no harm, since the server refuses them.
+            return self._listings.pinned and (kept.is_stale or self._listings.awaits_first_approval)
         return self._chain.needs_listing(self._exchange, connection)
 
     async def _prepare(self, connection: Connection) -> Attempt:
@@ -218,6 +247,14 @@ class Relay:
         self._roots = connection.offers_roots
         if self._exchange.client.era == "legacy":
             self._join(link)
+
+
+async def _wait_for_room(budget: Budget, size: int) -> None:
+    """Each session gets a copy of a shared answer. They take turns, rather than be refused."""
+    with trio.move_on_after(_ROOM_SECONDS):
+        while not budget.take(size, held=size):  # noqa: ASYNC110
+            await trio.sleep(_ROOM_POLL_SECONDS)
+        budget.give(size)
 
 
 def _for_legacy_server(params: Members) -> Members:

@@ -25,8 +25,15 @@ from paddock_supervisor.transports.bodies import media_type, read_whole
 _PATIENCE_SECONDS: Final = 3
 _QUOTED_CHARACTERS: Final = 300
 _TITLE: Final = re.compile(r"<title>([^<]*)</title>", re.IGNORECASE)
-_OF_THE_SESSION: Final = re.compile(rb"session|not initialized|\A\s*(bad request)?\s*\Z", re.I)
-_OF_A_HANDLER: Final = (METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND)
+_OF_THE_SESSION: Final = re.compile(rb"session|not initialized|\A(bad request)?\Z", re.I)
+_READ_BYTES: Final = 64 * 1024
+
+OF_A_HANDLER: Final = (METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR, RESOURCE_NOT_FOUND)
+
+
+def is_of_the_session(words: bytes) -> bool:
+    """Whether a refusal speaks of the session, or says nothing at all."""
+    return bool(_OF_THE_SESSION.search(words[:_READ_BYTES].strip()))
 
 
 class Complaint:
@@ -60,9 +67,9 @@ class Complaint:
         if self.status not in (400, 404):
             return False
         if not self.answers:
-            return self.status == 404 or bool(_OF_THE_SESSION.search(self.body))
-        from_handler = rawjson.get(self._error, "code") in _OF_A_HANDLER
-        return not from_handler and bool(_OF_THE_SESSION.search(self.body))
+            return self.status == 404 or is_of_the_session(self.body)
+        from_handler = rawjson.get(self._error, "code") in OF_A_HANDLER
+        return not from_handler and is_of_the_session(self.body)
 
     def failure(self, origin: str, advice: str = "") -> Unavailable:
         kind = Rejected if 400 <= self.status < 500 else Unavailable
@@ -81,7 +88,7 @@ class Complaint:
             fields = self._error or self._fields
             keys = ("message", "error_description", "detail", "error")
             return next(filter(None, (rawjson.get_text(fields, key) for key in keys)), "")
-        text = self.body.decode()
+        text = self.body[:_READ_BYTES].decode(errors="replace")
         if self._is_page:
             return html.unescape(title[1]) if (title := _TITLE.search(text)) else ""
         return text

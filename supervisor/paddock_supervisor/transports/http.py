@@ -8,6 +8,7 @@ import httpx
 import trio
 
 from paddock_protocol.errors import AuthenticationRequired, Refusal, Unavailable
+from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.sse import Event
 from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.transports.base import (
@@ -20,6 +21,7 @@ from paddock_supervisor.transports.base import (
 from paddock_supervisor.transports.bodies import EVENT_STREAM, EventReader, media_type, read_whole
 from paddock_supervisor.transports.complaints import Complaint
 from paddock_supervisor.transports.endpoint import Body
+from paddock_supervisor.transports.forgetting import is_forgotten, suspicious_error
 from paddock_supervisor.transports.remote import LINGER_SECONDS, RemoteTransport
 from paddock_supervisor.transports.web import describe_failure
 
@@ -43,6 +45,7 @@ class _Session:
 
     def __init__(self, *, legacy: bool) -> None:
         self.legacy = legacy
+        self.forgotten = False
         self.headers: dict[str, str] = {}
         self.listening = trio.CancelScope()
 
@@ -83,6 +86,8 @@ class HttpTransport(RemoteTransport):
                     pass
 
     async def _post(self, session: _Session, message: Outgoing, body: Body) -> None:
+        if session.forgotten:
+            raise self._expired("an error")
         given = {name.lower(): value for name, value in (message.headers or {}).items()}
         if session.legacy and _VERSION in given:
             session.headers[_VERSION] = given[_VERSION]
@@ -99,7 +104,7 @@ class HttpTransport(RemoteTransport):
             elif media_type(response) == EVENT_STREAM:
                 await self._take_stream(response, message, request_id, session)
             else:
-                await self._take_json(response, message, request_id)
+                await self._take_json(response, message, request_id, session)
 
     async def _take_complaint(
         self, response: httpx.Response, message: Outgoing, had_session: bool
@@ -107,7 +112,7 @@ class HttpTransport(RemoteTransport):
         complaint = await Complaint.read(response, self.budget, message.request_id)
         origin = self._endpoint.origin
         if had_session and complaint.disowns_session:
-            raise SessionExpired(f"cannot use {origin}: it ended the session, with {complaint}")
+            raise self._expired(str(complaint))
         if complaint.answers:
             self._receiver.receive(complaint.body, message.request_id)
         elif message.method == "initialize" and complaint.status in (404, 405):
@@ -117,11 +122,27 @@ class HttpTransport(RemoteTransport):
         else:
             raise complaint.failure(origin)
 
+    def _expired(self, how: str) -> SessionExpired:
+        origin = self._endpoint.origin
+        return SessionExpired(f"cannot use {origin}: it ended the session, with {how}")
+
+    async def _take_error(self, error: Reply, request_id: int, session: _Session) -> None:
+        """The error is the request's answer, unless it came because the session had gone."""
+        if _SESSION_ID in session.headers:
+            headers = {**_POST_HEADERS, **session.headers}
+            gone, unrun = await is_forgotten(self._endpoint, headers, self.budget, error)
+            session.forgotten |= gone
+            if unrun:
+                raise self._expired(f"the error {error.error_code!r:.20}")
+        self._receiver.answer(request_id, error)
+
     async def _take_json(
-        self, response: httpx.Response, message: Outgoing, request_id: int
+        self, response: httpx.Response, message: Outgoing, request_id: int, session: _Session
     ) -> None:
         body = await read_whole(response, self.budget)
-        if body and media_type(response) != "text/html":
+        if error := suspicious_error(body, request_id):
+            await self._take_error(error, request_id, session)
+        elif body and media_type(response) != "text/html":
             self._receiver.receive(body, request_id)
         if self._receiver.awaits(request_id):
             complaint = Complaint(response, body, request_id)
@@ -130,19 +151,27 @@ class HttpTransport(RemoteTransport):
     async def _take_stream(
         self, response: httpx.Response, message: Outgoing, request_id: int, session: _Session
     ) -> None:
-        def linger_once_answered(event: Event) -> None:
-            """A stream that is read to its end leaves its TCP connection fit for reuse."""
-            if not self._receiver.awaits(request_id) and request_id in self._requests:
-                self._requests.pop(request_id).scope.relative_deadline = LINGER_SECONDS
+        unnamed_error: Reply | None = None
 
-        answer = EventReader(self._receiver, self.budget, request_id, linger_once_answered)
+        def after(event: Event) -> None:
+            nonlocal unnamed_error
+            if not self._receiver.awaits(request_id):
+                # A stream that is read to its end leaves its TCP connection fit for reuse.
+                if posting := self._requests.pop(request_id, None):
+                    posting.scope.relative_deadline = LINGER_SECONDS
+            elif isinstance(event.data, bytes) and (error := suspicious_error(event.data)):
+                unnamed_error = error
+
+        answer = EventReader(self._receiver, self.budget, request_id, after)
         why = "the stream ended before the answer"
         try:
             await answer.read(response)
         except httpx.HTTPError as error:
             why += f": {describe_failure(error)}"
         await response.aclose()
-        if session.legacy and answer.last_id:
+        if unnamed_error and self._receiver.awaits(request_id):
+            await self._take_error(unnamed_error, request_id, session)
+        elif session.legacy and answer.last_id:
             await self._resume(session, answer, request_id)
         elif self._receiver.awaits(request_id):
             raise self._unanswered(message, why)

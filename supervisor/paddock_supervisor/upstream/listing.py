@@ -1,5 +1,12 @@
-"""A server's tools, gathered from all of its pages."""
+"""A server's tools, gathered from all of its pages.
 
+A listing can be megabytes long. So all who ask at one time share one listing and one encoded
+answer, and a large one counts against the budget for as long as anybody holds it.
+"""
+
+import hashlib
+import math
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any, Final
@@ -7,22 +14,34 @@ from typing import Any, Final
 import trio
 from msgspec import Raw
 
-from paddock_protocol import headers, limits, pins, rawjson
-from paddock_protocol.eras import SHARED_CLIENT, Client
-from paddock_protocol.errors import Unavailable
+from paddock_protocol import downgrades, eras, headers, limits, pins, rawjson
+from paddock_protocol.eras import SHARED_CLIENT, Client, Era
+from paddock_protocol.errors import LimitExceeded, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import BadJson, Members
-from paddock_supervisor.base.buffers import too_large
+from paddock_supervisor.base.budget import Budget, Share, no_room, too_large
 from paddock_supervisor.observe.server_log import ServerLog
 
 _ANNOTATION: Final = headers.ANNOTATION.encode()
 _TRIES: Final = 3
+_MOST_TOOLS: Final = 65536
+_LARGEST_TOOL: Final = 4 * limits.MIB
+_OVERHEAD_OF_A_TOOL: Final = 512
+_UNCOUNTED_BYTES: Final = 256 * 1024
+_BYTES_A_TURN: Final = 256 * 1024
+# What a request's `_meta` may hold without asking for another listing.
+_INCIDENTAL: Final = ("io.modelcontextprotocol/", "progressToken", "trace", "baggage")
 
 
 class ListingRefused(Unavailable):
     """The server answered `tools/list` with an error, which is kept as `reply`."""
 
     reply: Reply
+
+    def anew(self) -> "ListingRefused":
+        refusal = ListingRefused(self.message)
+        refusal.reply = self.reply
+        return refusal
 
 
 class Tool:
@@ -39,6 +58,10 @@ class Tool:
         return definition
 
     @cached_property
+    def legacy_source(self) -> Raw:
+        return downgrades.legacy_tool(self.source)
+
+    @cached_property
     def digest(self) -> str:
         return pins.digest(self.definition())
 
@@ -46,12 +69,29 @@ class Tool:
 class Listing:
     """`fields` are the result's other members; `invalid` says why a tool was left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, era: Era = "legacy") -> None:
+        self.era = era
         self.tools: list[Tool] = []
         self.by_name: dict[str, list[Tool]] = {}
         self.fields: Members = {}
         self.invalid: dict[str, str] = {}
+        self.is_large = False
+        self.fresh_until = math.inf
         self._seen: set[bytes] = set()
+        self._answer: tuple[object, Reply] | None = None
+
+    @property
+    def is_stale(self) -> bool:
+        return trio.current_time() >= self.fresh_until
+
+    def answer(self, shown: list[Tool], era: Era) -> Reply:
+        """The answer to `tools/list`: one page, since some harnesses read no further."""
+        downgraded = era == "legacy" and self.era == "modern"
+        key = shown, downgraded, dict(self.fields)
+        if self._answer is None or self._answer[0] != key:
+            sources = [tool.legacy_source if downgraded else tool.source for tool in shown]
+            self._answer = key, Reply.of({"tools": sources, **self.fields})
+        return self._answer[1]
 
     def mirrored(self, name: str) -> headers.Mirrored:
         return self.by_name[name][0].mirrored if name in self.by_name else {}
@@ -59,9 +99,12 @@ class Listing:
     def add(self, source: Raw, *, headers_matter: bool) -> None:
         name = rawjson.get_text(rawjson.members_or_none(source), "name")
         spelled = bytes(source)
-        if name is None or spelled in self._seen:
+        if name is None or (digest := hashlib.sha256(spelled).digest()) in self._seen:
             return
-        self._seen.add(spelled)
+        self._seen.add(digest)
+        if len(spelled) > _LARGEST_TOOL:
+            self.invalid[name[:128]] = f"it is larger than {_LARGEST_TOOL // limits.MIB} MiB"
+            return
         tool = Tool(name, source)
         try:
             if _ANNOTATION in spelled:
@@ -73,9 +116,32 @@ class Listing:
         self.tools.append(tool)
         self.by_name.setdefault(name, []).append(tool)
 
+    def add_fields(self, page: Members) -> None:
+        """The whole is as short-lived and as private as any page. Else the first page counts."""
+        ttl, least = (eras.seconds_of(each, "ttlMs") for each in (page, self.fields))
+        if self.era == "modern":
+            ttl = ttl or 0.0
+            self.fresh_until = min(self.fresh_until, trio.current_time() + ttl)
+        self.fields = page | self.fields
+        if ttl is not None and (least is None or ttl <= least):
+            self.fields["ttlMs"] = rawjson.raw(round(ttl * 1000))
+        if rawjson.get_text(page, "cacheScope") == "private":
+            self.fields["cacheScope"] = page["cacheScope"]
+
+
+class _Asking:
+    """A listing that is on its way. It has no outcome if whoever asked for it was cancelled."""
+
+    def __init__(self) -> None:
+        self.done = trio.Event()
+        self.outcome: Listing | Refusal | None = None
+
 
 class ToolList:
-    """A connection's last complete listing, `kept` until it may have changed."""
+    """A connection's last complete listing, `kept` until it may have changed.
+
+    A large one is kept only once a call has needed it.
+    """
 
     def __init__(
         self, ask: Callable[[Members, Client], Awaitable[Listing]], log: ServerLog
@@ -83,61 +149,122 @@ class ToolList:
         self._ask = ask
         self._log = log
         self._changes = 0
-        self._renewing = trio.Lock()
+        self._needed = False
+        self._askings: dict[bytes, _Asking] = {}
         self.kept: Listing | None = None
 
     async def fetch(self, params: Members | None = None, client: Client = SHARED_CLIENT) -> Listing:
+        """A new listing, which is shared with all who ask the same while it is on its way."""
         params, changes = params or {}, self._changes
-        listing = await self._ask(params, client)
+        key = _key(params, client)
+        while asking := self._askings.get(key):
+            await asking.done.wait()
+            if isinstance(asking.outcome, Refusal):
+                raise asking.outcome.anew()
+            if asking.outcome:
+                return asking.outcome
+        asking = self._askings[key] = _Asking()
+        try:
+            asking.outcome = listing = await self._ask(params, client)
+        except Refusal as failure:
+            asking.outcome = failure.anew()
+            raise
+        finally:
+            asking.done.set()
+            if self._askings.get(key) is asking:
+                del self._askings[key]
         for name, problem in listing.invalid.items():
             self._log.note(f"tool {name} is left out: {problem}")
         if changes == self._changes and "cursor" not in params:
-            self.kept = listing
+            self.kept = listing if self._needed or not listing.is_large else None
         return listing
 
     async def current(self) -> Listing:
-        """The kept listing, or a new one that all who wait for it share."""
-        if self.kept:
+        """The kept listing while its `ttlMs` lasts, or else a new one."""
+        self._needed = True
+        if self.kept and not self.kept.is_stale:
             return self.kept
-        async with self._renewing:
-            # Bounded, for a server that announces a change with every listing.
-            for _ in range(_TRIES):
-                listing = self.kept or await self.fetch()
-                if self.kept:
-                    break
+        # Bounded, for a server that announces a change with every listing.
+        for _ in range(_TRIES):
+            listing = await self.fetch()
+            if self.kept:
+                return self.kept
         return listing
 
     def forget(self) -> None:
         self.kept = None
         self._changes += 1
+        self._askings.clear()
 
 
 async def gather(
-    fetch: Callable[[Members], Awaitable[Reply]], params: Members, *, headers_matter: bool
+    fetch: Callable[[Members], Awaitable[Reply]],
+    params: Members,
+    era: Era,
+    budget: Budget,
+    *,
+    headers_matter: bool,
 ) -> Listing:
-    listing = Listing()
+    listing, share = Listing(era), Share(budget)
     cursors: set[str] = set()
-    size = 0
-    while True:
-        reply = await fetch(params)
-        if reply.error:
-            refusal = ListingRefused(f"the server refused tools/list: {reply.error_message}")
-            refusal.reply = reply
-            raise refusal
-        if (size := size + len(reply.result)) > limits.MESSAGE_BYTES:
-            raise too_large("the server's list of tools")
-        page = rawjson.members_or_none(reply.result)
-        try:
-            sources = rawjson.items(page.pop("tools"))
-        except (KeyError, BadJson):
-            raise Unavailable("the server's tools/list has no array of tools") from None
-        for source in sources:
-            listing.add(source, headers_matter=headers_matter)
-        cursor = rawjson.get_text(page, "nextCursor")
-        next_page = page.pop("nextCursor", None)
-        listing.fields = page | listing.fields
-        # Some servers mark the last page with an empty cursor, or with one already given.
-        if next_page is None or not cursor or cursor in cursors:
-            return listing
-        cursors.add(cursor)
-        params = {**params, "cursor": next_page}
+    size = count = 0
+    release = weakref.finalize(listing, lambda: share.give(share.size))
+    try:
+        while True:
+            page, sources, page_size = _read_page(await fetch(params))
+            size, count = size + page_size, count + len(sources) + 1
+            if size > limits.MESSAGE_BYTES:
+                raise too_large("the server's list of tools")
+            if count > _MOST_TOOLS:
+                raise LimitExceeded(
+                    f"the server's list has more than {_MOST_TOOLS} tools and pages"
+                )
+            # Twice, for the answer that is made of it.
+            cost = 2 * size + count * _OVERHEAD_OF_A_TOOL
+            listing.is_large = cost > _UNCOUNTED_BYTES
+            if listing.is_large and not share.take(cost - share.size):
+                raise no_room("the server's list of tools")
+            await _add_in_turns(listing, sources, headers_matter=headers_matter)
+            cursor = rawjson.get_text(page, "nextCursor")
+            next_page = page.pop("nextCursor", None)
+            listing.add_fields(page)
+            # Some servers mark the last page with a cursor already given, and legacy ones with "".
+            if (
+                not next_page
+                or cursor is None
+                or cursor in cursors
+                or (era, cursor) == ("legacy", "")
+            ):
+                return listing
+            cursors.add(cursor)
+            params = {**params, "cursor": next_page}
+    except BaseException:
+        release()
+        raise
+
+
+def _read_page(reply: Reply) -> tuple[Members, list[Raw], int]:
+    if reply.error:
+        refusal = ListingRefused(f"the server refused tools/list: {reply.error_message}")
+        refusal.reply = reply
+        raise refusal
+    page = rawjson.members_or_none(reply.result)
+    try:
+        return page, rawjson.items(page.pop("tools")), len(reply.result)
+    except (KeyError, BadJson):
+        raise Unavailable("the server's tools/list has no array of tools") from None
+
+
+async def _add_in_turns(listing: Listing, sources: list[Raw], *, headers_matter: bool) -> None:
+    work = 0
+    for source in sources:
+        listing.add(source, headers_matter=headers_matter)
+        if (work := work + len(source) + _OVERHEAD_OF_A_TOOL) > _BYTES_A_TURN:
+            work = 0
+            await trio.lowlevel.checkpoint()
+
+
+def _key(params: Members, client: Client) -> bytes:
+    meta = {k: v for k, v in eras.meta_of(params).items() if not k.startswith(_INCIDENTAL)}
+    asked = {**params, "_meta": meta}, client.capabilities
+    return hashlib.sha256(rawjson.encode(asked)).digest()

@@ -1,13 +1,14 @@
-"""The resources that a link's listeners want to hear of, subscribed once for all of them."""
+"""What a link's listeners want to hear of. A resource is subscribed to once for all of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Final, Protocol
+from typing import Final, NamedTuple, Protocol
 
 import trio
 
 from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.eras import SHARED_CLIENT, Client
 from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError
 from paddock_protocol.jsonrpc import DONE, Reply
 from paddock_protocol.rawjson import Members
@@ -23,6 +24,13 @@ class Listener(Protocol):
     def hear(self, method: str, params: Members) -> None: ...
 
 
+class TaskWatch(NamedTuple):
+    """One harness's wish to hear of its tasks. The server must see that it is able to."""
+
+    task_ids: tuple[str, ...]
+    hear: Callable[[str, Members], None]
+
+
 class Subscriptions:
     def __init__(self) -> None:
         self._listeners: dict[str, set[Listener]] = {}
@@ -31,6 +39,7 @@ class Subscriptions:
         self._in_force: dict[str, _Stream | None] = {}
         self._requested: dict[str, trio.Event] = {}
         self._lists: _Stream | None = None
+        self._watches: dict[TaskWatch, tuple[Client, _Stream | None]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._listeners)
@@ -56,6 +65,8 @@ class Subscriptions:
             self._lists = _Stream(connection, wanted)
             with trio.move_on_after(_ACKNOWLEDGEMENT_SECONDS):
                 await self._lists.decided.wait()
+        for watch, (client, _) in list(self._watches.items()):
+            self.watch(watch, client)
         for uri in list(self._listeners):
             with suppress(Refusal):
                 await self._put_in_force(connection, uri)
@@ -63,6 +74,25 @@ class Subscriptions:
     async def lists_acknowledged(self, connection: Connection) -> None:
         if self._lists:
             await connection.with_timeout("subscriptions/listen", self._lists.decided.wait)
+
+    def watch(self, watch: TaskWatch, client: Client) -> None:
+        """Have a modern server report on tasks, in a stream that is this harness's alone."""
+        self.unwatch(watch)
+        stream = None
+        if self._connection and self._connection.era == "modern":
+            stream = _Stream(self._connection, {"taskIds": watch.task_ids}, client, watch.hear)
+        self._watches[watch] = client, stream
+
+    async def watched(self, watch: TaskWatch, connection: Connection) -> list[str]:
+        """Those of its tasks that the server has agreed to report on."""
+        if (stream := self._watches[watch][1]) is None:
+            return []
+        await connection.with_timeout("subscriptions/listen", stream.decided.wait)
+        return [each for each in watch.task_ids if each in stream.granted_tasks]
+
+    def unwatch(self, watch: TaskWatch) -> None:
+        if stream := self._watches.pop(watch, (None, None))[1]:
+            stream.stop()
 
     def adopt(self, uri: str, listener: Listener) -> None:
         """Take over a subscription from another link, with nobody waiting for the outcome."""
@@ -132,7 +162,16 @@ class _Stream:
 
     session = None
 
-    def __init__(self, connection: Connection, wanted: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        wanted: Mapping[str, object],
+        client: Client = SHARED_CLIENT,
+        hear: Callable[[str, Members], None] | None = None,
+    ) -> None:
+        self._client = client
+        self._hear = hear or connection.broadcast
+        self.granted_tasks: set[str | None] = set()
         self._connection = connection
         self._wanted = wanted
         self._scope = trio.CancelScope()
@@ -146,13 +185,17 @@ class _Stream:
 
     def notify(self, method: str, params: Members) -> None:
         if method != eras.ACKNOWLEDGED:
-            self._connection.broadcast(method, params)
+            self._hear(method, params)
             return
         granted = rawjson.members_or_none(params.get("notifications"))
         if all(rawjson.get(granted, key) for key in self._wanted):
             self.verdict = DONE
         self._acknowledged = True
-        self._connection.tools.forget()
+        if "taskIds" in self._wanted:
+            ids = eras.array_in(granted, "taskIds")
+            self.granted_tasks = {rawjson.get_text({"id": each}, "id") for each in ids}
+        else:
+            self._connection.tools.forget()
         self.decided.set()
 
     def hear_log(self, params: Members) -> None:
@@ -165,7 +208,9 @@ class _Stream:
             while True:
                 opened = trio.current_time()
                 try:
-                    call = self._connection.start("subscriptions/listen", params, caller=self)
+                    call = self._connection.start(
+                        "subscriptions/listen", params, self._client, self
+                    )
                     reply = await call.result()
                 except Refusal as failure:
                     reply = Reply.failure(failure)

@@ -1,6 +1,8 @@
 import pytest
 
+from tests.support.harness import MODERN
 from tests.support.shared_daemon import Tenant, shared_daemon
+from tests.support.standin import acknowledgement, unsupported
 
 
 @pytest.fixture(scope="module")
@@ -21,3 +23,22 @@ def harness(paddock, stand_in):
     harness = paddock.connect(url=stand_in.url)
     assert harness.tool_names() == ["echo"]
     return harness
+
+
+@pytest.fixture
+def modern(stand_in):
+    """The stand-in as a server of the modern era alone."""
+
+    @stand_in.on("*")
+    def behave(exchange):
+        if exchange.kind == "initialize":
+            exchange.reply(400, unsupported(exchange))
+        elif exchange.kind == "subscriptions/listen":
+            exchange.stream(acknowledgement(exchange)).hold()
+        else:
+            exchange.succeed(stand_in.result(exchange) | {"resultType": "complete"})
+
+    capabilities = {"tools": {"listChanged": True}, "resources": {"subscribe": True}}
+    stand_in.discovery = {"supportedVersions": [MODERN], "capabilities": capabilities}
+    stand_in.on("server/discover")(lambda exchange: exchange.succeed(stand_in.discovery))
+    return stand_in

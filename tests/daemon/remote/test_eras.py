@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.harness import LEGACY, META, MODERN, refusal_of, text_of
-from tests.support.standin import words
+from tests.support.standin import acknowledgement, unsupported, words
 from tests.support.waiting import PATIENCE, eventually
 
 LEGACY_ANSWERS_TO_DISCOVER = {
@@ -18,41 +18,6 @@ LEGACY_ANSWERS_TO_DISCOVER = {
     "500": lambda e: e.reply(500, b"KeyError"),
     "answers anything": lambda e: e.succeed({}),
 }
-
-
-@pytest.fixture
-def modern(stand_in):
-    """The stand-in as a server of the modern era alone."""
-
-    @stand_in.on("*")
-    def behave(exchange):
-        if exchange.kind == "initialize":
-            exchange.reply(400, unsupported(exchange))
-        elif exchange.kind == "subscriptions/listen":
-            exchange.stream(acknowledgement(exchange)).hold()
-        else:
-            exchange.succeed(stand_in.result(exchange) | {"resultType": "complete"})
-
-    capabilities = {"tools": {"listChanged": True}, "resources": {"subscribe": True}}
-    stand_in.discovery = {"supportedVersions": [MODERN], "capabilities": capabilities}
-    stand_in.on("server/discover")(lambda exchange: exchange.succeed(stand_in.discovery))
-    return stand_in
-
-
-def unsupported(exchange, supported=MODERN):
-    answer = exchange.error(-32022, "Unsupported protocol version")
-    answer["error"]["data"] = {"supported": [supported], "requested": "?"}
-    return answer
-
-
-def acknowledgement(exchange):
-    wanted = exchange.message["params"]["notifications"]
-    params = {"notifications": wanted, "_meta": {META + "subscriptionId": exchange.id}}
-    return {
-        "jsonrpc": "2.0",
-        "method": "notifications/subscriptions/acknowledged",
-        "params": params,
-    }
 
 
 @pytest.mark.parametrize("kind", LEGACY_ANSWERS_TO_DISCOVER)

@@ -198,3 +198,40 @@ def test_a_call_that_cannot_be_resumed_fails_and_is_not_repeated(stand_in, harne
     assert "cannot be resumed" in response["error"]["message"]
     assert cause in response["error"]["message"]
     assert len(stand_in.seen("tools/call")) == 1
+
+
+@pytest.mark.parametrize("framing", ["json", "stream"])
+@pytest.mark.parametrize(
+    ("code", "message"), [(-32001, "Session not found"), (-32603, "No session"), (-32000, "Nope")]
+)
+def test_a_session_that_is_disowned_under_status_200_is_renewed(
+    harness, stand_in, framing, code, message
+):
+    @stand_in.on("*")
+    def disown(exchange):
+        error = exchange.error(code, message, id=None)
+        if exchange.kind == "initialize" or exchange.session in stand_in.sessions:
+            stand_in.behave(exchange)
+        elif framing == "json":
+            exchange.reply(200, error)
+        else:
+            exchange.stream(error).end()
+
+    stand_in.sessions.clear()
+    assert text_of(harness.call("echo")) == "fine"
+    assert len(stand_in.seen("initialize")) == 2
+
+
+@pytest.mark.parametrize("fatal", [False, True])
+def test_an_error_with_no_id_is_the_calls_answer_and_the_call_is_not_repeated(
+    harness, stand_in, fatal
+):
+    @stand_in.on("tools/call")
+    def crash(exchange):
+        if fatal:
+            stand_in.sessions.clear()
+        exchange.reply(200, exchange.error(-32603, "the browser session crashed", id=None))
+
+    assert harness.call("echo")["error"]["message"] == "the browser session crashed"
+    assert harness.tool_names() == ["echo"]
+    assert (len(stand_in.seen("tools/call")), len(stand_in.seen("initialize"))) == (1, 1 + fatal)
