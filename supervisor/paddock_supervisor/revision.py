@@ -43,6 +43,7 @@ class Revision:
         self._stored = stored
         self._monitor = monitor
         self.predecessor_gone = predecessor_gone
+        self.budget = quota.budget
         self.gone = trio.Event()
         self._server_obstacle = obstacle
         self._fence_cause: Refusal | None = None

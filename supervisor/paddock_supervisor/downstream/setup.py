@@ -39,7 +39,7 @@ class Setup:
         self._listens: set[Listen] = set()
         self._closed = False
         self.client = eras.UNINITIALIZED_CLIENT
-        self.interest = Interest(hear, eras.DEFAULT_LOG_LEVEL)
+        self.interest = Interest(hear, eras.DEFAULT_LOG_LEVEL, route.revision.budget)
 
     @property
     def initialized(self) -> bool:
@@ -125,7 +125,10 @@ class Setup:
 
     async def _introduce(self, client: Client, link: Link, connection: Connection) -> Reply:
         assert connection.peer is not None
-        return conversions.introduction(connection.peer, client, self._changing_lists)
+        shared = self._route.owner is None
+        return conversions.introduction(
+            connection.peer, client, self._changing_lists, shared=shared
+        )
 
     async def _set_log_level(self, level: str | None, link: Link, connection: Connection) -> Reply:
         self.interest.join(link)
@@ -133,7 +136,7 @@ class Setup:
         return jsonrpc.DONE
 
     async def _listen(self, exchange: Exchange) -> Reply:
-        listen = Listen(exchange)
+        listen = Listen(exchange, self._route.revision.budget)
         try:
             opening = partial(listen.open, self._changing_lists)
             await self._route.use_following(exchange.client, opening)

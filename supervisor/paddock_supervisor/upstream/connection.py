@@ -91,6 +91,7 @@ class Connection:
         self._listener = listener
         self._transport = destination.new_transport()
         self._router = Router(self._transport, self._traits, self._monitor, self)
+        self.tasks = self._router.tasks
         self._first_id_of_session = 0
         self._life = trio.CancelScope()
         self._tasks: trio.Nursery | None = None
@@ -290,6 +291,7 @@ class Connection:
 
     def router_closed(self, failure: Refusal) -> None:
         self.ending = self.ending or Ending(failure, wanted=False)
+        self.tools.forget()
         self.states.enter(State.CLOSING)
         self._listener.connection_closed(self)
 
@@ -297,7 +299,8 @@ class Connection:
         async def fetch(page_params: Members) -> Reply:
             return await self.start("tools/list", page_params, client).result()
 
-        work = partial(gather, fetch, params, headers_matter=self.mirrors_headers)
+        era, budget = self.era or "legacy", self._transport.budget
+        work = partial(gather, fetch, params, era, budget, headers_matter=self.mirrors_headers)
         return await self.with_timeout("tools/list", work)
 
     async def _probe(self) -> None:
