@@ -153,7 +153,8 @@ def test_a_first_start_that_is_refused_its_registry_says_what_to_allow(confined,
             "UV_INDEX_URL": f"{registry.origin}/simple",
         }
         args = ["-y", "in-house"] if command == "npx" else ["in-house"]
-        server = confined.add({"network": {"allow": []}}, settings, command=command, args=args)
+        server = confined.add({"network": {"allow": []}}, command=command, args=args)
+        daemon.put_settings(server, env=settings)
         cure = ["confine", server["name"], "--host", f"127.0.0.1:{registry.server_port}"]
         assert f"`paddock {' '.join(cure)}`" in daemon.check(server)["message"]
         assert daemon.cli(*cure).returncode == 0
