@@ -1,14 +1,18 @@
 """The runtime directory, through which every client finds the daemon.
 
-The bridge imports this, so it uses the cheap parts of the standard library alone.
+The bridge imports this, so it loads only the cheapest parts of the standard library at once.
 """
+
+from __future__ import annotations
 
 import json
 import os
-import socket
 import sys
-import sysconfig
 import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
 
 SYSTEM_DIR = "/run/paddock"
 RUNTIME_DIR_VARIABLE = "PADDOCK_RUNTIME_DIR"
@@ -47,6 +51,8 @@ def find_dir(given: str | None = None) -> str:
 
 def connect(directory: str, socket_name: str) -> socket.socket:
     """A blocking connection to one of the daemon's sockets."""
+    import socket
+
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"{directory}/{socket_name}")
@@ -90,6 +96,8 @@ def unreachable(directory: str, name: str, error: OSError) -> DaemonUnreachable:
 
 def program_path(program: str) -> str:
     """The absolute path of one of Paddock's programs, for callers that have no PATH."""
+    import sysconfig
+
     beside = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), program)
     return beside if os.path.exists(beside) else f"{sysconfig.get_path('scripts')}/{program}"
 

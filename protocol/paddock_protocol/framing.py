@@ -1,10 +1,17 @@
 """Newline-delimited messages out of a byte stream, in linear time and bounded memory."""
 
+from __future__ import annotations
+
 import io
 import re
-from typing import Final, NamedTuple
+from collections import namedtuple
 
 from paddock_protocol import limits
+
+# The bridge imports this, and `typing` would be an eighth of its memory.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Final
 
 EDGE_BYTES: Final = 1024
 
@@ -14,14 +21,15 @@ _LEADING: Final = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _TRAILING: Final = re.compile(rb'(?:,\s*"\w+"\s*:\s*%b\s*)++\}\s*\Z' % _SCALAR)
 
 
-class Dropped(NamedTuple):
+class Dropped(namedtuple("Dropped", "head tail")):
     """The two ends of a line that is too long to keep, or cannot be parsed."""
 
+    __slots__ = ()
     head: bytes
     tail: bytes
 
     @classmethod
-    def of(cls, line: bytes) -> "Dropped":
+    def of(cls, line: bytes) -> Dropped:
         return cls(line[:EDGE_BYTES], line[-EDGE_BYTES:])
 
     def envelope(self) -> dict[bytes, bytes | None]:

@@ -1,6 +1,11 @@
 """The published limits. Past one, that request is refused and all else goes on."""
 
-from typing import Final
+from __future__ import annotations
+
+# The bridge imports this, and `typing` would be an eighth of its memory.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Final
 
 MIB: Final = 1024 * 1024
 

@@ -1,20 +1,28 @@
 """Carries lines between a harness and the daemon, across the daemon's restarts."""
 
+from __future__ import annotations
+
+import _socket
+import _thread
 import json
 import os
-import socket
 import sys
-import threading
 import time
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import Any, Final
 
 from paddock_agent import runtime
 from paddock_agent.connect.ledger import Ledger, error_line
 from paddock_protocol import limits
-from paddock_protocol.errors import Fenced, LimitExceeded, Unavailable
 from paddock_protocol.framing import Dropped, LineSplitter
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any, Final
+
+# As in `paddock_protocol.errors`, which loads `typing`.
+FENCED: Final = 1001
+UNAVAILABLE: Final = {"code": 1002, "data": {"code": "mcp_unavailable"}}
+LIMIT_EXCEEDED: Final = {"code": 1004, "data": {"code": "mcp_limit_exceeded"}}
 
 _CHUNK_BYTES: Final = 256 * 1024
 _GREETING_SECONDS: Final = 30
@@ -31,12 +39,12 @@ class Bridge:
         self._runtime_dir = runtime_dir
         self._hello = hello
         self._ledger = Ledger()
-        self._link: socket.socket | None = None
+        self._link: _socket.socket | None = None
         self._revision: int | None = None
         self._lost_at = float("-inf")
-        self._link_lock = threading.Lock()
+        self._link_lock = _thread.allocate_lock()
         self._stdout = os.fdopen(1, "wb", closefd=False)
-        self._stdout_lock = threading.Lock()
+        self._stdout_lock = _thread.allocate_lock()
 
     def run(self) -> None:
         with self._link_lock:
@@ -55,8 +63,10 @@ class Bridge:
     def _forward(self, given: list[bytes | Dropped]) -> None:
         lines = [line for line in given if isinstance(line, bytes) and line]
         for envelope in (line.envelope() for line in given if isinstance(line, Dropped)):
-            refusal = LimitExceeded(f"the message is larger than {limits.MESSAGE_BYTES >> 20} MiB")
-            line = error_line(envelope.get(b"id") or b"null", refusal.as_json())
+            message = f"the message is larger than {limits.MESSAGE_BYTES >> 20} MiB"
+            line = error_line(
+                envelope.get(b"id") or b"null", {**LIMIT_EXCEEDED, "message": message}
+            )
             # Whoever waits for it is told: for an answer, that is the server.
             if envelope.keys() & {b"result", b"error"}:
                 lines.append(line)
@@ -71,13 +81,11 @@ class Bridge:
             if failure:
                 self._write(self._ledger.fail_all(failure))
             elif self._link:
-                # If this fails, the link's thread finds out too, and fails the requests.
-                with suppress(OSError):
-                    self._link.sendall(b"\n".join([*lines, b""]))
+                _send(self._link, lines)
 
     def _reconnect(self) -> dict[str, Any] | None:
         """A request that comes just as the daemon restarts waits a moment for it."""
-        while (failure := self._connect()) and failure["code"] == Unavailable.number:
+        while (failure := self._connect()) and failure["code"] == UNAVAILABLE["code"]:
             if time.monotonic() > self._lost_at + _RESTART_SECONDS:
                 break
             time.sleep(_RETRY_SECONDS)
@@ -85,18 +93,19 @@ class Bridge:
 
     def _connect(self) -> dict[str, Any] | None:
         """Open a link, or return the error with which to answer requests."""
+        directory, link = runtime.find_dir(self._runtime_dir), _socket.socket(_socket.AF_UNIX)
         try:
-            link = runtime.connect(runtime.find_dir(self._runtime_dir), runtime.MCP_SOCKET)
-        except runtime.DaemonUnreachable as error:
-            return Unavailable(str(error)).as_json()
+            link.connect(f"{directory}/{runtime.MCP_SOCKET}")
+        except OSError as error:
+            link.close()
+            return _unavailable(str(runtime.unreachable(directory, runtime.MCP_SOCKET, error)))
         try:
             link.settimeout(_GREETING_SECONDS)
-            link.sendall(json.dumps(self._hello).encode() + b"\n")
-            with link.makefile("rb", buffering=0) as unbuffered:
-                welcome = json.loads(unbuffered.readline())
+            _send(link, [json.dumps(self._hello).encode()])
+            welcome = json.loads(_greeting(link))
             link.settimeout(None)
         except (OSError, ValueError):
-            welcome = {"error": Unavailable("the Paddock daemon did not answer").as_json()}
+            welcome = {"error": _unavailable("the Paddock daemon did not answer")}
         if "error" in welcome:
             link.close()
             return dict(welcome["error"])
@@ -107,23 +116,23 @@ class Bridge:
             self._write(self._ledger.list_changes())
         self._link, self._revision = link, welcome["revision"]
         replay = self._ledger.replay()
-        threading.Thread(target=self._carry_back, args=[link], daemon=True).start()
-        with suppress(OSError):
-            link.sendall(b"".join(line + b"\n" for line in replay))
+        _thread.start_new_thread(self._carry_back, (link,))
+        _send(link, replay)
         return None
 
-    def _carry_back(self, link: socket.socket) -> None:
+    def _carry_back(self, link: _socket.socket) -> None:
         splitter = LineSplitter(limit=sys.maxsize)
-        # Whatever ends this thread, the requests must be failed and the link made anew.
-        with suppress(Exception):
+        try:
             while chunk := link.recv(_CHUNK_BYTES):
                 lines = [line for line in splitter.feed(chunk) if isinstance(line, bytes)]
                 self._write(filter(self._ledger.note_from_daemon, lines))
+        except Exception:
+            pass  # Whatever ends this thread, the requests must be failed and the link made anew.
         with self._link_lock:
             link.close()
             self._link, self._lost_at = None, time.monotonic()
-            lost = Unavailable("the Paddock daemon stopped during this request")
-            self._write(self._ledger.fail_all(lost.as_json(), keep_listening=True))
+            lost = _unavailable("the Paddock daemon stopped during this request")
+            self._write(self._ledger.fail_all(lost, link_lost=True))
         self._return_unasked()
 
     def _return_unasked(self) -> None:
@@ -134,7 +143,7 @@ class Bridge:
             with self._link_lock:
                 if self._link or not (failure := self._connect()):
                     return
-                if failure["code"] == Fenced.number:
+                if failure["code"] == FENCED:
                     self._write(self._ledger.fail_all(failure))
                     return
 
@@ -146,3 +155,22 @@ class Bridge:
                 self._stdout.flush()
         except OSError:
             os._exit(0)  # The harness has gone.
+
+
+def _unavailable(message: str) -> dict[str, Any]:
+    return {**UNAVAILABLE, "message": message}
+
+
+def _send(link: _socket.socket, lines: Iterable[bytes]) -> None:
+    try:
+        link.sendall(b"\n".join([*lines, b""]))
+    except OSError:
+        return  # The link's thread finds out too, and fails the requests.
+
+
+def _greeting(link: _socket.socket) -> bytes:
+    """One line, and not a byte of what follows it."""
+    line = b""
+    while not line.endswith(b"\n") and (ahead := link.recv(4096, _socket.MSG_PEEK)):
+        line += link.recv(ahead.find(b"\n") + 1 or len(ahead))
+    return line

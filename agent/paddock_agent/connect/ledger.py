@@ -1,8 +1,15 @@
 """What the bridge must remember to outlive the daemon: open requests, and the session's set-up."""
 
+from __future__ import annotations
+
 import json
 import re
-from typing import Any, Final
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Final
+
+    Request = dict[str, Any]
 
 # The daemon writes a response's id first, so a large result need not be parsed.
 _ID: Final = rb'"(?:[^"\\]|\\.)*"|[^,]{1,4000}'
@@ -12,8 +19,8 @@ _SUBSCRIPTION_ID: Final = "io.modelcontextprotocol/subscriptionId"
 _LISTEN: Final = "subscriptions/listen"
 _SET_UP: Final = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 _REPLAY_PREFIX: Final = "paddock-connect/"
-
-Request = dict[str, Any]
+_TOOL_CALL: Final = {"method": "tools/call"}
+_FATES: Final = {True: "may have run", False: "did not run"}
 
 
 class Ledger:
@@ -40,7 +47,8 @@ class Ledger:
             if method == "notifications/cancelled":
                 self._settle(_key(_params(message).get("requestId")))
             elif method and request_id is not None:
-                self._open[request_id] = message if method in (_LISTEN, *_SET_UP) else None
+                kept = _TOOL_CALL if method == _TOOL_CALL["method"] else None
+                self._open[request_id] = message if method in (_LISTEN, *_SET_UP) else kept
 
     def note_from_daemon(self, line: bytes) -> bool:
         """Whether the line is for the harness, and no echo of a replay."""
@@ -60,12 +68,22 @@ class Ledger:
                 self._settle(_key(message.get("id")))
         return True
 
-    def fail_all(self, error: dict[str, Any], *, keep_listening: bool = False) -> list[bytes]:
-        spared = self._acknowledged if keep_listening else ()
+    def fail_all(self, error: dict[str, Any], *, link_lost: bool = False) -> list[bytes]:
+        """If the link was lost, the requests had been sent, and its listens wait for the next."""
+        spared = self._acknowledged if link_lost else ()
         failed = [request_id for request_id in list(self._open) if request_id not in spared]
-        for request_id in failed:
-            self._settle(request_id)
-        return [error_line(json.dumps(request_id).encode(), error) for request_id in failed]
+        of_a_call = {
+            **error,
+            "message": f"{error.get('message')} (the call {_FATES[link_lost]})",
+            "data": {**error.get("data", {}), "mayHaveRun": link_lost},
+        }
+        return [
+            error_line(
+                json.dumps(request_id).encode(),
+                of_a_call if self._settle(request_id) is _TOOL_CALL else error,
+            )
+            for request_id in failed
+        ]
 
     def replay(self) -> list[bytes]:
         """What brings a new daemon's session to where the last one was."""

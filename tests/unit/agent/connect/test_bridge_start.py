@@ -1,0 +1,38 @@
+import random
+import subprocess
+import sys
+
+from paddock_agent.connect import bridge
+from paddock_agent.connect.arguments import parse_any, parse_plain
+from paddock_protocol.errors import Fenced, LimitExceeded, Unavailable
+
+WORDS = [
+    *("git", "a=b", "", "-", "--", "3", "-3", "--follow", "--text", "--text=1", "--rev"),
+    *("--revision", "--revision=2", "--revision=", "--runtime-dir", "--runtime-dir=/a=b"),
+]
+
+
+def test_a_plain_command_line_means_what_argparse_makes_of_it():
+    chance = random.Random(4)
+    lines = [chance.choices(WORDS, k=chance.randint(0, 4)) for _ in range(5000)]
+    plain = [(line, found) for line in lines if (found := parse_plain(line))]
+    assert len(plain) > 300
+    for line, found in plain:
+        assert parse_any(line) == found, line
+    assert parse_plain(["S1", "--revision", "2", "--text", "--runtime-dir", "/run/paddock"])
+
+
+def test_its_errors_are_the_daemons():
+    assert Fenced.number == bridge.FENCED
+    assert Unavailable("").as_json() == {**bridge.UNAVAILABLE, "message": ""}
+    assert LimitExceeded("").as_json() == {**bridge.LIMIT_EXCEEDED, "message": ""}
+
+
+def test_it_loads_nothing_heavy():
+    code = (
+        "import sys; before = set(sys.modules); import paddock_agent.connect;"
+        "print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = {"typing", "argparse", "socket", "threading", "signal", "sysconfig", "contextlib"}
+    assert "json" in loaded and not heavy.intersection(loaded)
