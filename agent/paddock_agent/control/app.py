@@ -16,14 +16,13 @@ from quart import Response, g, request
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
-from paddock_agent.control.configurations import decode_configuration
+from paddock_agent.control import large_bodies
 from paddock_agent.control.front import PEER_HEADER
 from paddock_agent.control.handlers import Following, Handlers
 from paddock_agent.tokens import bears
-from paddock_protocol import limits, shapes
+from paddock_protocol import shapes
 from paddock_protocol.changes import Author
 from paddock_protocol.errors import ControlError
-from paddock_protocol.lifecycle import Configuration
 from paddock_protocol.operations import CATALOG, Operation
 from paddock_protocol.shapes import ErrorBody, ErrorEnvelope
 from paddock_supervisor.base.http1 import HEAD_BYTES
@@ -94,8 +93,7 @@ def _control_app(handlers: Handlers) -> QuartTrio:
 
 def _view(operation: Operation[Any], handlers: Handlers) -> Callable[..., Awaitable[Response]]:
     handler = getattr(handlers, operation.name)
-    takes_configuration = operation.body is Configuration
-    limit = limits.CONFIGURATION_BYTES if takes_configuration else limits.CONTROL_BODY_BYTES
+    limit = large_bodies.limit_for(operation.body)
 
     async def view(**path: str) -> Response:
         # Asked afterwards too: a fork changes the token while a body may still be arriving.
@@ -106,13 +104,12 @@ def _view(operation: Operation[Any], handlers: Handlers) -> Callable[..., Awaita
         if path.pop("environmentId", environment_id) != environment_id:
             raise ControlError("environment_not_found", "this daemon serves another Environment")
         if body.too_large:
-            size = limit // limits.MIB
-            raise ControlError("request_too_large", f"the body is larger than {size} MiB")
+            raise large_bodies.too_large(limit)
         arguments: dict[str, object] = {_PATH_ARGUMENTS[key]: path[key] for key in path}
-        if takes_configuration:
-            arguments["body"] = await decode_configuration(body.data.strip() or b"{}")
-        elif operation.body:
-            arguments["body"] = shapes.decode(body.data.strip() or b"{}", operation.body)
+        if operation.body:
+            arguments["body"] = await large_bodies.decode(
+                body.data.strip() or b"{}", operation.body
+            )
         if operation.query:
             arguments["query"] = shapes.convert(
                 request.args.to_dict(), operation.query, "query", strict=False

@@ -20,7 +20,6 @@ import trio
 
 from paddock_agent.control.handlers import Handlers
 from paddock_agent.gateway.peers import address_of, credentials_of
-from paddock_agent.gateway.seats import IDLE_SECONDS
 from paddock_agent.gateway.web import Http
 from paddock_agent.tokens import bears
 from paddock_supervisor.base import http1
@@ -52,7 +51,7 @@ class ControlFront:
         if bears(http.headers.get("authorization"), token):
             http.seat.work()
         else:
-            http.seat.scope.deadline = trio.current_time() + IDLE_SECONDS
+            http.seat.visit()
         if self._serving is None:
             self._serving = trio.Event()
             self._nursery.start_soon(self._serve, self._serving)

@@ -1,6 +1,10 @@
-"""Reads an applied configuration, which can be very large, a pinned tool at a time."""
+"""The bodies that bring back what the daemon gave out, and so can be as large as its tool lists.
+
+They are read a piece at a time, while calls in flight go on.
+"""
 
 import codecs
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -10,26 +14,49 @@ from paddock_protocol import limits, rawjson, shapes
 from paddock_protocol.errors import ControlError, LimitExceeded
 from paddock_protocol.lifecycle import Configuration, ConfiguredServer
 from paddock_protocol.pins import Pin
-from paddock_protocol.rawjson import BadJson
+from paddock_protocol.rawjson import BadJson, Members
 from paddock_protocol.scanning import parts
+from paddock_protocol.servers import Replacement
 
 T = TypeVar("T")
 
 
-async def decode_configuration(data: bytes) -> Configuration:
-    """As `shapes.decode`, while calls in flight go on."""
+def limit_for(shape: type[Any] | None) -> int:
+    is_large = shape in (Configuration, Replacement)
+    return limits.CONFIGURATION_BYTES if is_large else limits.CONTROL_BODY_BYTES
+
+
+def too_large(limit: int) -> ControlError:
+    return ControlError("request_too_large", f"the body is larger than {limit // limits.MIB} MiB")
+
+
+async def decode(data: bytes, shape: type[Any]) -> object:
+    """As `shapes.decode`."""
     if len(data) <= limits.CONTROL_BODY_BYTES:
-        return shapes.decode(data, Configuration)
+        return shapes.decode(data, shape)
     try:
         document = rawjson.members(data.removeprefix(codecs.BOM_UTF8))
         await trio.lowlevel.checkpoint()
-        given = rawjson.items(document["servers"]) if "servers" in document else []
-        rest = {**document, "servers": []} if given else document
-        configuration = shapes.decode(rawjson.encode(rest), Configuration)
-        for index, server in enumerate(given):
-            configuration.servers.append(await _server(server, f"servers[{index}]"))
+        if shape is Configuration:
+            return await _configuration(document)
     except (BadJson, LimitExceeded) as error:
-        raise shapes.invalid("body", f"not a configuration ({error})") from None
+        raise shapes.invalid("body", f"not valid JSON of this shape ({error})") from None
+    document.pop("lastCheck", None)
+    return shapes.decode(_small(document), shape)
+
+
+def _small(fields: Mapping[str, object]) -> bytes:
+    if len(data := rawjson.encode(fields)) > limits.CONTROL_BODY_BYTES:
+        raise too_large(limits.CONTROL_BODY_BYTES)
+    return data
+
+
+async def _configuration(document: Members) -> Configuration:
+    given = rawjson.items(document["servers"]) if "servers" in document else []
+    rest = {**document, "servers": []} if given else document
+    configuration = shapes.decode(_small(rest), Configuration)
+    for index, server in enumerate(given):
+        configuration.servers.append(await _server(server, f"servers[{index}]"))
     return configuration
 
 
