@@ -43,6 +43,8 @@ async def open_faces(
     crowded = LimitExceeded(f"{harnesses.capacity} connections of harnesses are open already")
     async with trio.open_nursery() as beside:
         beside.start_soon(systemd.feed_watchdog)
+        beside.start_soon(harnesses.resting.run)
+        beside.start_soon(operators.resting.run)
         beside.start_soon(memory.give_back, environment.budget)
         async with trio.open_nursery() as over_http:
             async with trio.open_nursery() as accepting:
@@ -54,6 +56,7 @@ async def open_faces(
                 accepting.start_soon(accept, door, over_http)
                 if mcp_http:
                     face = HttpFace(environment, open_to_local=open_to_local)
+                    beside.start_soon(face.quick.run)
                     refusal = _unavailable(jsonrpc.encode_error(jsonrpc.NULL_ID, crowded))
                     handler = partial(serve_requests, face.handle)
                     door = Door([mcp_http], harnesses, handler, refusal)

@@ -1,8 +1,7 @@
 """Streamable HTTP for harnesses: sessions for the legacy era, and none for the modern one."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import lru_cache, partial
 from typing import Final
 from urllib.parse import parse_qsl, unquote
@@ -12,10 +11,11 @@ import trio
 from msgspec import Raw
 
 from paddock_agent.gateway import bodies
+from paddock_agent.gateway.alarms import Alarms
 from paddock_agent.gateway.bodies import HttpFailure
 from paddock_agent.gateway.guard import guard
 from paddock_agent.gateway.intake import read
-from paddock_agent.gateway.responder import Responder
+from paddock_agent.gateway.responder import QUICK_SECONDS, Responder
 from paddock_agent.gateway.web import Http
 from paddock_protocol import eras, headers, jsonrpc, rawjson
 from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError, Unavailable
@@ -24,7 +24,7 @@ from paddock_protocol.shapes import RevisionNumber
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.environment import Environment
-from paddock_supervisor.environment.sessions import UnknownServer
+from paddock_supervisor.environment.sessions import SessionTable, UnknownServer
 
 _PREFIX: Final = "/mcp/"
 _SESSION_HEADER: Final = "mcp-session-id"
@@ -38,18 +38,34 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _HttpSession:
-    def __init__(self, session: Session, server: str) -> None:
+    """It is entered for each request, and is idle when none is inside."""
+
+    def __init__(self, session: Session, server: str, table: SessionTable) -> None:
         self.session = session
         self.server = server
-        self.requests = 0
         self.stream = trio.CancelScope()
+        self._table = table
+        self._requests = 0
+
+    def __enter__(self) -> None:
+        self._requests += 1
+        if self._requests == 1:
+            self._table.mark_busy(self.session)
+
+    def __exit__(self, *_: object) -> None:
+        self._requests -= 1
+        if not self._requests:
+            self._table.mark_idle(self.session)
 
 
 class HttpFace:
+    """`quick.run` must run beside it."""
+
     def __init__(self, environment: Environment, *, open_to_local: bool) -> None:
         self._environment = environment
         self._budget = environment.budget
         self._open_to_local = open_to_local
+        self.quick = Alarms(QUICK_SECONDS)
         self._sessions: dict[str, _HttpSession] = {}
 
     async def handle(self, http: Http) -> None:
@@ -87,7 +103,11 @@ class HttpFace:
     async def _post(self, http: Http, server: str) -> None:
         given = None
         try:
+            had_to_wait = http.head.length is None or http.head.length > http.reader.unread_bytes
             given = await self._read(http)
+            # The body may have been arriving since before a fork changed the token.
+            if had_to_wait:
+                self._guard(http)
             await self._answer(http, server, given)
         except HttpFailure as failure:
             message = given if isinstance(given, Request | Notification) else None
@@ -107,8 +127,6 @@ class HttpFace:
             raise HttpFailure(status, error, error.id) from None
 
     async def _answer(self, http: Http, server: str, given: Message | list[Raw]) -> None:
-        # The body may have been arriving since before a fork changed the token.
-        self._guard(http)
         request_id = given.id if isinstance(given, Request) else jsonrpc.NULL_ID
         if _is_modern(http, given):
             await self._post_stateless(http, server, given)
@@ -118,10 +136,11 @@ class HttpFace:
             return
         entry = self._find(http, server, request_id)
         if isinstance(given, Request):
-            with _refusing(request_id):
+            with _Refusing(request_id):
                 headers.verify_standard(http.headers, given.method, given.params, required=False)
-        with self._busy(entry):
-            await Responder(http, self._budget, modern=False).respond(entry.session, given)
+        with entry:
+            responder = Responder(http, self._budget, self.quick, modern=False)
+            await responder.respond(entry.session, given)
 
     async def _post_stateless(self, http: Http, server: str, given: Message | list[Raw]) -> None:
         if isinstance(given, list):
@@ -131,7 +150,7 @@ class HttpFace:
                 self._environment.sessions.turn_away(server, given, jsonrpc.id_missing())
             await http.respond(202)
             return
-        with _refusing(given.id):
+        with _Refusing(given.id):
             meta = eras.meta_of(given.params)
             if version := rawjson.get_text(meta, eras.META_VERSION):
                 headers.verify_version(http.headers, version)
@@ -140,14 +159,15 @@ class HttpFace:
             options = _options(http.head.target.partition(b"?")[2])._replace(stateless=True)
             session = self._environment.sessions.open(server, options)
         with closing(session):
-            await Responder(http, self._budget, modern=True).respond(session, given)
+            await Responder(http, self._budget, self.quick, modern=True).respond(session, given)
 
     async def _initialize(self, http: Http, server: str, request: Request) -> None:
-        with _refusing(request.id):
+        with _Refusing(request.id):
             options = _options(http.head.target.partition(b"?")[2])
             session = self._environment.sessions.open(server, options)
         session_id = secrets.token_urlsafe(24)
-        entry = self._sessions[session_id] = _HttpSession(session, server)
+        entry = _HttpSession(session, server, self._environment.sessions)
+        self._sessions[session_id] = entry
         session.on_close.append(partial(self._forget, session_id))
         http.extra_headers.append((_SESSION_HEADER.encode(), session_id.encode()))
 
@@ -156,8 +176,8 @@ class HttpFace:
                 http.extra_headers.clear()
                 session.close()
 
-        with self._busy(entry):
-            responder = Responder(http, self._budget, modern=False)
+        with entry:
+            responder = Responder(http, self._budget, self.quick, modern=False)
             await responder.respond(session, request, close_unless_initialized)
             close_unless_initialized()
 
@@ -170,7 +190,7 @@ class HttpFace:
         entry.session.open_outlet(outbox)
         entry.stream = scope = trio.CancelScope()
         try:
-            with self._busy(entry), scope:
+            with entry, scope:
                 async with trio.open_nursery() as nursery:
                     await bodies.open_stream(http)
                     http.seat.stream()
@@ -194,27 +214,21 @@ class HttpFace:
             raise HttpFailure(404, "the session has ended; initialize again", request_id)
         return entry
 
-    @contextmanager
-    def _busy(self, entry: _HttpSession) -> Iterator[None]:
-        entry.requests += 1
-        self._environment.sessions.mark_busy(entry.session)
-        try:
-            yield
-        finally:
-            entry.requests -= 1
-            if not entry.requests:
-                self._environment.sessions.mark_idle(entry.session)
 
+class _Refusing:
+    """Makes an `HttpFailure` of an `RpcError` that is raised inside it."""
 
-@contextmanager
-def _refusing(request_id: Raw) -> Iterator[None]:
-    try:
-        yield
-    except RpcError as error:
-        status = 200 if isinstance(error, Refusal) else 400
-        raise HttpFailure(
-            404 if isinstance(error, UnknownServer) else status, error, request_id
-        ) from None
+    def __init__(self, request_id: Raw) -> None:
+        self._request_id = request_id
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RpcError):
+            status = 200 if isinstance(error, Refusal) else 400
+            status = 404 if isinstance(error, UnknownServer) else status
+            raise HttpFailure(status, error, self._request_id) from None
 
 
 def _is_modern(http: Http, given: Message | list[Raw]) -> bool:

@@ -8,6 +8,7 @@ import trio
 from msgspec import Raw
 
 from paddock_agent.gateway import bodies
+from paddock_agent.gateway.alarms import Alarms
 from paddock_agent.gateway.intake import Submission
 from paddock_agent.gateway.web import Http
 from paddock_protocol import errors
@@ -16,7 +17,8 @@ from paddock_supervisor.base.buffers import Budget, Outbox
 from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.downstream.session import Session
 
-_QUICK_SECONDS: Final = 0.05
+QUICK_SECONDS: Final = 0.05
+
 _JSON_SECONDS: Final = 3.0
 _MODERN_STATUS: Final[dict[object, int]] = {
     errors.METHOD_NOT_FOUND: 404,
@@ -27,9 +29,10 @@ _MODERN_STATUS: Final[dict[object, int]] = {
 
 
 class Responder:
-    """Is the `Channel` of the POST's requests."""
+    """Is the `Channel` of the POST's requests. `quick` rings after `QUICK_SECONDS`."""
 
-    def __init__(self, http: Http, budget: Budget, *, modern: bool) -> None:
+    def __init__(self, http: Http, budget: Budget, quick: Alarms, *, modern: bool) -> None:
+        self._quick = quick
         self._http = http
         self._modern = modern
         self._outbox = Outbox(budget, http.seat.leave)
@@ -57,16 +60,20 @@ class Responder:
                 await self._http.respond(202)
                 return
             # Most are answered so soon that a task to watch the client would be most of their cost.
-            await self._wait_for_news(_QUICK_SECONDS)
+            if not self._done:
+                self._quick.set(self._outbox.nudge)
+                await self._outbox.wait_for_news()
             if self._done:
                 await self._write(submission, before_whole)
                 return
+            self._quick.clear(self._outbox.nudge)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._leave_at_hangup)
                 await self._wait_for_news(_JSON_SECONDS if self._may_stream else math.inf)
                 await self._write(submission, before_whole)
                 nursery.cancel_scope.cancel()
         finally:
+            self._quick.clear(self._outbox.nudge)
             submission.cancel()
             self._outbox.close()
 

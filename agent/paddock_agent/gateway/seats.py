@@ -12,6 +12,8 @@ from typing import Final
 
 import trio
 
+from paddock_agent.gateway.alarms import Alarms
+
 GREETING_SECONDS: Final = 30
 IDLE_SECONDS: Final = 120
 
@@ -19,19 +21,22 @@ _MOST_STRANGERS: Final = 2048
 
 
 class Seats:
+    """`resting.run` must run beside the connections."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.closing = False
         self.taken: set[Seat] = set()
         self.strangers: OrderedDict[Seat, None] = OrderedDict()
-        self.resting: OrderedDict[Seat, None] = OrderedDict()
+        self.resting = Alarms(IDLE_SECONDS)
 
     def take(self) -> "Seat | None":
         """None if all are working."""
         if len(self.taken) >= self.capacity or len(self.strangers) >= _MOST_STRANGERS:
-            if not (displaceable := self.strangers or self.resting):
+            if self.strangers:
+                next(iter(self.strangers)).leave()
+            elif not self.resting.ring_oldest():
                 return None
-            next(iter(displaceable)).leave()
         return Seat(self)
 
     def close(self) -> None:
@@ -54,9 +59,18 @@ class Seat:
 
     def work(self) -> None:
         """The peer has shown that it may be here."""
-        self._seats.strangers.pop(self, None)
-        self._seats.resting.pop(self, None)
-        self.scope.deadline = math.inf
+        if self in self._seats.strangers:
+            del self._seats.strangers[self]
+            self.scope.deadline = math.inf
+        self._seats.resting.clear(self.leave)
+        self.owes_answer = True
+
+    def visit(self) -> None:
+        """A request that needs no token gets more time, but its seat is no safer for it."""
+        if self in self._seats.strangers:
+            self.scope.deadline = trio.current_time() + IDLE_SECONDS
+        else:
+            self.rest()
         self.owes_answer = True
 
     def stream(self) -> None:
@@ -72,11 +86,11 @@ class Seat:
         elif self in self._seats.strangers:
             self.scope.deadline = trio.current_time() + GREETING_SECONDS
         elif self in self._seats.taken:
-            self._seats.resting[self] = None
-            self.scope.deadline = trio.current_time() + IDLE_SECONDS
+            self._seats.resting.clear(self.leave)
+            self._seats.resting.set(self.leave)
 
     def leave(self) -> None:
         self._seats.taken.discard(self)
         self._seats.strangers.pop(self, None)
-        self._seats.resting.pop(self, None)
+        self._seats.resting.clear(self.leave)
         self.scope.cancel()

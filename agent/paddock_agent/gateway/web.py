@@ -128,16 +128,39 @@ class Http:
             await trio.lowlevel.checkpoint()
 
 
+class _Incoming(trio.abc.ReceiveStream):
+    """Waits before it reads, where trio reads first: the next request is seldom there yet."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+        self._descriptor = stream.socket.fileno()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        assert max_bytes is not None
+        while True:
+            await trio.lowlevel.wait_readable(self._descriptor)
+            try:
+                return os.read(self._descriptor, max_bytes)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 async def serve_requests(
     handle: Callable[[Http], Awaitable[None]], stream: trio.SocketStream, seat: Seat
 ) -> None:
-    reader = RequestReader(stream)
+    reader = RequestReader(_Incoming(stream))
     http = None
     try:
         while head := await reader.next_head():
             http = Http(head, reader, stream, seat)
             await handle(http)
-            await http.discard_body()
+            if reader.within_body:
+                await http.discard_body()
             if not http.keep_alive:
                 break
             http = None

@@ -136,6 +136,10 @@ class Reader:
     def has_unread(self) -> bool:
         return self._offset < len(self._buffer)
 
+    @property
+    def unread_bytes(self) -> int:
+        return len(self._buffer) - self._offset
+
     async def read_some(self) -> bytes:
         """The next piece of the body, decoded. Empty at its end."""
         while self._remaining != 0:
@@ -164,7 +168,7 @@ class Reader:
 
     async def wait_for_hangup(self) -> None:
         """Until the peer has closed. What it sends meanwhile is kept, and only so much is read."""
-        while len(self._buffer) - self._offset < _READ_BYTES:
+        while self.unread_bytes < _READ_BYTES:
             if not await self._receive():
                 return
         await trio.sleep_forever()
