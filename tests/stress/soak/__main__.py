@@ -1,4 +1,4 @@
-"""Load a daemon for ten minutes, and fail if anything of it has grown."""
+"""Load a daemon for ten minutes, and fail if anything of it has grown or stalled."""
 
 import argparse
 import sys

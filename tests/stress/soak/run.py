@@ -11,6 +11,7 @@ import psutil
 from paddock_protocol import limits
 from tests.stress.soak.load import BURST, Load
 from tests.support.harness import LEGACY, BridgeHarness
+from tests.support.stalls import StallWatch, memory_mib
 from tests.support.waiting import eventually
 
 EVENTS_KEPT = 5000
@@ -18,6 +19,8 @@ PUT_SECONDS = 0.25
 KILL_SECONDS = 1.0
 # The allocator's slack. In the long form, it comes to about 300 bytes an abandoned session.
 FLAT_MIB = 2.5
+STALL_SECONDS = 1.0
+PEAK_MIB = 600
 
 
 class Sample(NamedTuple):
@@ -36,15 +39,17 @@ class Sample(NamedTuple):
 
 
 def soak(daemon, remote, *, rounds, seconds, sessions, report=print):
-    """Returns the work done, and what grew. `seconds` and `sessions` are for all rounds."""
+    """Returns the work done, and what is amiss. `seconds` and `sessions` are for all rounds."""
     load = Load(daemon, remote)
     _connect_all(load)
     start = eventually(lambda: _steady_sample(daemon))
     report(f"start: {start}")
     _fill_bounded_tables(load)
-    samples = []
+    samples, watches = [], []
     for number in range(1, rounds + 1):
-        _round(load, seconds / rounds, sessions // rounds)
+        with StallWatch(daemon, "steady") as watch:
+            _round(load, seconds / rounds, sessions // rounds)
+        watches.append(watch)
         samples.append(_sample_at_rest(load, start))
         report(f"round {number}: {samples[-1]}")
     growth = samples[-1].counts_above(start)
@@ -52,6 +57,15 @@ def soak(daemon, remote, *, rounds, seconds, sessions, report=print):
     before, after = samples[0].memory_mib, samples[-1].memory_mib
     if after > before + FLAT_MIB:
         growth.append(f"memory grew from {before} to {after} MiB")
+    waited = max(watch.seconds for watch in watches)
+    worked = max(watch.cpu_seconds for watch in watches)
+    peak = memory_mib(daemon, "VmHWM")
+    report(f"longest stall: {waited:.3f} s by the clock, {worked:.3f} s of the loop's CPU time")
+    report(f"peak memory: {peak:.1f} MiB")
+    if worked > STALL_SECONDS:
+        growth.append(f"the event loop stalled for {worked:.3f} s")
+    if peak > PEAK_MIB:
+        growth.append(f"memory peaked at {peak:.1f} MiB")
     return load.done, growth
 
 
