@@ -1,8 +1,8 @@
 """The memory that peers may make the daemon keep, and how it is shared among them.
 
 Theory of operation. The less a peer holds, the further into the budget it may reach. One that holds
-much must leave room for a message of the largest size; any other must leave the reserve; and of the
-reserve, a peer gets only a fraction of what is left, so no number of them uses it up.
+much must leave room for a message of the largest size, and only one that holds little gets at the
+reserve. Even when that is gone, each may hold a few kilobytes, as it does just by being connected.
 
 A message that is still arriving may never end, so it keeps its room only while nobody else needs
 it. The oldest gives way first: to a small message at once, and to a large one once it is overdue.
@@ -21,9 +21,8 @@ SMALL_BYTES: Final = 64 * 1024
 MUCH_BYTES: Final = 8 * limits.MIB
 
 _RESERVE: Final = 16 * limits.MIB
-_FRACTION_OF_RESERVE: Final = 16
+_ALWAYS_BYTES: Final = 4096
 _LEFT_BY_HOARDERS: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
-PEER_BYTES: Final = limits.BUFFERED_BYTES - _LEFT_BY_HOARDERS
 
 _OVERDUE_SECONDS: Final = 2.0
 _STALLED_SECONDS: Final = 30
@@ -49,22 +48,16 @@ class Budget:
         self.arriving: dict[Arrival, None] = {}
         self.strain = trio.Event()
 
-    def take(self, size: int, *, of_message: int = 0, held: int = 0) -> bool:
+    def take(self, size: int, *, of_message: int = 0, held: int | None = None) -> bool:
         """Count `size` bytes if they fit, for a peer that has `held` bytes already.
 
         `of_message` is the size of the message so far, if they are a part of one.
         """
         if self.used + size > self._carefree:
             self.strain.set()
-            claim = held + max(size, of_message)
-            is_small = claim <= SMALL_BYTES
-            if held > MUCH_BYTES:
-                kept_free = _LEFT_BY_HOARDERS
-            else:
-                kept_free = claim * _FRACTION_OF_RESERVE if is_small else _RESERVE
-            while self.used + size > self._total - kept_free:
-                if not self._evict(even_if_recent=is_small):
-                    return False
+            is_owed = held is not None and held + size <= _ALWAYS_BYTES
+            if not (self._make_room(size, of_message, held or 0) or is_owed):
+                return False
         self.used += size
         return True
 
@@ -78,6 +71,14 @@ class Budget:
             yield holding
         finally:
             holding.resize(0)
+
+    def _make_room(self, size: int, of_message: int, held: int) -> bool:
+        is_small = held + max(size, of_message) <= SMALL_BYTES
+        kept_free = _LEFT_BY_HOARDERS if held > MUCH_BYTES else 0 if is_small else _RESERVE
+        while self.used + size > self._total - kept_free:
+            if not self._evict(even_if_recent=is_small):
+                return False
+        return True
 
     def _evict(self, *, even_if_recent: bool) -> bool:
         oldest = next((each for each in self.arriving if not each.is_growing), None)

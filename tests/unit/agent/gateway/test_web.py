@@ -1,0 +1,187 @@
+"""An HTTP connection and its seat, over a real socket and on the virtual clock."""
+
+import socket
+
+import h11
+import pytest
+import trio
+
+from paddock_agent.gateway import bodies
+from paddock_agent.gateway.seats import GREETING_SECONDS, IDLE_SECONDS, Seats
+from paddock_agent.gateway.web import serve_requests
+from paddock_supervisor.base.budget import Budget
+
+HOUR = 3600
+LARGE = bytes(range(256)) * 40_000
+GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
+POST = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
+
+
+@pytest.fixture
+async def connect(nursery, autojump_clock):
+    """Serves a handler on one socket. Returns the other, and an event for the connection's end."""
+    ours, theirs = map(trio.SocketStream, trio.socket.socketpair(socket.AF_UNIX))
+    seats, ended = Seats(1), trio.Event()
+
+    async def serve(handle):
+        async with theirs:
+            with (seat := seats.take()).scope:
+                await serve_requests(handle, theirs, seat)
+        ended.set()
+
+    def connect(handle):
+        nursery.start_soon(seats.resting.run)
+        nursery.start_soon(serve, handle)
+        return ours, ended
+
+    async with ours:
+        yield connect
+
+
+async def echo(http):
+    http.seat.work()
+    budget = Budget()
+    try:
+        await http.respond(200, await bodies.read_message(http, budget))
+    finally:
+        assert budget.used == 0
+
+
+async def until_closed(client):
+    return b"".join([chunk async for chunk in client])
+
+
+def responses(data):
+    """The status and body of each, as another parser reads them."""
+    found = []
+    while data:
+        parser = h11.Connection(h11.CLIENT)
+        parser.send(h11.Request(method="GET", target="/", headers=[("Host", "x")]))
+        parser.receive_data(data)
+        parser.receive_data(b"")
+        head, *parts = iter(parser.next_event, h11.EndOfMessage())
+        found.append((head.status_code, b"".join(part.data for part in parts)))
+        data = parser.trailing_data[0]
+    return found
+
+
+async def test_a_stranger_has_so_long_for_its_head_however_it_trickles(connect, autojump_clock):
+    client, ended = connect(echo)
+    with pytest.raises(trio.BrokenResourceError):
+        for byte in GET:
+            await client.send_all(bytes([byte]))
+            await trio.sleep(7)
+    assert ended.is_set() and trio.current_time() < GREETING_SECONDS + 7
+
+
+async def test_only_the_time_after_the_last_answer_counts_as_idle(connect, autojump_clock):
+    async def slow(http):
+        http.seat.work()
+        await trio.sleep(HOUR)
+        await http.begin(200)
+        await http.write(LARGE)
+        await http.end()
+
+    client, _ = connect(slow)
+    await client.send_all(GET)
+    assert responses(await until_closed(client)) == [(200, LARGE)]
+    assert trio.current_time() == HOUR + IDLE_SECONDS
+
+
+async def test_a_pipeline_is_answered_in_order_up_to_a_smuggled_length(connect, autojump_clock):
+    client, _ = connect(echo)
+    await client.send_all(
+        POST + b"Content-Length: 3\r\n\r\none"
+        b"%bTransfer-Encoding: chunked\r\n\r\n1\r\nt\r\n2;x\r\nwo\r\n0\r\n\r\n"
+        b"%bConnection: Upgrade\r\nUpgrade: h2c\r\nContent-Length: 5\r\n\r\nthree"
+        b"%bContent-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n%b"
+        % (POST, POST, POST, GET)
+    )
+    *served, (status, _) = responses(await until_closed(client))
+    assert (served, status) == ([(200, b"one"), (200, b"two"), (200, b"three")], 400)
+
+
+async def test_a_client_that_expects_is_asked_for_its_body(connect, autojump_clock):
+    client, _ = connect(echo)
+    await client.send_all(POST + b"Expect: 100-Continue\r\nContent-Length: 2\r\n\r\n")
+    assert await client.receive_some() == b"HTTP/1.1 100 Continue\r\n\r\n"
+    await client.send_all(b"ok")
+    assert responses(await until_closed(client)) == [(200, b"ok")]
+
+
+async def test_a_client_that_expects_is_refused_without_its_body(connect, autojump_clock):
+    async def refuse(http):
+        await http.discard_body()
+        await http.respond(401)
+
+    client, _ = connect(refuse)
+    await client.send_all(POST + b"Expect: 100-continue\r\nContent-Length: 99\r\n\r\n")
+    answer = await until_closed(client)
+    assert responses(answer) == [(401, b"")] and b"connection: close" in answer
+    assert trio.current_time() == 0
+
+
+@pytest.mark.parametrize(("pause", "ends_at"), [(HOUR, 30), (29, 300)])
+async def test_a_body_that_stalls_or_trickles_has_a_deadline(
+    connect, autojump_clock, nursery, pause, ends_at
+):
+    async def trickle():
+        while trio.current_time() < ends_at:
+            await client.send_all(b" ")
+            await trio.sleep(pause)
+
+    client, _ = connect(echo)
+    await client.send_all(POST + b"Content-Length: 999\r\n\r\n")
+    nursery.start_soon(trickle)
+    assert responses(await until_closed(client))[0][0] == 408
+    assert trio.current_time() == ends_at
+
+
+async def test_a_client_that_does_not_read_is_closed(connect, autojump_clock):
+    async def flood(http):
+        http.seat.work()
+        await http.respond(200, LARGE)
+
+    client, ended = connect(flood)
+    await client.send_all(GET)
+    await ended.wait()
+    assert trio.current_time() == IDLE_SECONDS
+
+
+async def test_nothing_follows_a_write_that_was_cut_short(connect, autojump_clock):
+    async def impatient(http):
+        await http.begin(200)
+        with trio.move_on_after(1):
+            await http.write(LARGE)
+        await http.end()
+
+    client, ended = connect(impatient)
+    await client.send_all(GET)
+    await ended.wait()
+    with pytest.raises(h11.RemoteProtocolError, match="without sending complete"):
+        responses(await until_closed(client))
+
+
+async def test_http_1_0_gets_a_stream_without_chunks(connect, autojump_clock):
+    async def stream(http):
+        await http.begin(200)
+        await http.write(b"plain")
+        await http.end()
+
+    client, _ = connect(stream)
+    await client.send_all(b"GET / HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+    assert (await until_closed(client)).endswith(b"connection: close\r\n\r\nplain")
+
+
+async def test_strangers_give_way_first_then_the_idle_and_never_those_at_work():
+    seats = Seats(3)
+    working, resting, stranger = (seats.take() for _ in range(3))
+    working.work()
+    resting.work()
+    resting.rest()
+    gone = []
+    for _ in range(2):
+        seats.take().work()
+        gone.append([each.scope.cancel_called for each in (working, resting, stranger)])
+    assert gone == [[False, False, True], [False, True, True]]
+    assert seats.take() is None
