@@ -1,4 +1,4 @@
-"""What the contract says of servers, sessions and calls, in code that shares none with Paddock."""
+"""What the manual says of servers, sessions and calls, in code that shares none with Paddock."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,6 +10,20 @@ OK = "ok"
 DENIED = "mcp_tool_denied"
 FENCED = "mcp_revision_fenced"
 UNAVAILABLE = "mcp_unavailable"
+ARGUMENTS_DENIED = "mcp_arguments_denied"
+REJECTED = "mcp_call_rejected"
+HELD = "held"
+
+# The one tool that rules apply to, and for each set of them its verdicts on a good and a bad call.
+RULED = "result"
+_IS_GOOD = {"properties": {"value": {"properties": {"good": {"const": True}}}}}
+RULES = {
+    "none": ([], OK, OK),
+    "deny": ([{"deny": True}, {"ask": True}], DENIED, DENIED),
+    "ask": ([{"ask": True}], HELD, HELD),
+    "only good": ([{"arguments": _IS_GOOD}, {"ask": True}], HELD, ARGUMENTS_DENIED),
+    "else ask": ([{"arguments": _IS_GOOD, "otherwise": "ask"}], OK, HELD),
+}
 
 
 @dataclass(eq=False)
@@ -39,6 +53,11 @@ class Server:
     suspended: bool = False
     deleted: bool = False
     crashes: int = 0
+    rules: str = "none"
+    rules_version: int = 0
+
+    def verdict(self, call):
+        return RULES[self.rules][1 if call.is_good else 2] if call.tool == RULED else OK
 
     @property
     def path(self):
@@ -90,6 +109,8 @@ class Call:
     request_id: int
     may_reach: list[Edition] = field(default_factory=list)
     outcome: str | None = None
+    is_good: bool = True
+    approval_id: str | None = None
 
     def is_in(self, message):
         return tag_of(message) == self.tag

@@ -1,7 +1,7 @@
-"""Any order of changes, leases, sessions, calls and crashes keeps the contract's promises.
+"""Any order of changes, rules, decisions, leases, sessions, calls and crashes keeps these promises.
 
-No denied or fenced call reaches a server, none reaches it twice, each gets exactly one answer
-unless it was cancelled, and revisions only rise.
+No denied, fenced or unapproved call reaches a server, and none reaches it twice or is decided
+twice. Each gets exactly one answer unless it was cancelled, and revisions only rise.
 """
 
 from collections import Counter
@@ -18,7 +18,16 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.stress.model import DENIED, FENCED, OK, UNAVAILABLE
+from tests.stress.model import (
+    ARGUMENTS_DENIED,
+    DENIED,
+    FENCED,
+    OK,
+    REJECTED,
+    RULED,
+    RULES,
+    UNAVAILABLE,
+)
 from tests.stress.world import CANCELLED, TOOLS, World
 from tests.support.daemon import ALL_TOOLS, allow, deny
 from tests.support.harness import LEGACY, MODERN
@@ -28,7 +37,7 @@ MOST_CRASHES = 2
 MOST_SESSIONS = 4
 
 policies = st.sampled_from(
-    [ALL_TOOLS, deny("danger"), deny("echo", "crash"), allow("echo", "hang"), allow()]
+    [ALL_TOOLS, deny("danger"), deny("echo", "crash"), allow("echo", "hang", RULED), allow()]
 )
 manners = st.tuples(
     st.sampled_from(["bridge", "http"]),
@@ -46,10 +55,26 @@ class Machine(RuleBasedStateMachine):
         self.outcomes = outcomes
         self.daemon_was_killed = False
 
-    @initialize(policy=policies)
-    def begin(self, policy):
+    @initialize(policy=policies, rules=st.sampled_from(list(RULES)))
+    def begin(self, policy, rules):
         self.world.create(deny("danger"))
         self.world.create(policy)
+        for server, name in zip(self.world.servers, ["only good", rules], strict=True):
+            self.world.put_rules(server, name)
+
+    @rule(choice=servers, rules=st.sampled_from(list(RULES)))
+    def put_rules(self, choice, rules):
+        with self.in_use(*choice) as server:
+            self.world.put_rules(server, rules)
+
+    @rule(choice=servers, decisions=st.permutations(["allow", "deny", "cancel"]))
+    def decide(self, choice, decisions):
+        with self.in_use(*choice):
+            for call, decision in zip(self.world.held, decisions, strict=False):
+                if decision == "cancel":
+                    self.world.cancel(call)
+                else:
+                    self.world.decide(call, decision)
 
     @rule(choice=servers, policy=policies, enabled=st.sampled_from([True, True, True, False]))
     def put(self, choice, policy, enabled):
@@ -120,10 +145,12 @@ class Machine(RuleBasedStateMachine):
 
     @contextmanager
     def in_use(self, index, manner):
-        """Each step meets a new session with a call in flight, and is felt by the older ones."""
+        """Each step meets a new session with calls in flight, and is felt by the older ones."""
         server = self.world.servers[index]
         if session := self.world.open(server, *manner):
             self.world.call(session, "hang")
+            for is_good in (True, False):
+                self.world.call(session, RULED, is_good)
         yield server
         for session in self.world.sessions_of(server):
             self.world.list_tools(session)
@@ -140,9 +167,15 @@ class Machine(RuleBasedStateMachine):
     def servers_received_only_what_they_should(self):
         self.world.judge_arrivals()
 
+    @invariant()
+    def just_the_held_calls_wait_for_a_decision(self):
+        self.world.judge_approvals()
+
     def teardown(self):
         self.world.finish()
         self.outcomes.update(call.outcome for call in self.world.calls.values())
+        if any(call.approval_id and call.outcome == OK for call in self.world.calls.values()):
+            self.outcomes["approved"] += 1
 
 
 def test_any_history_keeps_the_promises(daemon):
@@ -160,4 +193,5 @@ def test_any_history_keeps_the_promises(daemon):
         ),
     )
     print(outcomes)
-    assert set(outcomes) == {OK, DENIED, FENCED, UNAVAILABLE, CANCELLED}
+    refusals = {DENIED, ARGUMENTS_DENIED, REJECTED, FENCED, UNAVAILABLE}
+    assert set(outcomes) == {OK, "approved", CANCELLED, *refusals}

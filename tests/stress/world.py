@@ -5,9 +5,14 @@ import sys
 from collections import Counter
 
 from tests.stress.model import (
+    ARGUMENTS_DENIED,
     DENIED,
     FENCED,
+    HELD,
     OK,
+    REJECTED,
+    RULED,
+    RULES,
     UNAVAILABLE,
     Call,
     Edition,
@@ -16,6 +21,7 @@ from tests.stress.model import (
     tag_of,
 )
 from tests.support.daemon import SERVERS, data, definition, error
+from tests.support.governing import approvals
 from tests.support.harness import MODERN, refusal_of, text_of
 from tests.support.waiting import eventually
 
@@ -38,6 +44,10 @@ class World:
     @property
     def hanging(self):
         return [call for call in self.calls.values() if call.outcome is None]
+
+    @property
+    def held(self):
+        return [call for call in self.calls.values() if call.outcome == HELD]
 
     @property
     def rolling_back(self):
@@ -78,6 +88,26 @@ class World:
         assert self.daemon.api.request(verb, f"{server.path}/suspension").is_success
         server.suspended = suspended
         self._fail(UNAVAILABLE, lambda session: suspended and session.server is server)
+        self._withdraw(UNAVAILABLE, lambda session: suspended and session.server is server)
+
+    def put_rules(self, server, name):
+        """It needs no leave of the lock, and binds the calls that are held."""
+        rules = [{"tools": [RULED], **rule} for rule in RULES[name][0]]
+        body = {"version": server.rules_version, "rules": rules}
+        data(self.daemon.api.put(f"{server.path}/rules", json=body))
+        error(self.daemon.api.put(f"{server.path}/rules", json=body), 409, "mcp_revision_conflict")
+        server.rules, server.rules_version = name, server.rules_version + 1
+        for call in self.held:
+            if call.session.server is server and (verdict := server.verdict(call)) not in (
+                OK,
+                HELD,
+            ):
+                self._settle(call, {verdict})
+
+    def decide(self, call, decision):
+        data(self.daemon.api.put(f"approvals/{call.approval_id}", json={"decision": decision}))
+        self._decide_in_vain(call)
+        self._settle(call, self._admit(call, approved=True) if decision == "allow" else {REJECTED})
 
     def restart(self, server):
         assert self.daemon.api.post(f"{server.path}/restart").is_success
@@ -101,6 +131,7 @@ class World:
             self.close(session)
         self.daemon.kill()
         self._fail(UNAVAILABLE, lambda session: True)
+        self._withdraw(UNAVAILABLE, lambda session: True)
         self.daemon.start()
 
     def open(self, server, face, version, binding):
@@ -127,7 +158,7 @@ class World:
     def close(self, session):
         session.harness.close()
         self.sessions.remove(session)
-        for call in self.hanging:
+        for call in self.hanging + self.held:
             if call.session is session:
                 self._see_cancelled(call)
 
@@ -139,9 +170,14 @@ class World:
             listed = {tool["name"] for tool in response["result"]["tools"]}.intersection(TOOLS)
             assert listed == set(filter(session.server.edition.allows, TOOLS)), (session, listed)
 
-    def call(self, session, tool):
-        call, expected = self._send(session, tool)
-        if expected == {OK} and tool == "hang":
+    def call(self, session, tool, is_good=True):
+        call, expected = self._send(session, tool, is_good)
+        if expected == {HELD}:
+            call.outcome, call.approval_id = (
+                HELD,
+                eventually(lambda: self._approvals().get(call.tag)),
+            )
+        elif expected == {OK} and tool == "hang":
             eventually(call.has_arrived)
         elif expected == {OK} and tool == "crash":
             session.server.crashes += 1
@@ -170,6 +206,9 @@ class World:
         stored = {each["id"]: each["revision"] for each in data(self.daemon.api.get("mcp-servers"))}
         assert stored == {server.id: server.revision for server in self.servers}, stored
 
+    def judge_approvals(self):
+        assert self._approvals() == {call.tag: call.approval_id for call in self.held}
+
     def judge_arrivals(self):
         arrivals = Counter()
         for edition in self.editions:
@@ -196,6 +235,8 @@ class World:
         self.judge_arrivals()
         for call in self.calls.values():
             assert call.count_answers() == (call.outcome != CANCELLED), call
+            if call.approval_id:
+                self._decide_in_vain(call)
 
     def _define(self, name, policy, enabled):
         edition = Edition(self.daemon.home / f"{next(_numbers)}.record", policy, enabled)
@@ -211,16 +252,22 @@ class World:
         assert reply.status_code == status, reply.text
         return reply
 
-    def _send(self, session, tool):
+    def _send(self, session, tool, is_good=True):
         tag = f"call{next(_numbers)}"
-        arguments = {"text": tag} if tool == "echo" else {}
+        arguments = {"echo": {"text": tag}, RULED: {"value": {"tag": tag, "good": is_good}}}.get(
+            tool
+        )
         request_id = session.harness.send_call(tool, arguments, _meta={"tag": tag})
-        call = self.calls[tag] = Call(session, tool, tag, request_id)
+        call = self.calls[tag] = Call(session, tool, tag, request_id, is_good=is_good)
         return call, self._admit(call)
 
-    def _admit(self, call):
+    def _admit(self, call, approved=False):
         """The outcomes that the call may have if the daemon reads it now."""
         refusals = call.session.refusals(call.tool, rolling_back=self.rolling_back)
+        verdict = OK if approved else call.session.server.verdict(call)
+        if verdict == HELD and not refusals:
+            return {HELD}
+        refusals |= {verdict} & {DENIED, ARGUMENTS_DENIED}
         if not refusals:
             call.may_reach.append(call.session.server.edition)
         return refusals or {OK}
@@ -238,12 +285,29 @@ class World:
             self._settle(call, {refusal})
         return failed
 
+    def _withdraw(self, refusal, affects):
+        for call in self.held:
+            if affects(call.session):
+                self._settle(call, {refusal})
+
+    def _approvals(self):
+        return {each["arguments"]["value"]["tag"]: each["id"] for each in approvals(self.daemon)}
+
+    def _decide_in_vain(self, call):
+        reply = self.daemon.api.put(f"approvals/{call.approval_id}", json={"decision": "allow"})
+        error(reply, 404, "approval_not_found")
+
     def _fence(self, server):
         server.revision += 1
         server.crashes = 0
+        self._withdraw(FENCED, lambda session: session.server is server)
         for call in self._fail(FENCED, lambda session: session.server is server):
             eventually(call.was_cancelled_at_server)
 
     def _see_cancelled(self, call):
-        call.outcome = CANCELLED
-        eventually(call.was_cancelled_at_server)
+        was_held, call.outcome = call.outcome == HELD, CANCELLED
+        eventually(
+            lambda: (
+                call.tag not in self._approvals() if was_held else call.was_cancelled_at_server()
+            )
+        )
