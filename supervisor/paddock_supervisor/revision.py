@@ -16,6 +16,7 @@ from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.pipeline.parking import Parking
 from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.state.remembered import Memory, Shelf
 from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.transports.choice import Transports
 from paddock_supervisor.transports.traits import traits_of
@@ -38,8 +39,10 @@ class Revision:
         connect_timeout: float,
         obstacle: Obstacle,
         predecessor_gone: trio.Event | None,
+        shelf: Shelf | None = None,
     ) -> None:
         self.record = record = stored.record
+        self.traits = traits_of(record.spec)
         self._stored = stored
         self._monitor = monitor
         self.predecessor_gone = predecessor_gone
@@ -48,6 +51,8 @@ class Revision:
         self._server_obstacle = obstacle
         self._fence_cause: Refusal | None = None
         self._tasks = TaskGroup(record.spec.name)
+        self._keeping_up = trio.CancelScope()
+        self.memory = Memory(shelf or Shelf(), stored)
         self.listings = Listings(stored, monitor, redactor)
         self.calls = CallTable(monitor, self.spawn, self._obstacle)
         in_order = filters.filters_for(stored, monitor, self.listings, self.calls)
@@ -56,15 +61,18 @@ class Revision:
         destination = Destination(
             name=record.spec.name,
             settings=record.settings,
-            traits=traits_of(record.spec),
+            traits=self.traits,
             connect_timeout=connect_timeout,
             monitor=monitor,
             # A rotation changes the stored material, and raises no revision.
             new_transport=lambda: transports.new(stored.record),
             obstacle=self._obstacle,
             screen=self.chain.screen,
+            memory=self.memory,
         )
         self.links = Links(destination, self.spawn, predecessor_gone)
+        if record.settings.keep_running and self.traits.runs_process:
+            self.spawn(self._keep_running)
 
     async def run(self) -> None:
         try:
@@ -94,6 +102,7 @@ class Revision:
         """
         self.record = record = self._stored.record
         self._monitor.clear_failure()
+        self.memory.forget()
         replaced = []
         if reconnect:
             cause = f"server {record.spec.name} was restarted with new credentials"
@@ -111,10 +120,16 @@ class Revision:
         """From this moment, no request goes out at this revision."""
         self._fence_cause = self._fence_cause or cause
         self._tasks.close()
+        self._keeping_up.cancel()
+        self.memory.close()
         self.parking.abandon()
         self.chain.abandon()
         self.calls.close()
         return self.links.interrupt(cause, farewell=farewell)
+
+    async def _keep_running(self) -> None:
+        with self._keeping_up:
+            await self.links.keep_running()
 
     def _obstacle(self, *, even_if_disabled: bool = False) -> Refusal | None:
         return self._fence_cause or self._server_obstacle(even_if_disabled=even_if_disabled)

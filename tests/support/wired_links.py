@@ -7,6 +7,7 @@ from trio.testing import wait_all_tasks_blocked
 
 from paddock_protocol import eras
 from paddock_protocol.servers import Settings
+from paddock_supervisor.state.remembered import Memory, Shelf, Ticket
 from paddock_supervisor.transports.traits import Traits
 from paddock_supervisor.upstream.destination import Destination
 from paddock_supervisor.upstream.links import Links
@@ -14,6 +15,17 @@ from paddock_supervisor.upstream.states import State
 from tests.support.wire import Wire, new_monitor
 
 CONNECT_TIMEOUT = 30
+
+
+class InstantMemory(Memory):
+    """The virtual clock would not wait for a thread."""
+
+    async def look_at_program(self):
+        return Ticket(self._generation, self._definition(), b"")
+
+
+def new_memory():
+    return InstantMemory(Shelf(), new_monitor()._stored)
 
 
 class AnsweringWire(Wire):
@@ -75,6 +87,7 @@ class WiredServer:
             "ping": {},
         }
         self._wires = []
+        self.memory = new_memory()
         destination = Destination(
             name="s",
             settings=Settings(**settings),
@@ -84,6 +97,7 @@ class WiredServer:
             new_transport=self._new_wire,
             obstacle=lambda even_if_disabled=False: self.obstacle,
             screen=lambda method, params: params,
+            memory=self.memory,
         )
         self.links = Links(destination, nursery.start_soon, None)
 

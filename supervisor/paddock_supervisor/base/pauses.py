@@ -37,6 +37,11 @@ class Pauses:
     async def wait(self) -> None:
         await trio.sleep_until(self._not_before)
 
+    def unhurried(self, longest: float) -> float:
+        """A longer pause, for a start that nobody waits for."""
+        beyond = self.failures - len(_BACKOFF_SECONDS)
+        return min(longest, beyond * _BACKOFF_SECONDS[-1]) if beyond > 0 else 0.0
+
     def skip(self) -> None:
         self._not_before = 0.0
 

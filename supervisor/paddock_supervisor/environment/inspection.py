@@ -1,8 +1,9 @@
 """What an operator or a control plane finds out by asking a server for its tools."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
+import trio
 from msgspec.structs import replace
 
 from paddock_protocol import eras, pins, policy, shapes
@@ -22,6 +23,8 @@ from paddock_supervisor.upstream.calls import Question
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.listing import Listing, ListingRefused, Tool
+
+_SURVEY_SECONDS: Final = 1.0
 
 
 class _Finding(NamedTuple):
@@ -117,13 +120,17 @@ class Inspection:
 
     async def _ask(self, link: Link, connection: Connection) -> Listing:
         try:
-            return await self._listings.fetch(connection)
+            listing = await self._listings.fetch(connection)
         except ListingRefused as refusal:
             # A server of prompts or resources alone is in good order.
             toolless = connection.peer is not None and "tools" not in connection.peer.capabilities
-            if toolless or refusal.reply.error_code == METHOD_NOT_FOUND:
-                return Listing()
-            raise
+            if not toolless and refusal.reply.error_code != METHOD_NOT_FOUND:
+                raise
+            listing = Listing()
+        # What a check has seen is remembered, even if the daemon is stopped right after it.
+        with trio.move_on_after(_SURVEY_SECONDS):
+            await link.recollection.wait_for_surveys()
+        return listing
 
     def _warnings(self, listing: Listing) -> str:
         warnings = [f"tool {name} is left out: {why}" for name, why in listing.invalid.items()]

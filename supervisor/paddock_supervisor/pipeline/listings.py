@@ -3,7 +3,7 @@
 The first complete listing is approved by itself, and stored before anything is listed or called.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from paddock_protocol import eras, rawjson
 from paddock_protocol.eras import Client
 from paddock_protocol.errors import ControlError, Unavailable
+from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.pins import Pin
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.redaction import Redactor
@@ -18,6 +19,7 @@ from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.links import Remembered
 from paddock_supervisor.upstream.listing import Listing, Tool
 
 _REPORTS_REMEMBERED: Final = 4096
@@ -63,6 +65,34 @@ class Listings:
             if not self.awaits_first_approval:
                 return listing
             await self._review(listing, connection)
+
+    def from_memory(
+        self,
+        known: Remembered,
+        request: Request,
+        client: Client,
+        judged: Callable[[Listing], Reply],
+    ) -> Reply | None:
+        """The answer to one of `LIST_METHODS`. None if only the server can give it."""
+        is_tools = request.method == "tools/list"
+        if request.params.keys() - {"_meta"} or (is_tools and self.awaits_first_approval):
+            return None
+        asker = eras.SHARED_CLIENT if is_tools and self.pinned else client
+        reply = known.link.recollection.reply(known.peer, request.method, asker)
+        if reply is None or reply.error:
+            return reply
+        fields = rawjson.members(reply.result)
+        if "ttlMs" in fields:
+            fields["ttlMs"] = rawjson.raw(0)
+        if not is_tools:
+            return Reply.of(fields)
+        listing = Listing(known.peer.era)
+        for source in rawjson.items(fields.pop("tools")):
+            listing.add(source, headers_matter=False)
+        listing.fields = fields
+        if self.pinned:
+            self.report_changes(listing.tools)
+        return judged(listing)
 
     def has_changed(self, tool: Tool) -> bool:
         pin = self.approved.get(tool.name)

@@ -50,6 +50,10 @@ _FAREWELL_SECONDS: Final = 1.0
 _PROBE_SECONDS: Final = 10.0
 # The end of a call is polled for, so that the calls themselves pay nothing for being watched.
 _POLL_SECONDS: Final = 0.1
+# These are no sign that anybody needs the server.
+_UPKEEP: Final = frozenset({"ping", "server/discover", "subscriptions/listen"})
+# These leave nothing in a process that its next start would lack.
+_STATELESS: Final = _UPKEEP | eras.LIST_METHODS | {"logging/setLevel"}
 
 _log: Final = logging.getLogger("paddock")
 
@@ -77,6 +81,11 @@ class ConnectionListener(Protocol):
     def take_question(self, question: Question) -> bool:
         """Take a question that belongs to no call; False if nobody can."""
 
+    def connection_ready(self, connection: "Connection") -> None:
+        """Called before any request that has waited goes out."""
+
+    def tools_listed(self, connection: "Connection", listing: Listing, client: Client) -> None: ...
+
     def connection_closed(self, connection: "Connection") -> None: ...
 
 
@@ -99,6 +108,9 @@ class Connection:
         self.states = StateMachine()
         # How many tasks have been handed this connection, and may be about to send on it.
         self.users = 0
+        # Whether it has had a request that may have left some state in the server.
+        self.has_served = False
+        self._requested: trio.Event | None = None
         self.ending: Ending | None = None
         # Both are None while there is no session with the server.
         self.peer: Peer | None = None
@@ -150,6 +162,10 @@ class Connection:
 
     async def wait_until_unused(self) -> None:
         await _wait_while(self.is_in_use)
+
+    async def wait_for_request(self) -> None:
+        self._requested = trio.Event()
+        await self._requested.wait()
 
     async def run(self, turn: Job) -> None:
         """Live until closed. `turn` returns when it may start."""
@@ -215,6 +231,11 @@ class Connection:
         if (era := self.era) is None:
             self.require_open()
             raise SessionExpired("the session has expired")
+        if method not in _STATELESS:
+            self.has_served = True
+        if self._requested is not None and method not in _UPKEEP:
+            self._requested.set()
+            self._requested = None
         restated: dict[str, object] = dict(params)
         token = sent_headers = None
         if "_meta" in params or era == "modern":
@@ -301,7 +322,10 @@ class Connection:
 
         era, budget = self.era or "legacy", self._transport.budget
         work = partial(gather, fetch, params, era, budget, headers_matter=self.mirrors_headers)
-        return await self.with_timeout("tools/list", work)
+        listing = await self.with_timeout("tools/list", work)
+        if "cursor" not in params:
+            self._listener.tools_listed(self, listing, client)
+        return listing
 
     async def _probe(self) -> None:
         method = "ping" if self.era == "legacy" else "server/discover"
@@ -352,6 +376,7 @@ class Connection:
             self.ready_since = trio.current_time()
             self.require_open()
             self.states.enter(State.READY)
+            self._listener.connection_ready(self)
             await self.states.wait_for((State.OPENING,))
 
     async def _begin_session(self) -> None:

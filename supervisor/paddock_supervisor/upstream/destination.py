@@ -9,6 +9,7 @@ from paddock_protocol.errors import Refusal
 from paddock_protocol.rawjson import Members
 from paddock_protocol.servers import Settings
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.state.remembered import Memory
 from paddock_supervisor.transports.base import Transport
 from paddock_supervisor.transports.traits import Traits
 
@@ -29,6 +30,7 @@ class Destination:
     obstacle: Obstacle
     screen: Callable[[str, Members], Members | None]
     """What harnesses may hear of a notification that belongs to no call; None for nothing."""
+    memory: Memory
 
 
 class Greeting(NamedTuple):

@@ -6,9 +6,11 @@ is brought up to that before a request goes out. When a connection ends, the nex
 another, once the last one's processes are gone and the pause after a failure has passed.
 
 A connection that is replaced, as for new credentials, leaves the link at once and drains: it gets
-no further request, and is closed when its calls have ended.
+no further request, and is closed when its calls have ended. A process that nobody needs is
+stopped, and the link is then asleep: its `Recollection` answers what it can.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,20 +19,26 @@ from typing import Final, Protocol
 import trio
 
 from paddock_protocol import eras, rawjson
+from paddock_protocol.eras import Client
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.jsonrpc import DONE, Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.pauses import Pauses
 from paddock_supervisor.base.tasks import Job
+from paddock_supervisor.state.remembered import Ticket
 from paddock_supervisor.upstream.calls import Question
 from paddock_supervisor.upstream.connection import Connection, Unresponsive
 from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.handshake import EraRefused
+from paddock_supervisor.upstream.listing import Listing
+from paddock_supervisor.upstream.recollection import Recollection, speaks_unasked
 from paddock_supervisor.upstream.states import CLOSED, State, StateMachine
 from paddock_supervisor.upstream.subscriptions import Listener, Subscriptions
 
 _DRAIN_SECONDS: Final = 30.0
 _SLOW_START_SECONDS: Final = 5.0
+_LISTINGS_ONLY_SECONDS: Final = 60.0
+_LONGEST_UNASKED_PAUSE_SECONDS: Final = 60.0
 
 
 class Member(Listener, Protocol):
@@ -65,7 +73,8 @@ class Link:
         self._predecessors: tuple[StateMachine, ...] = ()
         self._next_is_restart = False
         self._pauses = Pauses()
-        self._made_at = trio.current_time()
+        self._started_at = 0.0
+        self._ticket: Ticket | None = None
         self._claimed = False
         self._closed = False
         self._early_questions: list[Question] = []
@@ -75,6 +84,15 @@ class Link:
         self.ask_owner: Callable[[Question], None] | None = None
         self.members: set[Member] = set()
         self.subscriptions = Subscriptions()
+        self.recollection = Recollection(destination, greeting, partial(self._pass_on, params={}))
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._connection is None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._connection is not None and self._connection.state is State.READY
 
     @property
     def is_slow_start(self) -> bool:
@@ -82,7 +100,7 @@ class Link:
         if self._claimed or not self._connection or not self._destination.traits.runs_process:
             return False
         long = min(self._destination.connect_timeout, _SLOW_START_SECONDS)
-        return trio.current_time() >= self._made_at + long
+        return trio.current_time() >= self._started_at + long
 
     async def connect(self) -> Connection:
         if self._connection is None:
@@ -125,6 +143,18 @@ class Link:
             old.close(cause if old.has_calls() else Superseded(cause.message))
         self._start_unasked()
 
+    async def keep_running(self) -> None:
+        """Have a process whenever one is allowed, until cancelled."""
+        while True:
+            if self._connection is None:
+                self._start_unasked()
+            if connection := self._connection:
+                await connection.states.wait_for(CLOSED)
+                # With nobody waiting, a server that cannot start is not worth a try every 5 s.
+                await trio.sleep(self._pauses.unhurried(_LONGEST_UNASKED_PAUSE_SECONDS))
+            else:
+                await trio.sleep(1)
+
     def reset_backoff(self) -> None:
         """Let the next start come at once, because an operator asks for it."""
         self._pauses.skip()
@@ -139,9 +169,13 @@ class Link:
             return await self._connection.with_timeout("resources/unsubscribe", call.result)
         return DONE
 
+    def want_log_level(self, level: str | None) -> None:
+        """It is put in force at the next start."""
+        self._asked_log_level = level or self._asked_log_level
+
     async def set_log_level(self, connection: Connection, level: str | None) -> None:
         """Have a legacy server send what the most curious member wants, and `level` too."""
-        self._asked_log_level = level or self._asked_log_level
+        self.want_log_level(level)
         peer = connection.peer
         if not self._asked_log_level or not peer or peer.era != "legacy":
             return
@@ -161,7 +195,22 @@ class Link:
         await self.subscriptions.restore(connection)
         self._monitor.clear_failure()
 
+    def connection_ready(self, connection: Connection) -> None:
+        if self._ticket:
+            # A disabled server runs only for the look of an operator.
+            if not self._destination.obstacle():
+                self.recollection.begin(connection, self._ticket)
+            connection.spawn(partial(self._stop_when_idle, connection))
+
+    def tools_listed(self, connection: Connection, listing: Listing, client: Client) -> None:
+        if connection is self._connection:
+            self.recollection.see(listing, client)
+
     def broadcast(self, method: str, params: Members) -> None:
+        self.recollection.hear(method)
+        self._pass_on(method, params)
+
+    def _pass_on(self, method: str, params: Members) -> None:
         listeners: set[Listener] = set(self.members)
         if method == eras.RESOURCE_UPDATED:
             listeners = self.subscriptions.listeners_of(rawjson.get_text(params, "uri") or "")
@@ -196,6 +245,8 @@ class Link:
         if wanted:
             self._pauses.forget()
         elif is_process:
+            if not connection.was_ready:
+                self._destination.memory.forget()
             failure = self._pauses.note(failure, connection.ready_since)
             self._monitor.note_failure(failure)
             self._monitor.report("server.failed", failure.message)
@@ -214,11 +265,41 @@ class Link:
             for predecessor in predecessors:
                 await predecessor.wait_until_gone()
             await self._pauses.wait()
+            if self._destination.traits.runs_process:
+                ticket = await self._destination.memory.look_at_program()
+                if connection is self._connection:
+                    self._ticket = ticket
 
         self._launch(connection, turn)
         self._monitor.metrics.restarts += self._next_is_restart
-        self._connection = connection
+        self._connection, self._started_at = connection, trio.current_time()
         return connection
+
+    async def _stop_when_idle(self, connection: Connection) -> None:
+        while (seconds := self._idle_seconds(connection)) < math.inf:
+            with trio.move_on_after(seconds) as quiet:
+                await connection.wait_for_request()
+            # From here to the close nothing is awaited, so a request has this process or the next.
+            still_due = quiet.cancelled_caught and self._idle_seconds(connection) <= seconds
+            if still_due and not connection.is_in_use() and not self._is_listened_to(connection):
+                self._monitor.log.note(f"stopped after {seconds:g} s without a request")
+                connection.close(Unavailable("the server was stopped while it was idle"))
+                self._next_is_restart = False
+                return
+            await connection.wait_until_unused()
+
+    def _idle_seconds(self, connection: Connection) -> float:
+        settings = self._destination.settings
+        if settings.keep_running and (self._claimed or not self.greeting.private):
+            return math.inf
+        seconds = settings.idle_stop_seconds or math.inf
+        if self.greeting.private and not self._claimed:
+            return _LISTINGS_ONLY_SECONDS
+        return seconds if connection.has_served else min(seconds, _LISTINGS_ONLY_SECONDS)
+
+    def _is_listened_to(self, connection: Connection) -> bool:
+        speaks = connection.peer is not None and speaks_unasked(connection.peer, self.greeting)
+        return bool(self.subscriptions or (speaks and (self.members or self.ask_owner)))
 
     def _start_unasked(self) -> None:
         if not self._closed and not self._destination.obstacle():
@@ -226,7 +307,8 @@ class Link:
                 self._start()
 
     def _let_go(self, connection: Connection) -> None:
-        self._connection = None
+        self._connection = self._ticket = None
+        self.recollection.end()
         is_process = self._destination.traits.runs_process
         self._next_is_restart |= is_process or connection.was_ready
         # Two processes of one server would compete for its ports and files.

@@ -8,12 +8,12 @@ a link has served nobody, so it is kept as a spare, for the next owner that woul
 """
 
 from collections.abc import Awaitable, Callable
-from typing import Final, Protocol, TypeAlias, TypeVar
+from typing import Final, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import trio
 
 from paddock_protocol import eras
-from paddock_protocol.eras import Client, Era
+from paddock_protocol.eras import Client, Era, Peer
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_supervisor.base.tasks import Job, StartSoon
 from paddock_supervisor.transports.base import SessionExpired
@@ -37,6 +37,13 @@ class Owner(Protocol):
 
     def ask(self, question: Question) -> None:
         """Take a question that came outside any call."""
+
+
+class Remembered(NamedTuple):
+    """A link whose process is not running, and what that said of itself when it last did."""
+
+    link: Link
+    peer: Peer
 
 
 class Links:
@@ -68,6 +75,36 @@ class Links:
         if link and (connection := link.connect_at_once()) and not self._destination.obstacle():
             return link, connection
         return None
+
+    def asleep(self, client: Client, owner: Owner | None) -> Link | None:
+        """What `use` would pick, if it would have to start a process for it."""
+        if not self._destination.traits.runs_process or self._destination.obstacle():
+            return None
+        link = self._link(client, owner, None)
+        return link if link.is_asleep else None
+
+    async def remembered(self, client: Client, owner: Owner | None) -> Remembered | None:
+        """None if the server itself must be asked."""
+        destination = self._destination
+
+        def may_answer() -> bool:
+            link = self._links.get((owner, None))
+            # After a failure, the harness should learn at once whether the server is back.
+            in_order = not destination.obstacle() and not destination.monitor.failure
+            return bool(destination.memory) and in_order and not (link and link.is_ready)
+
+        if not may_answer():
+            return None
+        await destination.memory.look_at_program()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not may_answer():
+            return None
+        link = self._link(client, owner, None)
+        peer = link.recollection.peer()
+        return Remembered(link, peer) if peer else None
+
+    async def keep_running(self) -> None:
+        await self._link(eras.SHARED_CLIENT, None, None).keep_running()
 
     def reset_backoff(self) -> None:
         for link in self._links.values():
@@ -115,10 +152,9 @@ class Links:
         async def connect(era: Era | None) -> tuple[Link, Connection]:
             if obstacle := destination.obstacle(even_if_disabled=even_if_disabled):
                 raise obstacle.anew()
-            if (link := self._links.get((owner, era))) is None:
-                # An owner that has just left would never release the link.
-                await trio.lowlevel.checkpoint_if_cancelled()
-                link = self._links[owner, era] = self._new_link(client, owner, era)
+            # An owner that has just left would never release the link.
+            await trio.lowlevel.checkpoint_if_cancelled()
+            link = self._link(client, owner, era)
             try:
                 connection = await link.connect()
             except Superseded:
@@ -145,7 +181,9 @@ class Links:
         self._era_spoken_to[asked] = _OTHER[first]
         return connected
 
-    def _new_link(self, client: Client, owner: Owner | None, era: Era | None) -> Link:
+    def _link(self, client: Client, owner: Owner | None, era: Era | None) -> Link:
+        if link := self._links.get((owner, era)):
+            return link
         # A process that speaks both eras keeps to the one it hears first, and silence at
         # `server/discover` could not be told from a slow start. So `initialize` goes first.
         order: tuple[Era, ...] = (era,) if era else ("legacy", "modern")
@@ -155,6 +193,7 @@ class Links:
         else:
             link = Link(self._destination, greeting, self._launch)
         link.ask_owner = owner.ask if owner else None
+        self._links[owner, era] = link
         return link
 
     def _launch(self, connection: Connection, turn: Job) -> None:

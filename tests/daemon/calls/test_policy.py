@@ -46,7 +46,8 @@ def calls_at_server(daemon, harness):
     """The lines about tools that arrived, once all that was sent before has been dealt with."""
     assert text_of(harness.call("echo", {"text": "last"})) == "last"
     lines = (daemon.home / "scripted.record").read_bytes().splitlines()
-    return [line for line in lines if b"last" not in line and b"initialize" not in line]
+    others = (b"last", b"initialize", b'/list","params":{}}')
+    return [line for line in lines if not any(word in line for word in others)]
 
 
 @pytest.mark.parametrize("version", ["2025-03-26", LEGACY])

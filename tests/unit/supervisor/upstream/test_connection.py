@@ -15,6 +15,7 @@ from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.states import State, StateMachine
 from tests.support.wire import Wire, new_monitor
+from tests.support.wired_links import new_memory
 
 CONNECT_TIMEOUT = 30
 
@@ -37,7 +38,8 @@ class Bench:
 
         traits = Traits(runs_process=process)
         destination = Destination(
-            "s", Settings(), traits, CONNECT_TIMEOUT, self.monitor, new_wire, lambda: None, None
+            *("s", Settings(), traits, CONNECT_TIMEOUT, self.monitor, new_wire),
+            *(lambda: None, None, new_memory()),
         )
         self.link = Link(destination, Greeting(["legacy"], eras.SHARED_CLIENT, False), launch)
 
@@ -82,7 +84,7 @@ async def test_a_connection_is_closed_at_once_and_gone_when_its_transport_is(ben
     await bench.connect()
     connection = bench.connection
     assert connection.state is State.READY
-    assert bench.wire.methods == ["initialize", "notifications/initialized"]
+    assert bench.wire.methods == ["initialize", "notifications/initialized", "tools/list"]
     call = connection.start("tools/call", {})
 
     connection.close(Fenced("fenced"))
