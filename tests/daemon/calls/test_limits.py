@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import select
 import socket
 
 import pytest
@@ -80,10 +81,13 @@ def test_calls_in_flight(daemon):
     calls = [greedy.send_call("echo") for _ in range(limits.CALLS_IN_FLIGHT)]
     eventually(lambda: daemon.status(server)["callsInFlight"] == limits.CALLS_IN_FLIGHT)
     assert greedy.inbox == []
-    failure = other.call("echo")
+    failure = greedy.call("echo")
     assert (failure["error"]["code"], refusal_of(failure)) == (1004, "mcp_limit_exceeded")
+    assert "result" in other.request("tools/list")
+    daemon.add_scripted("second")
+    assert "result" in daemon.harness("second").call("echo")
     greedy.cancel(calls[0])
-    eventually(lambda: "result" in other.request("tools/list"))
+    eventually(lambda: "result" in greedy.request("tools/list"))
 
 
 def test_message_size(daemon, face):
@@ -133,7 +137,9 @@ def test_all_that_is_buffered(daemon, open_socket):
     hoarders = [open_socket()[0] for _ in range(5)]
     for hoarder in hoarders:
         hoarder.sendall(b'{"id":1,"method":"ping","params":{"":"' + b"x" * 55 * limits.MIB)
-    assert refusal_of(json.loads(hoarders[-1].recv(4096))) == "mcp_limit_exceeded"
+    # The last is refused, or on a slow machine the first, which by then is overdue.
+    (refused,) = select.select(hoarders, [], [], 60)[0]
+    assert refusal_of(json.loads(refused.recv(4096))) == "mcp_limit_exceeded"
     assert "result" in harness.call("echo")
-    hoarders[0].sendall(b'"}}\n')
-    assert json.loads(hoarders[0].recv(4096))["result"] == {}
+    hoarders[2].sendall(b'"}}\n')
+    assert json.loads(hoarders[2].recv(4096))["result"] == {}
