@@ -1,8 +1,19 @@
 """What the tests of harness files share."""
 
+import json
+
 import msgspec
 
 URL = "https://example.com/mcp"
+
+
+def write(path, content):
+    """Text as it is, and anything else as JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(
+        (content if isinstance(content, str) else json.dumps(content, indent=2)).encode()
+    )
+    return path
 
 
 def body(candidate):

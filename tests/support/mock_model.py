@@ -111,7 +111,7 @@ class Model(BaseHTTPRequestHandler):
         tools, results = api.tools(request), api.results(request)
         tool = arguments = None
         # A request without tools is a harness's errand, such as naming the conversation.
-        if tools:
+        if request.get("tools"):
             self.server.transcript.write_text(json.dumps({"tools": tools, "results": results}))
             if len(results) < len(self.server.plan):
                 ending, arguments = self.server.plan[len(results)]

@@ -2,7 +2,8 @@
 
 Each layer imports only those below it:
 
-    importing, registering   the two directions; they know no harness by name
+    registering              writes Paddock's entries, and retires those that it now serves
+    importing                reads entries as servers; neither of the two knows a harness by name
     table                    the list of dialects
     dialects                 a module for each harness, with all that is particular to it
     interface                what a dialect can be asked

@@ -1,22 +1,27 @@
 """What importing and registering may ask of a harness.
 
-Theory of operation. A file to import can have any name, and people paste entries from one harness
-into another, so importing does not decide whose file it has. It asks every `Dialect`, and puts the
-answers together. That works because their spellings do not clash: a dialect answers for what it
-finds in its own words, and by default finds nothing. What nearly all harnesses spell alike, such as
-`command`, `args`, `env`, `url` and `headers`, belongs to none of them.
+Theory of operation. A harness reads several files, its `layers`: the user's, the project's and an
+administrator's. Together they are a `Setup`, and what it allows is asked of all of them at once.
+
+Importing first finds whose file it has: by its path, or else by what is in it. Only that `Dialect`
+is asked where the servers are, which references count, and which rules apply, since the same words
+mean other things to other harnesses. The fields of an entry are different. People paste entries
+from one harness into another, and no spelling has two meanings, so each is understood in any file.
+What nearly all spell alike, such as `command`, `args`, `env`, `url` and `headers`, belongs to none.
 
 Registering is told which harness is meant, and asks that one `Harness`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Final, NamedTuple
 
-from paddock_agent.harnesses.common.config_file import ConfigFile, Scope, Table
 from paddock_agent.harnesses.common.entry import Entry
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.common.renaming import Edit
 from paddock_agent.harnesses.common.restrictions import Restrictions
+from paddock_agent.harnesses.common.setup import ConfigFile, Layer, Scope, Setup, Table, scopes_at
 from paddock_agent.harnesses.common.variables import Reference
 from paddock_agent.harnesses.formats.documents import Document, JsonDocument
 
@@ -44,6 +49,16 @@ class Spellings(NamedTuple):
     denied_tools: tuple[str, ...] = ()
 
 
+class GrantStore(NamedTuple):
+    """A file with OAuth tokens, one member for each server under `keys`."""
+
+    path: Path
+    keys: tuple[str, ...] = ()
+    # The member's field that names its server. Without one, its key does.
+    named_by: str | None = None
+    syntax: type[Document] = JsonDocument
+
+
 class Dialect:
     """How to read one harness's configuration. A subclass overrides what it has."""
 
@@ -53,40 +68,48 @@ class Dialect:
     project_folders: ClassVar[tuple[str, ...]] = ()
     spellings: ClassVar[Spellings] = Spellings()
     references: ClassVar[tuple[Reference, ...]] = ()
+    # Whether entries of one name are laid over each other. Otherwise the last one counts alone.
+    merges_entries: ClassVar[bool] = False
+    # The fields of an entry that say what the model may do with the server, not how to reach it.
+    rule_fields: ClassVar[tuple[str, ...]] = ()
 
     # Where things are.
 
-    def user_folders(self, environ: Mapping[str, str]) -> list[Path]:
-        """Folders besides the home that hold one of `project_files`, and yet are no project."""
+    def layers(self, place: Place) -> list[Layer]:
+        """The files with servers or with rules for them. Each outranks those before it."""
         return []
 
-    def scopes(self, file: ConfigFile) -> list[Scope]:
-        """Each place in `file` that has servers for the user, or for `file.project`."""
-        return file.scopes_at(self.servers_key)
+    def is_at(self, path: Path) -> bool:
+        """Whether a file that is not among the layers is this harness's, as in another HOME."""
+        return path.name in self.project_files or path.parent.name in self.project_folders
 
-    def settings_beside(self, file: ConfigFile) -> list[Table]:
-        """If the path is this harness's, what its other files say about the servers."""
+    def layers_beside(self, path: Path) -> list[Layer]:
+        """The layers that go with such a file."""
         return []
 
-    def unread_rules(self, file: ConfigFile) -> list[Path]:
-        """Where the harness has further rules for these servers, in a form that is not read."""
-        return []
+    def recognizes(self, path: Path, data: Table) -> bool:
+        """Whether a file whose path says nothing is in this harness's words."""
+        return bool(scopes_at(data, self.servers_key))
 
-    # What holds for a whole file.
+    def scopes(self, data: Table, place: Place) -> list[Scope]:
+        """Each place in a file that has servers. Each outranks those before it."""
+        return scopes_at(data, self.servers_key)
 
-    def restrictions(self, settings: Sequence[Table]) -> Restrictions:
-        """The rules outside the entries. `settings` has the file, its scopes and those beside."""
+    # What holds for all entries.
+
+    def restrictions(self, setup: Setup) -> Restrictions:
+        """The rules outside the entries."""
         return Restrictions()
 
-    def omissions(self, file: ConfigFile) -> list[str]:
-        """Notes on the parts of `file` that an import leaves behind."""
+    def omissions(self, setup: Setup) -> list[str]:
+        """Notes on rules that an import leaves behind."""
         return []
 
-    def fills_references(self, file: ConfigFile, entries: Table) -> bool:
-        """Whether `references` count in this file, or are plain text."""
-        return True
+    def environment(self, setup: Setup) -> Mapping[str, str]:
+        """The variables from which references are filled."""
+        return setup.place.environ
 
-    def predefined_variables(self, project: Path) -> dict[str, str]:
+    def predefined_variables(self, place: Place) -> dict[str, str]:
         return {}
 
     # What an entry says in ways that `spellings` cannot express.
@@ -110,15 +133,13 @@ class Harness(Dialect, ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]
-    # The variable that moves the user's files.
-    moved_by: ClassVar[str]
     syntax: ClassVar[type[Document]] = JsonDocument
     # Whether its model sees no `structuredContent`.
     needs_text: ClassVar[bool] = False
 
     @abstractmethod
-    def user_files(self, environ: Mapping[str, str]) -> list[Path]:
-        """The files that may hold the user's servers. The first is the one to create."""
+    def user_file(self, place: Place) -> Path:
+        """The layer that gets Paddock's entries."""
 
     @abstractmethod
     def launch_fields(self, argv: list[str]) -> dict[str, Any]:
@@ -127,3 +148,22 @@ class Harness(Dialect, ABC):
     @abstractmethod
     def time_limits(self) -> dict[str, int]:
         """Written into an entry that lacks them, so a user's own values stay."""
+
+    @abstractmethod
+    def tool_prefix(self, server: str) -> str:
+        """How the names begin that the harness gives to a server's tools."""
+
+    @abstractmethod
+    def rules_renamed(self, file: ConfigFile, old: str, new: str) -> Iterable[Edit]:
+        """The edits after which the file's rules for the server `old` hold for `new` as well."""
+
+    @abstractmethod
+    def grant_store(self, place: Place) -> GrantStore: ...
+
+    def prose_rules(self, place: Place) -> list[Path]:
+        """Files that may name tools, and that are not edited, such as an agent's description."""
+        return []
+
+    def backups(self, place: Place) -> list[Path]:
+        """The copies that the harness keeps of the user's file, tokens and all."""
+        return []

@@ -5,7 +5,7 @@ from typing import Final
 from paddock_agent.harnesses.dialects import claude, codex, cursor, gemini, opencode, others, vscode
 from paddock_agent.harnesses.interface import Dialect, Harness
 
-# They are asked in this order, which shows only where a file mixes their spellings.
+# The order shows only where a file mixes their spellings.
 DIALECTS: Final[tuple[Dialect, ...]] = (
     vscode.VsCode(),
     gemini.GeminiCli(),

@@ -1,1 +1,32 @@
+import pytest
+from click.testing import CliRunner
+
+from paddock_agent.cli.main import paddock as root
 from tests.support.home import home  # noqa: F401
+from tests.support.shared_daemon import shared_daemon
+
+
+@pytest.fixture(scope="session")
+def daemon_for_harnesses():
+    with shared_daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(daemon_for_harnesses):
+    yield daemon_for_harnesses
+    emptied = daemon_for_harnesses.api.put("mcp-config", json={"version": 1, "servers": []})
+    assert emptied.is_success, emptied.text
+
+
+@pytest.fixture
+def paddock(daemon):
+    """Runs a command in this process, and checks its exit status."""
+
+    def invoke(*args, status=0, **options):
+        words = [*map(str, args), "--runtime-dir", str(daemon.runtime_dir)]
+        result = CliRunner().invoke(root, words, catch_exceptions=False, **options)
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke

@@ -155,13 +155,37 @@ def test_a_set_is_registered_only_on_request_and_with_its_access(daemon, home):
     assert outcomes(daemon, *without_control, "--set", "runtime") == {"paddock-runtime": "added"}
 
 
-def test_a_harness_that_reads_elsewhere_gets_a_warning_and_file(daemon, home):
+@pytest.mark.parametrize(
+    ("name", "variable", "file"),
+    [
+        ("claude", "CLAUDE_CONFIG_DIR", ".claude.json"),
+        ("codex", "CODEX_HOME", "config.toml"),
+        ("gemini", "GEMINI_CLI_HOME", ".gemini/settings.json"),
+        ("opencode", "XDG_CONFIG_HOME", "opencode/opencode.json"),
+    ],
+)
+def test_a_moved_file_is_followed(daemon, paddock, home, name, variable, file):
     daemon.add_scripted()
-    moved = {"CODEX_HOME": str(home / "moved")}
-    assert "CODEX_HOME is set" in daemon.cli("harness", "codex", "--print", env=moved).stderr
-    ran = daemon.cli("harness", "codex", "--file", home / "moved/config.toml", env=moved)
-    assert (ran.returncode, ran.stderr) == (0, "")
-    assert [path.name for path in home.iterdir()] == ["moved"]
+    paddock("harness", name, env={variable: str(home / "moved")})
+    assert [path for path in home.rglob("*") if path.is_file()] == [home / "moved" / file]
+    paddock("harness", name, env={variable: ""})
+    assert list(entries(home, name)) == ["scripted"]
+
+
+def test_another_file_is_edited_on_its_own(daemon, paddock, home):
+    daemon.add_scripted()
+    mine = write(home, "codex", 'mcp_servers.scripted.command = "x"')
+    paddock("harness", "codex", "--replace", "--file", home / "other.toml")
+    assert "paddock-connect" in (home / "other.toml").read_text()
+    assert mine.read_text() == 'mcp_servers.scripted.command = "x"'
+
+
+def test_only_sets_leaves_the_direct_entries_out(daemon, paddock, home):
+    daemon.add_scripted()
+    paddock("harness", "claude")
+    paddock("harness", "claude", "--only-sets", status=2)
+    paddock("harness", "claude", "--set", "runtime", "--only-sets")
+    assert list(entries(home, "claude")) == ["paddock-runtime"]
 
 
 def test_a_directory_that_a_harness_would_expand_is_refused(daemon, home):

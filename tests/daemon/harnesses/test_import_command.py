@@ -2,12 +2,15 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
+from paddock_agent.cli.support import exposure
 from paddock_protocol import limits
 from tests.support.daemon import SERVERS, allow, data, definition
 from tests.support.harness import text_of
+from tests.support.harness_files import write
 
 SCRIPTED = json.dumps(str(SERVERS / "scripted.py"))
 PYTHON = json.dumps(sys.executable)
@@ -18,7 +21,7 @@ VS_CODE = f"""{{
   "servers": {{
     "My Tools": {{
       "command": {PYTHON}, "args": [{SCRIPTED},], "cwd": "/",
-      "env": {{"KEY": "${{env:MY_KEY}}"}}, /* not a secret store */
+      "env": {{"MY_KEY": "${{env:MY_KEY}}"}}, /* not a secret store */
       "includeTools": ["whoami"], "dev": {{"watch": "*.py"}},
     }},
   }},
@@ -29,7 +32,9 @@ CODEX = f"""# Shared with the team
 command = {PYTHON}
 args = [{SCRIPTED}]
 cwd = "/"
-env = {{ KEY = "${{MY_KEY}}" }}
+env_vars = [
+  "MY_KEY",
+]
 enabled_tools = ["whoami"]
 dev = true
 """
@@ -58,7 +63,7 @@ def test_a_file_from_windows_gives_a_working_server_once(daemon, home, name, tex
     harness = daemon.harness("my-tools")
     assert harness.tool_names() == ["whoami"]
     process = json.loads(text_of(harness.call("whoami")))
-    assert (process["env"]["KEY"], process["cwd"]) == ("long-secret", "/")
+    assert (process["env"]["MY_KEY"], process["cwd"]) == ("[redacted:MY_KEY]", "/")
 
     before = servers(daemon)
     again = daemon.cli("import", path, "--json", env=SECRET)
@@ -136,3 +141,50 @@ def test_a_file_that_cannot_be_used_gets_one_line(daemon, home):
         ran = daemon.cli("import", path)
         assert (ran.returncode, len(ran.stderr.splitlines())) == (1, 1)
         assert cause in ran.stderr
+
+
+def test_a_credential_in_an_argument_is_asked_about_and_reaches_only_the_server(
+    daemon, paddock, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(exposure, "ps_shows_others", lambda: True)
+    args = [str(SERVERS / "scripted.py"), "--ignore", "postgresql://app:${PW}@db/x"]
+    entry = {"command": sys.executable, "args": args, "env": {"NODE_ENV": "production"}}
+    path, env = write(tmp_path / "mcp.json", {"mcpServers": {"db": entry}}), {"PW": "hunter22x"}
+    assert "with `ps`" in paddock("import", path, "--dry-run", env=env).stderr
+    refusal = paddock("import", path, env=env, status=1).stderr
+    assert all(words in refusal for words in ("PW", "--yes", "hidepid"))
+    assert servers(daemon) == {}
+
+    told = paddock("import", path, "--yes", env=env).output
+    assert "plain variables: NODE_ENV" in told
+    readable = told + paddock("list", "--json").output + paddock("export").output
+    assert "hunter22x" not in readable
+    assert "production" in readable
+    process = json.loads(text_of(daemon.harness("db").call("whoami")))
+    assert process["env"]["NODE_ENV"] == "production"
+    assert b"//app:hunter22x@db/x" in Path(f"/proc/{process['pid']}/cmdline").read_bytes()
+
+    before = servers(daemon)
+    assert "present" in paddock("import", path, env=env).output
+    assert servers(daemon) == before
+
+
+def test_a_key_in_a_url_stays_out_of_the_mirror(start_daemon, scratch, home, stand_in):
+    mirror = scratch / "mirror.json"
+    daemon = start_daemon("--mirror", mirror)
+    assert (
+        run_import(daemon, home, {"far": {"url": f"{stand_in.url}?api_key=hunter22x"}}).returncode
+        == 0
+    )
+    assert daemon.check(servers(daemon)["far"])["status"] == "connected"
+    assert all("api_key=hunter22x" in each.path for each in stand_in.exchanges)
+    assert "secret:API_KEY" in mirror.read_text()
+    assert "hunter22x" not in mirror.read_text() + daemon.api.get("mcp-config").text
+
+
+def test_a_server_that_an_earlier_release_imported_is_present(daemon, paddock, tmp_path):
+    entry = {"command": "x", "args": ["./a.js", "--api-key", "hunter22x"]}
+    daemon.add("old", **entry)
+    told = paddock("import", write(tmp_path / "mcp.json", {"mcpServers": {"old": entry}})).output
+    assert "present" in told
+    assert "holds a credential" in told

@@ -13,21 +13,22 @@ from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.cli.support.output import Styled
 from paddock_agent.client import gateway
 from paddock_agent.harnesses.common.launchers import Launcher, Launchers
+from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.formats import files
-from paddock_agent.harnesses.interface import Harness
-from paddock_agent.harnesses.registering import Outcome, reference_in, register, usual_file
+from paddock_agent.harnesses.registering.moving import Move, reference_in
 from paddock_agent.harnesses.table import HARNESSES
 from paddock_agent.toolsets import SET_ACCESS
+from paddock_protocol.hello import Destination
 
-_STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red"}
+_STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red", "outside": "yellow"}
 
 
 @command(
     "harness",
     examples=[
         "paddock harness claude",
-        "paddock harness codex --set runtime --print",
-        "paddock import ~/.gemini/settings.json && paddock harness gemini --replace",
+        "paddock harness codex --set runtime --only-sets --print",
+        "paddock import gemini && paddock harness gemini --replace",
     ],
 )
 @click.argument("name", type=click.Choice(sorted(HARNESSES)))
@@ -38,88 +39,131 @@ _STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red"}
     multiple=True,
     help="Also register this set of Paddock's own tools. May be repeated.",
 )
+@click.option(
+    "--only-sets", is_flag=True, help="Leave the servers out: --set runtime reaches them all."
+)
 @click.option("--follow", is_flag=True, help="Let open sessions move to a server's new revision.")
-@click.option("--replace", is_flag=True, help="Overwrite other entries that bear a server's name.")
+@click.option("--replace", is_flag=True, help="Retire the harness's own entries for these servers.")
 @click.option("--print", "only_print", is_flag=True, help="Show the file as it would be.")
 @click.option(
     "--file",
     type=click.Path(readable=False, path_type=Path),
     metavar="FILE",
-    help="Edit this file, and not the harness's usual one under $HOME.",
+    help="Register in this file, and not in the user's usual one.",
+)
+@click.option(
+    "--project",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="DIR",
+    help="Where the harness is started.  [default: the current directory]",
 )
 def harness(
     cli: Invocation,
     name: str,
     tool_sets: tuple[str, ...],
+    only_sets: bool,
     follow: bool,
     replace: bool,
     only_print: bool,
     file: Path | None,
+    project: Path | None,
 ) -> int:
     """Register the enabled servers with a harness.
 
     Run it as the harness's user, and again after adding or removing a server. It removes those of
-    its own entries that are no longer wanted, and keeps all else in the file.
+    its own entries that are no longer wanted, and keeps all else in the file. If the harness can
+    still reach a server without Paddock, it says where, and the exit status is 1.
     """
+    if only_sets and not tool_sets:
+        raise click.UsageError("--only-sets needs a set, such as --set runtime.")
     target = HARNESSES[name]
-    launchers = _launchers(Launchers(cli.runtime_dir, target.needs_text, follow), tool_sets)
-    path = file or _default_file(target)
+    _require_access(cli.runtime_dir, tool_sets)
+    servers = trio.run(gateway.list_destinations, cli.runtime_dir)
+    launchers = _launchers(
+        Launchers(cli.runtime_dir, target.needs_text, follow),
+        [] if only_sets else servers,
+        tool_sets,
+    )
+    place = Place(Path.home(), (project or Path.cwd()).resolve(), os.environ)
+    mcp_url = _mcp_url(cli.runtime_dir)
     try:
-        with files.acting_as_owner(Path.home()):
-            before = files.read_text(path, missing_ok=True)
-            document = target.syntax(path, before)
-            outcomes = register(document, target, launchers, cli.runtime_dir, replace=replace)
-            changed = document.text != before
-            if changed and not only_print:
-                files.replace_text(path, document.text)
+        with files.acting_as_owner(place.home):
+            move = Move(target, place, file, replace)
+            move.run(launchers, servers, cli.runtime_dir, mcp_url)
+            if not only_print:
+                files.replace_texts({each.path: each.text for each in move.changed})
     except files.ConfigError as error:
         raise Failure(str(error)) from None
-    conflicts = [entry for entry, outcome in outcomes.items() if outcome == "conflict"]
-    for entry in conflicts:
-        output.warn(
-            f"cannot register `{entry}`: {path} has another entry of that name; "
-            "remove it, or give --replace"
-        )
+    for message in move.notes + move.problems:
+        output.warn(output.one_line(message))
     if cli.as_json:
-        shown = {"text": document.text} if only_print else {}
-        output.say_json({"file": str(path), "changed": changed, "entries": outcomes, **shown})
+        shown = {"text": move.target.document.text} if only_print else {}
+        output.say_json(_as_json(move) | shown)
     elif only_print:
-        output.say(document.text.removeprefix(files.BOM).rstrip())
+        output.say(move.target.document.text.removeprefix(files.BOM).rstrip())
+        for other in move.changed:
+            if other is not move.target.document:
+                output.note(output.one_line(f"It would also change {other.path}."))
     else:
-        _say(outcomes, path, target, changed)
-    return 1 if conflicts else 0
+        _say(move, target.title)
+    return 1 if move.problems else 0
 
 
-def _launchers(launchers: Launchers, tool_sets: tuple[str, ...]) -> list[Launcher]:
-    if reference := reference_in(launchers.runtime_dir):
+def _require_access(runtime_dir: str, tool_sets: tuple[str, ...]) -> None:
+    if reference := reference_in(runtime_dir):
         raise Failure(
-            f"cannot register {launchers.runtime_dir}: a harness may take {reference} for a "
+            f"cannot register {runtime_dir}: a harness may take {reference} for a "
             "variable; give a link to the directory as --runtime-dir"
         )
-    servers = trio.run(gateway.list_servers, launchers.runtime_dir)
     if any(SET_ACCESS[name] == "control" for name in tool_sets):
-        runtime.connect(launchers.runtime_dir, runtime.CONTROL_SOCKET).close()
-        runtime.read_file(launchers.runtime_dir, runtime.CONTROL_TOKEN)
+        runtime.connect(runtime_dir, runtime.CONTROL_SOCKET).close()
+        runtime.read_file(runtime_dir, runtime.CONTROL_TOKEN)
+
+
+def _launchers(
+    launchers: Launchers, servers: list[Destination], tool_sets: tuple[str, ...]
+) -> list[Launcher]:
     return [
-        *(launchers.of_server(server.name) for server in servers),
+        *(launchers.of_server(server.name) for server in servers if server.enabled),
         *map(launchers.of_set, dict.fromkeys(tool_sets)),
     ]
 
 
-def _default_file(target: Harness) -> Path:
-    path = usual_file(target, os.environ)
-    elsewhere = os.environ.get(target.moved_by)
-    if elsewhere and Path(elsewhere) not in path.parents:
-        output.warn(f"{target.moved_by} is set, so {target.title} may not read {path}; see --file")
-    return path
+def _mcp_url(runtime_dir: str) -> str | None:
+    """A sandbox may be given the socket alone."""
+    try:
+        return runtime.read_endpoints(runtime_dir).get("mcpUrl")
+    except runtime.DaemonUnreachable:
+        return None
 
 
-def _say(outcomes: dict[str, Outcome], path: Path, target: Harness, changed: bool) -> None:
-    for entry, outcome in outcomes.items():
-        output.say(Styled(outcome.ljust(11), _STYLES.get(outcome, "green")), output.one_line(entry))
-    if changed:
-        output.say(f"Wrote {path}. Restart {target.title} to use it.")
-    elif outcomes:
-        output.say(f"{path} is unchanged. Restart {target.title} if it lacks these servers.")
+def _as_json(move: Move) -> dict[str, object]:
+    return {
+        "file": str(move.target.path),
+        "changed": bool(move.changed),
+        "entries": move.outcomes,
+        "changedFiles": [str(each.path) for each in move.changed],
+        "retired": [
+            {"entry": each.name, "file": str(each.file.path), "server": each.server}
+            for each in move.retired
+        ],
+        "outside": [{"entry": each.name, "file": str(each.file.path)} for each in move.outside],
+        "problems": move.problems,
+    }
+
+
+def _say(move: Move, title: str) -> None:
+    rows = [
+        *((outcome, name) for name, outcome in move.outcomes.items()),
+        *(("retired", each.where) for each in move.retired),
+        *(("outside", f"{each.where}, which is not imported") for each in move.outside),
+    ]
+    for word, what in rows:
+        output.say(Styled(word.ljust(11), _STYLES.get(word, "green")), output.one_line(what))
+    if move.changed:
+        paths = output.one_line(", ".join(str(each.path) for each in move.changed))
+        output.say(f"Wrote {paths}. Restart {title} to use it.")
+    elif move.outcomes:
+        output.say(f"{move.target.path} is unchanged. Restart {title} if it lacks these servers.")
     else:
         output.say("No server is enabled. Add one with `paddock add`, and run this again.")

@@ -7,12 +7,13 @@ from typing import Final
 import click
 
 from paddock_agent import runtime
-from paddock_agent.cli.support import output
-from paddock_agent.cli.support.invocation import Failure, Invocation, command
+from paddock_agent.cli.support import exposure, output
+from paddock_agent.cli.support.invocation import Failure, Invocation, command, confirm, yes_option
 from paddock_agent.cli.support.output import Styled
 from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.importing.sources import read_source
+from paddock_agent.harnesses.importing.sources import read_source, read_users_source
 from paddock_agent.harnesses.importing.steps import Step, create_all, plan
+from paddock_agent.harnesses.table import HARNESSES
 from paddock_protocol.servers import Definition
 
 _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid": "red"}
@@ -21,12 +22,12 @@ _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid":
 @command(
     "import",
     examples=[
-        "paddock import ~/.claude.json",
+        "paddock import claude",
         "paddock import .vscode/mcp.json --dry-run",
         "GITHUB_TOKEN=... paddock import ~/.codex/config.toml --skip-invalid",
     ],
 )
-@click.argument("file", type=click.Path(readable=False, path_type=Path))
+@click.argument("file", type=click.Path(readable=False))
 @click.option("--skip-invalid", is_flag=True, help="Go on without the entries that are unusable.")
 @click.option("--dry-run", is_flag=True, help="Only tell what would be imported.")
 @click.option(
@@ -35,17 +36,22 @@ _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid":
     metavar="DIR",
     help="The project whose servers to take, and where relative paths start.",
 )
+@yes_option
 def import_(
-    cli: Invocation, file: Path, skip_invalid: bool, dry_run: bool, project: Path | None
+    cli: Invocation, file: str, skip_invalid: bool, dry_run: bool, project: Path | None, yes: bool
 ) -> None:
     """Add the servers of a harness's own configuration.
 
-    FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. Variables and headers
-    become credentials, tool lists become the policy, and ${NAME} is filled from the environment.
+    FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. The name claude, codex,
+    gemini or opencode stands for the user's files of that harness. Credentials are stored
+    write-only, tool lists become the policy, and references are filled as the harness fills them.
     A server that is already there is left as it is.
     """
     try:
-        source = read_source(file, os.environ, project)
+        if file in HARNESSES and not os.path.isfile(file):
+            source = read_users_source(HARNESSES[file], os.environ, project)
+        else:
+            source = read_source(Path(file), os.environ, project)
     except ConfigError as error:
         raise Failure(str(error)) from None
     existing = cli.client.list_servers()
@@ -57,14 +63,22 @@ def import_(
             "Nothing was imported; --skip-invalid imports the rest"
         )
     candidates = [step.candidate for step in steps if step.candidate]
+    exposed = [
+        exposure.exposure(each.definition.name, each.on_command_line)
+        for each in candidates
+        if each.on_command_line and exposure.ps_shows_others()
+    ]
+    notes = source.notes + [f"this {consequence}" for consequence in exposed]
     if not dry_run:
+        if exposed:
+            confirm(", and ".join(exposed), yes)
         create_all(cli.client, candidates)
     if cli.as_json:
-        output.say_json({"servers": list(map(_as_json, steps)), "notes": source.notes})
+        output.say_json({"servers": list(map(_as_json, steps)), "notes": notes})
         return
     for step in steps:
         _say(step)
-    for note in source.notes:
+    for note in notes:
         output.warn(output.one_line(note))
     verb = "Would import" if dry_run else "Imported"
     advice = " Try one with `paddock check NAME`." if candidates and not dry_run else ""

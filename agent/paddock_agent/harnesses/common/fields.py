@@ -27,9 +27,16 @@ class Fields:
             if key in self._values:
                 value = self._values.pop(key)
                 if not isinstance(value, kind):
+                    # Some programs write an empty table as a list, or the other way round.
+                    if value in ([], {}) and kind in (list, dict):
+                        continue
                     raise ConfigError(f"`{self._prefix}{key}` must be {_WORDS[kind]}")
                 return value
         return None
+
+    def take_if(self, kind: type[T], *keys: str) -> T | None:
+        """For a key that means something else to some harnesses. That is left over."""
+        return self.take(kind, *(key for key in keys if isinstance(self.peek(key), kind)))
 
     def words(self, key: str) -> list[str] | None:
         items = self.take(list, key)

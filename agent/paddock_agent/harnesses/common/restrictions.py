@@ -23,10 +23,20 @@ class Rule(NamedTuple):
         return re.fullmatch(expression, name, re.DOTALL) is not None
 
 
+class Target(NamedTuple):
+    """What a harness knows of a server when it decides whether to start it."""
+
+    name: str
+    # Whether its entry is in a project's file.
+    shared: bool = False
+    argv: Sequence[str] = ()
+    url: str | None = None
+
+
 class Restrictions:
     """What one harness's settings say about its servers, outside their entries: here, nothing."""
 
-    def enables(self, server: str) -> bool:
+    def enables(self, server: Target) -> bool:
         return True
 
     def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
@@ -36,10 +46,6 @@ class Restrictions:
 def label(server: str) -> str:
     """A server's name as it appears in the names of its tools."""
     return _UNFIT_FOR_MODELS.sub("_", server)
-
-
-def is_among(server: str, names: Iterable[str]) -> bool:
-    return server.lower() in (name.strip().lower() for name in names)
 
 
 def denials(patterns: Iterable[str]) -> list[Rule]:

@@ -1,12 +1,16 @@
 """References such as `${NAME}`, and the values that fill them in."""
 
+import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, NoReturn
 
-from paddock_agent.harnesses.formats.files import ConfigError
+from dotenv.parser import parse_stream
+
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.formats.files import BOM, ConfigError, read_text
 
 
 class Unset(ConfigError):
@@ -49,20 +53,45 @@ class Variables:
                 return reference.resolve(found, self)
         return written
 
-    def is_reference(self, written: str) -> bool:
-        return any(reference.match(written) for reference in self.references)
-
     def is_public(self, written: str) -> bool:
         found = BRACED.match(written)
         return found is not None and found[1] in (*self.predefined, "HOME")
 
 
 def any_of(references: Iterable[Reference]) -> re.Pattern[str]:
-    return re.compile("|".join(dict.fromkeys(each.pattern for each in references)), re.ASCII)
+    patterns = dict.fromkeys(each.pattern for each in references)
+    return re.compile("|".join(patterns) or "(?!)", re.ASCII)
 
 
 def expand_home(path: str) -> Path:
     return Path.home() / path[2:] if path == "~" or path.startswith("~/") else Path(path)
+
+
+def read_env_file(path: Path, *, strict: bool = True) -> dict[str, str]:
+    """No harness fills references in such a file. If `strict`, no line of it may be lost."""
+    text = read_text(path).removeprefix(BOM)
+    variables = {}
+    for line in parse_stream(io.StringIO(text, newline=None)):
+        if line.error and strict:
+            raise ConfigError(f"cannot parse {path}: near line {line.original.line}; correct it")
+        if line.key and line.value is not None:
+            variables[line.key] = line.value
+    return variables
+
+
+def editor_variables(place: Place) -> dict[str, str]:
+    return {
+        "workspaceFolder": str(place.folder),
+        "workspaceRoot": str(place.folder),
+        "workspaceFolderBasename": place.folder.name,
+        "userHome": str(place.home),
+        "pathSeparator": "/",
+        "/": "/",
+    }
+
+
+def _named(found: re.Match[str], variables: Variables) -> str:
+    return variables.value(found[1])
 
 
 def _braced(found: re.Match[str], variables: Variables) -> str:
@@ -72,5 +101,36 @@ def _braced(found: re.Match[str], variables: Variables) -> str:
     return variables.predefined.get(name) or variables.value(name)
 
 
-# `${NAME}`, `${env:NAME}` and `${NAME:-default}`, which several harnesses share.
+def _braced_unless_unset(found: re.Match[str], variables: Variables) -> str:
+    return (
+        variables.environ[found[1]] if found[1] in variables.environ else _braced(found, variables)
+    )
+
+
+def _input(found: re.Match[str], variables: Variables) -> str:
+    """The editor would ask for `${input:api-key}`; the variable `API_KEY` answers instead."""
+    return variables.value(re.sub(r"\W", "_", found[1]).upper())
+
+
+def _editor_state(found: re.Match[str], variables: Variables) -> NoReturn:
+    raise ConfigError(f"only the editor can fill in {found[0]}; write its value")
+
+
+def _file_text(found: re.Match[str], variables: Variables) -> str:
+    return read_text(variables.folder / expand_home(found[1])).removeprefix(BOM).strip()
+
+
+# `${NAME}`, `${env:NAME}` and `${NAME:-default}`.
 BRACED: Final = Reference(r"\$\{(?:env:)?([A-Za-z_]\w*|/)(?::-([^}]*))?\}", _braced)
+# As Claude Code and Gemini CLI have it: with no `env:`, and an empty variable gets no default.
+PLAIN_BRACED: Final = Reference(r"\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}", _braced_unless_unset)
+BARE: Final = Reference(r"\$([A-Za-z_]\w*)", _named)
+IN_EDITORS: Final = (
+    BRACED,
+    Reference(r"\$\{input:([^}]+)\}", _input),
+    Reference(r"\$\{(?:command|config|workspaceFolder):[^}]+\}", _editor_state),
+)
+WITHOUT_DOLLAR: Final = (
+    Reference(r"\{env:([^}]+)\}", _named),
+    Reference(r"\{file:([^}]+)\}", _file_text),
+)

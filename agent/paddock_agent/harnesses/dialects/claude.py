@@ -1,63 +1,112 @@
 """Claude Code. It has servers for the user and for each project, and rules in other files."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
-from paddock_agent.harnesses.common.config_file import ConfigFile, Scope, Table
+from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.fields import Fields
+from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import (
     Restrictions,
-    Rule,
-    is_among,
+    Target,
+    denials,
     label,
     policy_from,
 )
-from paddock_agent.harnesses.common.variables import BRACED
-from paddock_agent.harnesses.formats.documents import read_optional_json
-from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, Harness
+from paddock_agent.harnesses.common.setup import (
+    ConfigFile,
+    Layer,
+    Scope,
+    Setup,
+    Table,
+    files_in,
+    members,
+    scopes_at,
+    value_at,
+)
+from paddock_agent.harnesses.common.variables import (
+    PLAIN_BRACED,
+    Unset,
+    Variables,
+    editor_variables,
+)
+from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, GrantStore, Harness
 from paddock_protocol.servers import ToolPolicy
 
+_MOVED_BY: Final = "CLAUDE_CONFIG_DIR"
 _USER_FILE: Final = ".claude.json"
-_SETTINGS_FILES: Final = (".claude/settings.json", ".claude/settings.local.json")
+_MANAGED: Final = Path("/etc/claude-code")
+_MANAGED_SERVERS: Final = "managed-mcp.json"
+_SWITCHES: Final = ("disabledMcpServers", "disabledMcpjsonServers")
+_FILTERS: Final = ("deniedMcpServers", "allowedMcpServers")
 
 
 class ClaudeCode(Harness):
     name = "claude"
     title = "Claude Code"
-    moved_by = "CLAUDE_CONFIG_DIR"
     project_files = (".mcp.json",)
-    references = (BRACED,)
+    references = (PLAIN_BRACED,)
+    rule_fields = ("alwaysLoad",)
 
-    def user_files(self, environ: Mapping[str, str]) -> list[Path]:
-        return [Path.home() / _USER_FILE]
+    def user_file(self, place: Place) -> Path:
+        older = _folder(place) / ".config.json"
+        return older if os.path.exists(older) else place.moved(_MOVED_BY, place.home) / _USER_FILE
 
-    def scopes(self, file: ConfigFile) -> list[Scope]:
-        scopes = super().scopes(file)
-        if "projects" in file.data:
-            projects = _projects(file.data, file.project)
-            keys = ("projects", projects.directory, self.servers_key)
-            scopes.append(Scope(keys, _entries_in(projects.here), projects.here))
+    def layers(self, place: Place) -> list[Layer]:
+        projects = _projects(place)
+        managed = files_in([_MANAGED], "managed-settings.json")
+        managed += files_in([_MANAGED], "managed-settings.d/*.json")
+        return [
+            Layer(self.user_file(place), "user"),
+            *(Layer(each / ".mcp.json", "project") for each in place.down_from(None)),
+            Layer(_folder(place) / "settings.json", "user", holds_servers=False),
+            *(layer for project in projects for layer in _settings_of(project)),
+            *(Layer(path, "administrator", holds_servers=False) for path in managed),
+            Layer(_MANAGED / _MANAGED_SERVERS, "administrator"),
+        ]
+
+    def is_at(self, path: Path) -> bool:
+        return path.name in (_USER_FILE, *self.project_files)
+
+    def layers_beside(self, path: Path) -> list[Layer]:
+        moved_there = Layer(path.with_name("settings.json"), "user", holds_servers=False)
+        return _settings_of(path.parent) + [moved_there] * (path.name == _USER_FILE)
+
+    def recognizes(self, path: Path, data: Table) -> bool:
+        has_rules = self.servers_key in data and data.keys() & {
+            "permissions",
+            *_SWITCHES,
+            *_FILTERS,
+        }
+        projects = (settings for _, settings in members(data.get("projects")))
+        return bool(has_rules) or any(
+            value_at(each, key) for each in projects for key in (self.servers_key, *_SWITCHES)
+        )
+
+    def scopes(self, data: Table, place: Place) -> list[Scope]:
+        scopes, here = super().scopes(data, place), _projects(place)
+        for directory, _ in members(data.get("projects")):
+            for scope in scopes_at(data, "projects", directory, self.servers_key):
+                project = Path(directory)
+                scopes.append(
+                    Scope(scope.keys, scope.entries, None if project in here else project)
+                )
         return scopes
 
-    def settings_beside(self, file: ConfigFile) -> list[Table]:
-        if file.path.name not in (_USER_FILE, *self.project_files):
-            return []
-        folders = dict.fromkeys((Path.home(), file.path.parent, file.project))
-        paths = [folder / name for folder in folders for name in _SETTINGS_FILES]
-        settings: list[Table] = [*map(read_optional_json, paths)]
-        for path in self.user_files(file.environ):
-            settings.append(_projects(read_optional_json(path), file.project).here)
-        return settings
+    def restrictions(self, setup: Setup) -> Restrictions:
+        return _Restrictions(setup, self.environment(setup))
 
-    def restrictions(self, settings: Sequence[Table]) -> Restrictions:
-        return _Restrictions(settings)
+    def environment(self, setup: Setup) -> Mapping[str, str]:
+        pairs = (pair for each in setup.settings for pair in members(each.get("env")))
+        return {**setup.place.environ, **{str(name): str(value) for name, value in pairs}}
 
-    def omissions(self, file: ConfigFile) -> list[str]:
-        return [
-            f"not imported: {', '.join(entries)} of another project; give --project {directory}"
-            for directory, entries in _projects(file.data, file.project).elsewhere.items()
-        ]
+    def predefined_variables(self, place: Place) -> dict[str, str]:
+        """Editors read `.mcp.json` too."""
+        return editor_variables(place)
 
     def launch_fields(self, argv: list[str]) -> dict[str, Any]:
         return {"type": "stdio", "command": argv[0], "args": argv[1:]}
@@ -65,45 +114,130 @@ class ClaudeCode(Harness):
     def time_limits(self) -> dict[str, int]:
         return {"timeout": NO_LIMIT_SECONDS * 1000}
 
+    def tool_prefix(self, server: str) -> str:
+        return _prefix(server)
+
+    def rules_renamed(self, file: ConfigFile, old: str, new: str) -> Iterator[renaming.Edit]:
+        data = file.data
+        whole_old, whole_new = (_prefix(name).removesuffix("__") for name in (old, new))
+        of_tools = renaming.by_prefix(_prefix(old), _prefix(new))
+
+        def respell(rule: Any) -> Any:
+            return whole_new if rule == whole_old else of_tools(rule)
+
+        def refilter(rule: Any) -> Any:
+            return {"serverName": new} if rule == {"serverName": old} else rule
+
+        for verdict in ("allow", "ask", "deny"):
+            yield from renaming.in_list(data, ("permissions", verdict), respell)
+        for key in _FILTERS:
+            yield from renaming.in_list(data, (key,), refilter)
+        for directory, _ in members(data.get("projects")):
+            keys = ("projects", directory)
+            yield from renaming.in_list(data, (*keys, "allowedTools"), respell)
+            yield from renaming.in_list(
+                data, (*keys, "disabledMcpServers"), renaming.exactly(old, new)
+            )
+        yield from renaming.in_hooks(data, whole_old, whole_new)
+
+    def grant_store(self, place: Place) -> GrantStore:
+        return GrantStore(_folder(place) / ".credentials.json", ("mcpOAuth",), "serverName")
+
+    def prose_rules(self, place: Place) -> list[Path]:
+        folders = [_folder(place), *(project / ".claude" for project in _projects(place))]
+        return files_in(folders, "agents/**/*.md")
+
+    def backups(self, place: Place) -> list[Path]:
+        file = self.user_file(place)
+        return files_in([file.parent, _folder(place) / "backups"], f"{file.name}.backup*")
+
 
 class _Restrictions(Restrictions):
-    def __init__(self, settings: Sequence[Table]) -> None:
-        self._rules: list[Rule] = []
+    def __init__(self, setup: Setup, environ: Mapping[str, str]) -> None:
+        self._variables = Variables([PLAIN_BRACED], environ, {}, setup.place.folder)
+        self._patterns: list[str] = []
         self._disabled: list[str] = []
-        for fields in map(Fields, settings):
-            for pattern in fields.part("permissions").words("deny") or ():
-                if pattern.startswith("mcp__") or pattern == "*":
-                    whole_server = pattern.count("__") == 1 and not pattern.endswith("*")
-                    self._rules.append(Rule(pattern + "__*" * whole_server, allows=False))
-            for key in ("disabledMcpServers", "disabledMcpjsonServers"):
-                self._disabled += fields.words(key) or ()
+        self._rejected: list[str] = []
+        here = _projects(setup.place)
+        own = [
+            settings
+            for data in setup.settings
+            for directory, settings in members(data.get("projects"))
+            if isinstance(settings, dict) and Path(directory) in here
+        ]
+        for settings in [*setup.settings, *own]:
+            denied = Fields({"permissions.deny": value_at(settings, "permissions", "deny")})
+            for pattern in denied.words("permissions.deny") or ():
+                # Claude Code skips a rule for these tools that has arguments in parentheses.
+                if "(" not in pattern:
+                    self._patterns.append(pattern)
+            self._disabled += Fields(settings).words("disabledMcpServers") or ()
+            self._rejected += Fields(settings).words("disabledMcpjsonServers") or ()
 
-    def enables(self, server: str) -> bool:
-        return not is_among(server, self._disabled)
+        managed = [file for file in setup.files if file.layer.owner == "administrator"]
+        only_managed = any(file.data.get("allowManagedMcpServersOnly") for file in managed)
+        self._denied = _filters(setup.files, "deniedMcpServers") or []
+        self._allowed = _filters(managed if only_managed else setup.files, "allowedMcpServers")
+        self._exclusive = [file.data for file in managed if file.path.name == _MANAGED_SERVERS]
+
+    def enables(self, server: Target) -> bool:
+        if server.name in self._disabled or (server.shared and server.name in self._rejected):
+            return False
+        if any(self._fits(rule, server) for rule in self._denied):
+            return False
+        if any(not value_at(data, "mcpServers", server.name) for data in self._exclusive):
+            return False
+        if self._allowed is None:
+            return True
+        # Where commands are listed, a name is not enough for a command. So it is with URLs.
+        kind = "serverUrl" if server.url else "serverCommand"
+        deciding = [rule for rule in self._allowed if kind in rule] or self._allowed
+        return any(self._fits(rule, server) for rule in deciding)
 
     def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
-        return policy_from(self._rules, f"mcp__{label(server)}__", notes)
+        prefix = _prefix(server)
+        patterns = (f"{prefix}*" if f"{each}__" == prefix else each for each in self._patterns)
+        return policy_from(denials(patterns), prefix, notes)
+
+    def _fits(self, rule: Table, server: Target) -> bool:
+        match rule:
+            case {"serverName": name}:
+                return bool(name == server.name)
+            case {"serverCommand": [*words]} if server.argv:
+                return [self._filled(str(word)) for word in words] == list(server.argv)
+            case {"serverUrl": str(pattern)} if server.url:
+                any_path = "" if "/" in pattern.partition("://")[2] else "([/?].*)?"
+                expression = re.escape(self._filled(pattern)).replace(r"\*", ".*") + any_path
+                urls = (server.url, f"{server.url}/")
+                return any(re.fullmatch(expression, url, re.IGNORECASE) for url in urls)
+        return False
+
+    def _filled(self, text: str) -> str:
+        with contextlib.suppress(Unset):
+            return self._variables.substitute(text, self._variables.resolve)
+        return text
 
 
-class _Projects(NamedTuple):
-    """One project's key and settings, and the servers that each other project has."""
-
-    directory: str
-    here: Table
-    elsewhere: dict[str, Table]
+def _filters(files: list[ConfigFile], key: str) -> list[Table] | None:
+    lists = [rules for file in files if (rules := Fields(file.data).take(list, key)) is not None]
+    return [rule for rules in lists for rule in rules if isinstance(rule, dict)] if lists else None
 
 
-def _projects(data: Table, project: Path) -> _Projects:
-    key, here, elsewhere = str(project), {}, {}
-    for directory, settings in (Fields(data).take(dict, "projects") or {}).items():
-        if not isinstance(settings, dict):
-            continue
-        if Path(directory) == project:
-            key, here = directory, settings
-        elif entries := _entries_in(settings):
-            elsewhere[directory] = entries
-    return _Projects(key, here, elsewhere)
+def _prefix(server: str) -> str:
+    return f"mcp__{label(server)}__"
 
 
-def _entries_in(project_settings: Table) -> Table:
-    return Fields(project_settings).take(dict, ClaudeCode.servers_key) or {}
+def _folder(place: Place) -> Path:
+    return place.moved(_MOVED_BY, place.home / ".claude")
+
+
+def _projects(place: Place) -> list[Path]:
+    """A project's key is its git repository. Earlier versions took the folder itself."""
+    return list(dict.fromkeys(filter(None, [place.repository, place.checkout, place.folder])))
+
+
+def _settings_of(project: Path) -> list[Layer]:
+    return [
+        Layer(project / ".claude/settings.json", "project", holds_servers=False),
+        Layer(project / ".claude/settings.local.json", "user", holds_servers=False),
+    ]

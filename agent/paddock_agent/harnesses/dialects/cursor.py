@@ -3,10 +3,13 @@
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Final
 
 from paddock_agent.harnesses.common.entry import Entry
-from paddock_agent.harnesses.common.variables import BRACED
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.common.setup import Table
+from paddock_agent.harnesses.common.variables import IN_EDITORS, editor_variables
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.interface import Dialect, Spellings
 
@@ -19,7 +22,13 @@ class Cursor(Dialect):
     spellings = Spellings(
         oauth=("auth",), client_id=("CLIENT_ID",), client_secret=("CLIENT_SECRET",)
     )
-    references = (BRACED,)
+    references = IN_EDITORS
+
+    def recognizes(self, path: Path, data: Table) -> bool:
+        return False
+
+    def predefined_variables(self, place: Place) -> dict[str, str]:
+        return editor_variables(place)
 
     def command(self, entry: Entry, args: Sequence[str]) -> list[str] | None:
         line = entry.fields.peek("command")

@@ -1,60 +1,94 @@
 """opencode. A command is one list, and the rules for tools are patterns, laid over each other."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from paddock_agent.harnesses.common.config_file import ConfigFile, Scope, Table, holds_entries
+from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.entry import Entry
-from paddock_agent.harnesses.common.fields import Fields
+from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import Restrictions, Rule, label, policy_from
-from paddock_agent.harnesses.common.variables import Reference, Variables, expand_home
-from paddock_agent.harnesses.formats.files import BOM, read_text
+from paddock_agent.harnesses.common.setup import (
+    ConfigFile,
+    Layer,
+    Scope,
+    Setup,
+    Table,
+    files_in,
+    laid_over,
+    members,
+    scopes_at,
+    value_at,
+)
+from paddock_agent.harnesses.common.variables import WITHOUT_DOLLAR
 from paddock_agent.harnesses.interface import (
     NO_LIMIT_SECONDS,
     USUAL_SERVERS_KEY,
+    GrantStore,
     Harness,
     Spellings,
 )
 from paddock_protocol.servers import ToolPolicy
 
 _FILES: Final = ("opencode.json", "opencode.jsonc")
-
-
-def _file_text(found: re.Match[str], variables: Variables) -> str:
-    return read_text(variables.folder / expand_home(found[1])).removeprefix(BOM).strip()
+_FOLDER: Final = ".opencode"
+_TYPES: Final = ("local", "remote")
+_AGENT_SECTIONS: Final = ("agent", "agents", "mode")
 
 
 class Opencode(Harness):
     name = "opencode"
     title = "opencode"
-    moved_by = "XDG_CONFIG_HOME"
     servers_key = "mcp"
     project_files = _FILES
-    spellings = Spellings(stdio_types=("local",), remote_types=("remote",), env=("environment",))
-    references = (
-        Reference(r"\{env:([^}]+)\}", lambda found, variables: variables.value(found[1])),
-        Reference(r"\{file:([^}]+)\}", _file_text),
-    )
+    project_folders = (_FOLDER,)
+    merges_entries = True
+    spellings = Spellings(stdio_types=_TYPES[:1], remote_types=_TYPES[1:], env=("environment",))
+    references = WITHOUT_DOLLAR
+    rule_fields = ("enabled", "disabled")
 
-    def user_folders(self, environ: Mapping[str, str]) -> list[Path]:
-        return [Path.home() / ".config/opencode"]
+    def user_file(self, place: Place) -> Path:
+        paths = [_folder(place) / name for name in _FILES]
+        return next(filter(os.path.exists, paths), paths[0])
 
-    def user_files(self, environ: Mapping[str, str]) -> list[Path]:
-        return [folder / name for folder in self.user_folders(environ) for name in _FILES]
+    def layers(self, place: Place) -> list[Layer]:
+        usual, projects = self.user_file(place), place.down_from(place.checkout)
+        own_folders = [place.home / _FOLDER, place.moved("OPENCODE_CONFIG_DIR", usual.parent)]
+        dotted = [each / _FOLDER for each in reversed(projects) if each != place.home]
+        return [
+            *(Layer(usual.with_name(name), "user") for name in ("config.json", *_FILES)),
+            Layer(place.moved("OPENCODE_CONFIG", usual), "user"),
+            *(Layer(folder / name, "project") for folder in projects + dotted for name in _FILES),
+            *(Layer(folder / name, "user") for folder in own_folders for name in _FILES),
+            *(Layer(Path("/etc/opencode", name), "administrator") for name in _FILES),
+        ]
 
-    def scopes(self, file: ConfigFile) -> list[Scope]:
-        scopes = super().scopes(file) if self._is_own(file.data) else []
-        # With a table of servers inside it, `mcp` is a section of an editor's settings.
-        return [scope for scope in scopes if not holds_entries(scope.entries.get("servers"))]
+    def layers_beside(self, path: Path) -> list[Layer]:
+        return [Layer(path.with_name(name), "user") for name in _FILES]
 
-    def restrictions(self, settings: Sequence[Table]) -> Restrictions:
-        own = filter(self._is_own, settings)
-        return _Restrictions([rule for each in own for rule in _rules(Fields(each))])
+    def recognizes(self, path: Path, data: Table) -> bool:
+        """Beside `mcpServers`, or around an editor's servers, `mcp` is another harness's."""
+        if USUAL_SERVERS_KEY in data or not scopes_at(data, "mcp"):
+            return False
+        nested = [scope.entries for scope in scopes_at(data, "mcp", "servers")]
+        return not nested or any(value_at(e, "type") in _TYPES for e in nested[0].values())
 
-    def omissions(self, file: ConfigFile) -> list[str]:
-        if self.servers_key in file.data and file.data.get("agent"):
+    def scopes(self, data: Table, place: Place) -> list[Scope]:
+        """Version 2 has the servers one level down, beside a `timeout` for them all."""
+        scopes = scopes_at(data, "mcp", "servers")
+        settings = ["servers"] * len(scopes)
+        settings += ["timeout"] * bool(scopes_at(data, "mcp", "timeout"))
+        for top in scopes_at(data, "mcp"):
+            entries = {name: entry for name, entry in top.entries.items() if name not in settings}
+            scopes.append(Scope(top.keys, entries))
+        return scopes
+
+    def restrictions(self, setup: Setup) -> Restrictions:
+        return _Restrictions(list(_rules(setup.settings)))
+
+    def omissions(self, setup: Setup) -> list[str]:
+        if any(settings.get(key) for settings in setup.settings for key in _AGENT_SECTIONS):
             return ["not carried over: what `agent` says of each agent's tools"]
         return []
 
@@ -69,9 +103,29 @@ class Opencode(Harness):
     def time_limits(self) -> dict[str, int]:
         return {"timeout": NO_LIMIT_SECONDS * 1000}
 
-    def _is_own(self, settings: Table) -> bool:
-        """Beside `mcpServers`, `mcp` holds another harness's settings."""
-        return self.servers_key in settings and USUAL_SERVERS_KEY not in settings
+    def tool_prefix(self, server: str) -> str:
+        return _prefix(server)
+
+    def rules_renamed(self, file: ConfigFile, old: str, new: str) -> Iterator[renaming.Edit]:
+        data, respell = file.data, renaming.by_prefix(_prefix(old), _prefix(new))
+
+        def in_listed(rule: Any) -> Any:
+            action = value_at(rule, "action")
+            return {**rule, "action": respell(action)} if action else rule
+
+        agents = [(key, name) for key in _AGENT_SECTIONS for name, _ in members(data.get(key))]
+        for holder in [(), *agents]:
+            yield from renaming.in_keys(data, (*holder, "tools"), respell)
+            yield from renaming.in_keys(data, (*holder, "permission"), respell)
+            yield from renaming.in_list(data, (*holder, "permissions"), in_listed)
+
+    def grant_store(self, place: Place) -> GrantStore:
+        data = place.moved("XDG_DATA_HOME", place.home / ".local/share")
+        return GrantStore(data / "opencode/mcp-auth.json")
+
+    def prose_rules(self, place: Place) -> list[Path]:
+        folders = [_folder(place), *(each / _FOLDER for each in place.down_from(place.checkout))]
+        return files_in(folders, "agent*/**/*.md")
 
 
 class _Restrictions(Restrictions):
@@ -79,18 +133,30 @@ class _Restrictions(Restrictions):
         self._rules = rules
 
     def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
-        return policy_from(self._rules, f"{label(server)}_", notes)
+        return policy_from(self._rules, _prefix(server), notes)
 
 
-def _rules(fields: Fields) -> Iterator[Rule]:
+def _rules(files: Sequence[Table]) -> Iterator[Rule]:
     """`permission` is laid over `tools`. A tool that needs asking is still one that is offered."""
-    actions = {
-        name: "allow" if on else "deny" for name, on in (fields.take(dict, "tools") or {}).items()
-    }
-    permission = fields.peek("permission")
-    actions |= (
-        {"*": permission} if isinstance(permission, str) else fields.take(dict, "permission") or {}
-    )
-    for pattern, action in actions.items():
+
+    def merged(key: str) -> dict[str, Any]:
+        values = ({"*": v} if isinstance(v := file.get(key), str) else v for file in files)
+        return laid_over(value for value in values if isinstance(value, dict))
+
+    actions = {name: "allow" if on else "deny" for name, on in merged("tools").items()}
+    for pattern, action in (actions | merged("permission")).items():
         if verdict := action.get("*") if isinstance(action, dict) else action:
             yield Rule(pattern, verdict != "deny")
+    # Version 2 lists its rules.
+    for _, rule in (each for file in files for each in members(file.get("permissions"))):
+        match rule:
+            case {"action": str(pattern), "effect": effect} if rule.get("resource", "*") == "*":
+                yield Rule(pattern, effect != "deny")
+
+
+def _prefix(server: str) -> str:
+    return f"{label(server)}_"
+
+
+def _folder(place: Place) -> Path:
+    return place.moved("XDG_CONFIG_HOME", place.home / ".config") / "opencode"

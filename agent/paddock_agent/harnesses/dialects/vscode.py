@@ -1,49 +1,26 @@
 """VS Code. Its servers are in `mcp.json`, or in the `mcp` section of its settings."""
 
-import re
 from pathlib import Path
-from typing import NoReturn
 
-from paddock_agent.harnesses.common.config_file import ConfigFile, Scope, holds_entries
-from paddock_agent.harnesses.common.variables import BRACED, Reference, Variables
-from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.interface import USUAL_SERVERS_KEY, Dialect
-
-
-def _input(found: re.Match[str], variables: Variables) -> str:
-    """The editor would ask for `${input:api-key}`; the variable `API_KEY` answers instead."""
-    return variables.value(re.sub(r"\W", "_", found[1]).upper())
-
-
-def _editor_state(found: re.Match[str], variables: Variables) -> NoReturn:
-    raise ConfigError(f"only the editor can fill in {found[0]}; write its value")
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.common.setup import Scope, Table, scopes_at
+from paddock_agent.harnesses.common.variables import IN_EDITORS, editor_variables
+from paddock_agent.harnesses.interface import Dialect
 
 
 class VsCode(Dialect):
     servers_key = "servers"
     project_folders = (".vscode",)
-    references = (
-        BRACED,
-        Reference(r"\$\{input:([^}]+)\}", _input),
-        Reference(r"\$\{(?:command|config|workspaceFolder):[^}]+\}", _editor_state),
-    )
+    references = IN_EDITORS
 
-    def scopes(self, file: ConfigFile) -> list[Scope]:
-        scopes = super().scopes(file)
-        section = file.data.get("mcp")
-        # Beside `mcpServers`, `mcp` holds another harness's settings.
-        if isinstance(section, dict) and USUAL_SERVERS_KEY not in file.data:
-            entries = section.get(self.servers_key)
-            if holds_entries(entries):
-                scopes.append(Scope(("mcp", self.servers_key), entries))
-        return scopes
+    def recognizes(self, path: Path, data: Table) -> bool:
+        return bool(self._scopes(data))
 
-    def predefined_variables(self, project: Path) -> dict[str, str]:
-        return {
-            "workspaceFolder": str(project),
-            "workspaceRoot": str(project),
-            "workspaceFolderBasename": project.name,
-            "userHome": str(Path.home()),
-            "pathSeparator": "/",
-            "/": "/",
-        }
+    def scopes(self, data: Table, place: Place) -> list[Scope]:
+        return self._scopes(data)
+
+    def predefined_variables(self, place: Place) -> dict[str, str]:
+        return editor_variables(place)
+
+    def _scopes(self, data: Table) -> list[Scope]:
+        return scopes_at(data, self.servers_key) + scopes_at(data, "mcp", self.servers_key)

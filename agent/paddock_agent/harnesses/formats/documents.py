@@ -1,21 +1,21 @@
 """The two syntaxes of harness files, behind one way to read and to edit them."""
 
 import json
-import tomllib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from paddock_agent.harnesses.formats import jsonc, toml_edits
-from paddock_agent.harnesses.formats.files import BOM, ConfigError, read_text
+from paddock_agent.harnesses.formats.files import BOM, ConfigError, Keys, read_text
 
 
 class Document(ABC):
     """`data` is what the file held when it was read, and `text` what the edits have made of it."""
 
     def __init__(self, path: Path, text: str) -> None:
+        self.path = path
+        self._original = text
         self.repeated_keys: list[str] = []
         self._bom = BOM if text.startswith(BOM) else ""
         self._body = text.removeprefix(BOM)
@@ -31,24 +31,39 @@ class Document(ABC):
     def text(self) -> str:
         return self._bom + self._body
 
+    @property
+    def changed(self) -> bool:
+        return self.text != self._original
+
+    def reread(self) -> "Document":
+        """With the edits in its `data`."""
+        return type(self)(self.path, self.text) if self.changed else self
+
     @abstractmethod
-    def put(self, path: Sequence[str], value: object) -> None:
+    def put(self, path: Keys, value: object) -> None:
         """Set the value at `path`, and make the parents that it lacks."""
 
     @abstractmethod
-    def remove(self, path: Sequence[str]) -> None: ...
+    def insert_before(self, path: Keys, key: str | None, value: object) -> None:
+        """Add a member beside the one at `path`: in front of it, where order has a meaning."""
+
+    @abstractmethod
+    def remove(self, path: Keys) -> None: ...
 
     @abstractmethod
     def _parse(self) -> object: ...
 
 
 class JsonDocument(Document):
-    def put(self, path: Sequence[str], value: object) -> None:
+    def put(self, path: Keys, value: object) -> None:
         if jsonc.is_blank(self._body):
             self._body += "\n{}\n" if self._body.strip() else "{}\n"
         self._body = jsonc.put(self._body, path, value)
 
-    def remove(self, path: Sequence[str]) -> None:
+    def insert_before(self, path: Keys, key: str | None, value: object) -> None:
+        self._body = jsonc.insert_before(self._body, path, key, value)
+
+    def remove(self, path: Keys) -> None:
         self._body = jsonc.remove(self._body, path)
 
     def _parse(self) -> object:
@@ -65,23 +80,33 @@ class JsonDocument(Document):
         return dict(pairs)
 
 
+class JsonList(JsonDocument):
+    """A file that holds a list. `data` has its items by their index."""
+
+    def _parse(self) -> object:
+        items = super()._parse()
+        return dict(enumerate(items)) if isinstance(items, list) else items
+
+
 class TomlDocument(Document):
-    def put(self, path: Sequence[str], value: object) -> None:
+    def put(self, path: Keys, value: object) -> None:
         self._body = toml_edits.put(self._body, path, value)
 
-    def remove(self, path: Sequence[str]) -> None:
+    def insert_before(self, path: Keys, key: str | None, value: object) -> None:
+        if key is None:
+            self._body = toml_edits.append(self._body, path[:-1], value)
+        else:
+            self.put((*path[:-1], key), value)
+
+    def remove(self, path: Keys) -> None:
         self._body = toml_edits.remove(self._body, path)
 
     def _parse(self) -> object:
-        return tomllib.loads(self._body)
+        return toml_edits.loads(self._body)
 
 
 def read_document(path: Path) -> Document:
     """In the syntax that the file's name or its first character suggests."""
     text = read_text(path)
-    is_json = path.suffix in (".json", ".jsonc") or text.lstrip(BOM + " \t\r\n")[:1] in "{/"
+    is_json = path.suffix in (".json", ".jsonc") or text.lstrip(BOM + " \t\r\n")[:1] in ("{", "/")
     return JsonDocument(path, text) if is_json else TomlDocument(path, text)
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return JsonDocument(path, read_text(path, missing_ok=True)).data

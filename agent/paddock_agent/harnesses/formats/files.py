@@ -4,11 +4,14 @@ import contextlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final
 
 BOM: Final = "\ufeff"
+
+# The way to a value in a file: a name for each table, and an index for each list.
+Keys = Sequence[str | int]
 
 
 class ConfigError(Exception):
@@ -34,6 +37,10 @@ def acting_as_owner(home: Path) -> Iterator[None]:
         os.setgroups(groups)
 
 
+def same_file(one: Path, other: Path) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
 def read_text(path: Path, *, missing_ok: bool = False) -> str:
     """The text with its BOM and line ends as they are."""
     try:
@@ -44,25 +51,40 @@ def read_text(path: Path, *, missing_ok: bool = False) -> str:
         if missing_ok and isinstance(error, FileNotFoundError):
             return ""
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise ConfigError(f"cannot read {path!r}: it is no possible path") from None
 
 
-def replace_text(path: Path, text: str) -> None:
-    """A link stays a link, and the file keeps its mode and owner. A new one is private."""
+def replace_texts(texts: Mapping[Path, str]) -> None:
+    """All are written out before the first is replaced, so that a full disk changes none.
+
+    A link stays a link, and a file keeps its mode and owner. A new one is private.
+    """
+    with contextlib.ExitStack() as cleanup:
+        drafts = {path: _draft(path, text, cleanup) for path, text in texts.items()}
+        for path, draft in drafts.items():
+            try:
+                os.replace(draft, path.resolve())
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot write {path}: {error.strerror}; it is unchanged"
+                ) from None
+
+
+def _draft(path: Path, text: str, cleanup: contextlib.ExitStack) -> str:
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-        try:
-            with open(descriptor, "wb") as file:
-                _inherit(descriptor, target)
-                file.write(text.encode())
-                file.flush()
-                os.fsync(descriptor)
-            os.replace(draft, target)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        cleanup.callback(Path(draft).unlink, missing_ok=True)
+        with open(descriptor, "wb") as file:
+            _inherit(descriptor, target)
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+            os.fsync(descriptor)
     except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}; it is unchanged") from None
+        raise ConfigError(f"cannot write {path}: {error.strerror}; nothing is changed") from None
+    return draft
 
 
 def _inherit(descriptor: int, original: Path) -> None:

@@ -6,8 +6,10 @@ and each offset in it holds for the original too.
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Final, NamedTuple
+
+from paddock_agent.harnesses.formats.files import Keys
 
 _STRING: Final = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT: Final = re.compile(_STRING + r"|(//[^\r\n]*|/\*.*?\*/)", re.DOTALL)
@@ -20,7 +22,9 @@ _DECODER: Final = json.JSONDecoder()
 
 
 class _Member(NamedTuple):
-    key: str
+    """Of an object, or of a list, where the key is the index."""
+
+    key: str | int
     start: int
     value_start: int
     end: int
@@ -34,7 +38,7 @@ def is_blank(text: str) -> bool:
     return not _without(_COMMENT, text).strip()
 
 
-def put(text: str, path: Sequence[str], value: object) -> str:
+def put(text: str, path: Keys, value: object) -> str:
     """Set the member at `path`. Missing objects on the way to it are made."""
     plain = _plain(text)
     try:
@@ -64,7 +68,19 @@ def put(text: str, path: Sequence[str], value: object) -> str:
     return head + added + (gap if "\n" in gap else newline + outer) + text[closing:]
 
 
-def remove(text: str, path: Sequence[str]) -> str:
+def insert_before(text: str, path: Keys, key: str | None, value: object) -> str:
+    """Put a member in front of the one at `path`. In a list it has no `key`."""
+    plain = _plain(text)
+    member = _last_named(_object_at(plain, path[:-1])[0], path[-1])
+    assert member is not None
+    lead = text[_line_start(text, member.start) : member.start]
+    gap = " " if lead.strip() else ("\r\n" if "\r\n" in text else "\n") + lead
+    name = "" if key is None else f"{json.dumps(key, ensure_ascii=False)}: "
+    added = f"{name}{json.dumps(value, ensure_ascii=False)},{gap}"
+    return text[: member.start] + added + text[member.start :]
+
+
+def remove(text: str, path: Keys) -> str:
     """Take out the member at `path` and one comma. The comments around it stay."""
     members, _ = _object_at(_plain(text), path[:-1])
     member = _last_named(members, path[-1])
@@ -91,9 +107,9 @@ def _without(pattern: re.Pattern[str], text: str) -> str:
     return pattern.sub(lambda m: re.sub(r"[^\r\n]", " ", m[1]) if m[1] else m[0], text)
 
 
-def _object_at(plain: str, path: Sequence[str]) -> tuple[list[_Member], int]:
-    """The members of an object, and the offset of its closing brace."""
-    members, closing = _members(plain, plain.index("{"))
+def _object_at(plain: str, path: Keys) -> tuple[list[_Member], int]:
+    """The members of an object or a list, and the offset at which it closes."""
+    members, closing = _members(plain, _next_token(plain, 0))
     for key in path:
         holder = _last_named(members, key)
         if holder is None:
@@ -103,10 +119,11 @@ def _object_at(plain: str, path: Sequence[str]) -> tuple[list[_Member], int]:
 
 
 def _members(plain: str, opening: int) -> tuple[list[_Member], int]:
-    members = []
+    members: list[_Member] = []
     position = _next_token(plain, opening + 1)
-    while plain[position] != "}":
-        key, key_end = _DECODER.raw_decode(plain, position)
+    while plain[position] not in "}]":
+        in_list = plain[opening] == "["
+        key, key_end = (len(members), position) if in_list else _DECODER.raw_decode(plain, position)
         value_start = _next_token(plain, key_end)
         _, end = _DECODER.raw_decode(plain, value_start)
         members.append(_Member(key, position, value_start, end))
@@ -120,7 +137,7 @@ def _next_token(plain: str, position: int) -> int:
     return match.end()
 
 
-def _last_named(members: list[_Member], key: str) -> _Member | None:
+def _last_named(members: list[_Member], key: str | int) -> _Member | None:
     """Of a repeated key, every harness reads the last."""
     return next((member for member in reversed(members) if member.key == key), None)
 

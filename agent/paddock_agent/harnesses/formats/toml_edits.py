@@ -1,4 +1,4 @@
-"""Edits to TOML that leave the rest of the text as it is.
+"""TOML 1.1, as Codex reads it, and edits that leave the rest of the text as it is.
 
 tomlkit takes the comments above a table for the end of the one before, so it would delete them
 with that one, and put a new table between them and their own. Whole tables are therefore added
@@ -8,86 +8,132 @@ back as intended.
 
 import contextlib
 import re
-import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.formats.files import ConfigError, Keys
 
 _BARE_LINE_FEED: Final = re.compile(r"(?<!\r)\n")
-_BEFORE_HEADER: Final = re.compile(r"^(?=[ \t]*\[)", re.MULTILINE)
-_COMMENTS_ONWARD: Final = re.compile(r"^[ \t]*#.*(?:\n[ \t]*(?:#.*|\r)?)*+\Z", re.MULTILINE)
+_TOKEN: Final = re.compile(
+    r'"""(?:[^\\]|\\.)*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:[^"\\]|\\.)*+"|\'[^\']*\'|#[^\n]*|[][{}\n]',
+    re.DOTALL,
+)
+_NESTING: Final = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 _Change = Callable[[Any], None]
 
 
-def put(text: str, path: Sequence[str], value: object) -> str:
+def loads(text: str) -> dict[str, Any]:
+    try:
+        return tomlkit.parse(text).unwrap()
+    except TOMLKitError as error:
+        raise ValueError(str(error)) from None
+
+
+def put(text: str, path: Keys, value: object) -> str:
     def change(document: Any) -> None:
         _parent(document, path)[path[-1]] = value
 
-    addition: dict[str, Any] = {}
-    change(addition)
-    gap = "" if not text else "\n" if text.endswith("\n") else "\n\n"
-    return _checked(text, path, change, text + gap + tomlkit.dumps(addition))
+    return _checked(text, path, change, _with_table(text, path, value))
 
 
-def remove(text: str, path: Sequence[str]) -> str:
+def append(text: str, path: Keys, value: object) -> str:
+    """To the list at `path`."""
+
+    def change(document: Any) -> None:
+        _parent(document, path)[path[-1]].append(value)
+
+    return _checked(text, path, change, _with_table(text, path, [value]))
+
+
+def remove(text: str, path: Keys) -> str:
     def change(document: Any) -> None:
         del _parent(document, path)[path[-1]]
 
-    kept = [_section_without(section, path) for section in _BEFORE_HEADER.split(text)]
-    return _checked(text, path, change, "".join(kept))
+    return _checked(text, path, change, "".join(_statements_without(text, path)))
 
 
-def _checked(text: str, path: Sequence[str], change: _Change, lines_edited: str) -> str:
-    intended = tomllib.loads(text)
+def _checked(text: str, path: Keys, change: _Change, lines_edited: str) -> str:
+    intended = loads(text)
     change(intended)
 
     def by_tomlkit() -> str:
         document = tomlkit.parse(text)
         change(document)
         edited = document.as_string()
-        return edited if edited.count("#") >= text.count("#") else text
+        return edited if _comments(edited) >= _comments(text) else text
 
     def by_lines() -> str:
         return lines_edited
 
     only_crlf = "\r\n" in text and not _BARE_LINE_FEED.search(text)
     for edit in (by_lines, by_tomlkit):
-        with contextlib.suppress(tomllib.TOMLDecodeError, TOMLKitError):
+        with contextlib.suppress(ValueError, TOMLKitError):
             edited = _BARE_LINE_FEED.sub("\r\n", edit()) if only_crlf else edit()
             # A parent that no header names goes with its last child.
-            if {path[0]: {}, **tomllib.loads(edited)} == intended:
+            if {str(path[0]): {}, **loads(edited)} == intended:
                 return edited
     raise ConfigError(
-        f"cannot edit {'.'.join(path)} without disturbing the rest of the file; "
+        f"cannot edit {'.'.join(map(str, path))} without disturbing the rest of the file; "
         f"write each server as a [{path[0]}.NAME] table"
     )
 
 
-def _parent(document: Any, path: Sequence[str]) -> Any:
+def _comments(text: str) -> int:
+    return sum(token.startswith("#") for token in _TOKEN.findall(text))
+
+
+def _parent(document: Any, path: Keys) -> Any:
     for key in path[:-1]:
-        document = document.setdefault(key, {})
+        document = document[key] if isinstance(key, int) else document.setdefault(key, {})
     return document
 
 
-def _section_without(section: str, path: Sequence[str]) -> str:
-    lines = section.splitlines(keepends=True)
-    header = lines[0] if section.lstrip(" \t").startswith("[") else ""
-    if _defines(header, path):
-        closing_comments = _COMMENTS_ONWARD.search(section)
-        return closing_comments[0] if closing_comments else ""
-    return "".join(line for line in lines if not _defines(header + line, path))
+def _with_table(text: str, path: Keys, value: Any) -> str:
+    for key in reversed(path):
+        value = {str(key): value}
+    gap = "" if not text else "\n" if text.endswith("\n") else "\n\n"
+    return text + gap + tomlkit.dumps(value)
 
 
-def _defines(snippet: str, path: Sequence[str]) -> bool:
+def _statements(text: str) -> Iterator[str]:
+    """The lines, with those of one value kept together."""
+    start = depth = 0
+    for token in _TOKEN.finditer(text):
+        depth += _NESTING.get(token[0], 0)
+        if token[0] == "\n" and depth == 0:
+            yield text[start : token.end()]
+            start = token.end()
+    yield text[start:]
+
+
+def _statements_without(text: str, path: Keys) -> Iterator[str]:
+    """The comments that close a removed table stay, since they describe the next one."""
+    header, in_removed = "", False
+    closing: list[str] = []
+    for statement in _statements(text):
+        first = statement.lstrip()[:1]
+        if first == "[":
+            yield from closing
+            header, in_removed, closing = statement, _defines(statement, path), []
+        if not in_removed:
+            if first in "#[" or not _defines(header + statement, path):
+                yield statement
+        elif first == "#" or (closing and not first):
+            closing.append(statement)
+        else:
+            closing = []
+    yield from closing
+
+
+def _defines(snippet: str, path: Keys) -> bool:
     try:
-        table = tomllib.loads(snippet)
+        table: Any = loads(snippet)
         for key in path:
             table = table[key]
-    except (tomllib.TOMLDecodeError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError):
         return False
     return True

@@ -1,3 +1,3 @@
-"""From a harness's file to servers: `sources` finds the entries, `entries` reads each one, and
-`steps` decides what becomes of it.
+"""From a harness's file to servers: `sources` finds the entries, `entries` reads each one, with
+`launch` and `concealing`, and `steps` decides what becomes of it.
 """

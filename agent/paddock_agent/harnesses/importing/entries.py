@@ -3,6 +3,7 @@
 The reader knows the usual spelling of each field, and takes every other from the dialects.
 """
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,13 +13,15 @@ import msgspec
 
 from paddock_agent.harnesses.common.entry import Entry
 from paddock_agent.harnesses.common.fields import Fields
-from paddock_agent.harnesses.common.restrictions import denials, policy_from, strictest
-from paddock_agent.harnesses.common.variables import expand_home
+from paddock_agent.harnesses.common.restrictions import Target, denials, policy_from, strictest
+from paddock_agent.harnesses.common.variables import expand_home, read_env_file
 from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.importing import concealing, launch
 from paddock_agent.harnesses.importing.sources import Source
 from paddock_agent.harnesses.interface import Spellings
 from paddock_agent.harnesses.table import DIALECTS
-from paddock_protocol import shapes, validation
+from paddock_protocol import references, shapes, validation
+from paddock_protocol.destinations import digest, usual_transport
 from paddock_protocol.errors import ControlError
 from paddock_protocol.servers import Definition, Settings, ToolPolicy
 
@@ -35,7 +38,6 @@ _TRANSPORTS: Final = {
     "sse": "sse",
     **dict.fromkeys(_ALIASES.remote_types, None),
 }
-_SSE_PATH: Final = re.compile(r"[^?#]*/sse/?([?#]|$)")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Candidate:
     definition: Definition
     settings: Settings
     notes: list[str]
+
+    @property
+    def on_command_line(self) -> list[str]:
+        """The names of the credentials that the process gets as arguments."""
+        return references.names_in(*self.definition.args or ())
 
 
 def read_entry(source: Source, given_name: str, name: str) -> Candidate:
@@ -59,28 +66,46 @@ def read_entry(source: Source, given_name: str, name: str) -> Candidate:
         raise ConfigError("it holds text that is not valid Unicode") from None
 
 
+def destinations_of(source: Source, given_name: str) -> set[str]:
+    """The digest of each form in which a server may hold the entry's command or URL.
+
+    There is none if that cannot be read, as when it needs a variable that is not set.
+    """
+    entry = source.entries[given_name]
+    if isinstance(entry, dict):
+        with contextlib.suppress(ConfigError):
+            return set(map(digest, _Reader(source, Fields(entry)).destinations()))
+    return set()
+
+
 class _Reader:
     def __init__(self, source: Source, fields: Fields) -> None:
         self._restrictions = source.restrictions
         self._project = source.project
+        self._shared = source.shared
         self._fields = fields
         self._entry = Entry(fields, source.variables)
-        self._settings: dict[str, str] = {}
+        self._settings: dict[str, Any] = {}
 
     def read(self, given_name: str, name: str) -> Candidate:
         fields = self._fields
         transport = self._transport()
+        if transport == "stdio":
+            words = self._argv()
+            env = self._env()
+            target = Target(given_name, self._shared, argv=self._as_launched(words, env))
+            body = self._stdio(words, env)
+        else:
+            written = self._url()
+            target = Target(given_name, self._shared, url=self._entry.public(written))
+            body = self._remote(transport, written)
         switched_on = [
             fields.take(bool, "enabled") is not False,
             not fields.take(bool, "disabled"),
-            *(each.enables(given_name) for each in self._restrictions),
+            *(each.enables(target) for each in self._restrictions),
         ]
-        body = {
-            "name": name,
-            "enabled": all(switched_on),
-            "toolPolicy": strictest(list(self._policies(given_name))),
-            **(self._stdio() if transport == "stdio" else self._remote(transport)),
-        }
+        policy = strictest(list(self._policies(given_name)))
+        body |= {"name": name, "enabled": all(switched_on), "toolPolicy": policy}
         # A file's JSON can spell a lone surrogate, which no request could carry.
         msgspec.json.encode((body, self._settings))
         definition = shapes.convert(body, Definition)
@@ -89,14 +114,29 @@ class _Reader:
         validation.validate_settings(settings)
         if definition.material:
             validation.validate_material(definition, definition.material)
+        self._entry.notes += concealing.notes_on(self._entry, definition)
         return Candidate(definition, settings, self._entry.report())
+
+    def destinations(self) -> Iterator[list[str]]:
+        if self._transport() != "stdio":
+            written = self._url()
+            yield from ([self._entry.public(written)], [concealing.in_url(self._entry, written)[0]])
+            return
+        words = self._argv()
+        try:
+            env = self._env()
+        except ConfigError:
+            env = {}
+        concealed, _ = concealing.in_command(self._entry, words, env)
+        for argv in (self._as_launched(words, env), concealed):
+            yield from (argv, launch.with_absolute_paths(argv, self._project))
 
     def _transport(self) -> str | None:
         fields = self._fields
         has_command, has_url = fields.peek("command"), any(map(fields.peek, URL_KEYS))
         if not has_command and not has_url:
             raise ConfigError("it has neither a `command` nor a `url`")
-        if kind := fields.take(str, "type", *_ALIASES.type):
+        if kind := fields.take(str, "type") or fields.take_if(str, *_ALIASES.type):
             spelling = re.sub("[-_]", "", kind.lower())
             if spelling not in _TRANSPORTS:
                 raise ConfigError(f"Paddock has no transport `{kind}`; use stdio, http or sse")
@@ -122,23 +162,41 @@ class _Reader:
         for restrictions in self._restrictions:
             yield restrictions.policy_of(server, entry.notes)
 
-    def _stdio(self) -> dict[str, Any]:
+    def _stdio(self, words: list[str], env: dict[str, str]) -> dict[str, Any]:
         entry = self._entry
-        env = _merged(dialect.env(entry) for dialect in DIALECTS)
-        env |= self._secrets(*_ALIASES.env, "env")
-        command, *args = [entry.public(word, own=env) for word in self._argv()]
+        argv, in_arguments = concealing.in_command(entry, words, env)
+        plain = {name for name in env if concealing.is_plain(entry, name, env[name])}
+        plain -= in_arguments.keys()
+        has_material = bool(in_arguments or env.keys() - plain)
         if cwd := self._fields.take(str, "cwd"):
-            self._settings["cwd"] = str(self._project / expand_home(entry.public(cwd)))
-        elif any(word == "." or word.startswith(("./", "../")) for word in (command, *args)):
-            self._settings["cwd"] = str(self._project)
-            entry.notes.append(f"it has a relative path, so it starts in {self._project}")
+            cwd = str(self._project / expand_home(entry.public(cwd)))
+        start = launch.Start(argv, env, cwd)
+        argv, env, cwd = launch.placed(start, self._project, has_material, entry.notes)
+        if cwd:
+            self._settings["cwd"] = cwd
+        if readable := {name: value for name, value in env.items() if name in plain}:
+            self._settings["env"] = readable
+            entry.notes.append(f"plain variables: {', '.join(readable)}")
+        hidden = {name: env[name] for name in env if name not in plain} | in_arguments
+        if hidden:
+            entry.notes.append(f"write-only variables: {', '.join(hidden)}")
         return {
             "transport": "stdio",
             "authentication": "none",
-            "command": command,
-            "args": args or None,
-            "material": {"env": env} if env else None,
+            "command": argv[0],
+            "args": argv[1:] or None,
+            "material": {"env": hidden} if hidden else None,
         }
+
+    def _env(self) -> dict[str, str]:
+        entry, env = self._entry, {}
+        if env_file := self._fields.take(str, "envFile"):
+            env = read_env_file(self._project / expand_home(entry.public(env_file)))
+        env |= _merged(dialect.env(entry) for dialect in DIALECTS)
+        return env | self._secrets(*_ALIASES.env, "env")
+
+    def _as_launched(self, words: list[str], env: dict[str, str]) -> list[str]:
+        return [self._entry.public(word, own=env) for word in words]
 
     def _argv(self) -> list[str]:
         args = self._fields.words("args") or []
@@ -147,21 +205,29 @@ class _Reader:
                 return [*words, *args]
         return [(self._fields.take(str, "command") or "").strip(), *args]
 
-    def _remote(self, transport: str | None) -> dict[str, Any]:
+    def _url(self) -> str:
+        return (self._fields.take(str, *URL_KEYS) or "").strip()
+
+    def _remote(self, transport: str | None, written: str) -> dict[str, Any]:
+        url, in_url = concealing.in_url(self._entry, written)
+        body = self._authentication()
+        if in_url:
+            body["material"] = {**(body.get("material") or {}), "env": in_url}
+        return body | {"transport": transport or usual_transport(url), "url": url}
+
+    def _authentication(self) -> dict[str, Any]:
         notes = self._entry.notes
-        url = self._entry.public(self._fields.take(str, *URL_KEYS) or "").strip()
-        body = {"transport": transport or ("sse" if _SSE_PATH.match(url) else "http"), "url": url}
         headers = self._headers()
         oauth = self._oauth()
         if oauth and "authorization" not in map(str.lower, headers):
             if headers:
                 notes.append(f"not carried over beside OAuth: headers {', '.join(headers)}")
-            return body | oauth
+            return oauth
         if oauth:
             notes.append("not carried over beside an Authorization header: OAuth")
         if headers:
-            return body | {"authentication": "headers", "material": {"headers": headers}}
-        return body | {"authentication": "none"}
+            return {"authentication": "headers", "material": {"headers": headers}}
+        return {"authentication": "none"}
 
     def _headers(self) -> dict[str, str]:
         headers = self._secrets(*_ALIASES.headers, "headers")
@@ -174,7 +240,7 @@ class _Reader:
         if isinstance(fields.peek(key), bool):
             return {"authentication": "oauth"} if fields.take(bool, key) else None
         scopes = [scope for alias in _ALIASES.scopes for scope in fields.words(alias) or ()]
-        if fields.peek(key) is None and not scopes:
+        if not isinstance(fields.peek(key), dict) and not scopes:
             return None
         client = fields.part(key)
         if client.take(bool, "enabled") is False:

@@ -16,7 +16,7 @@ def assign_names(given: Collection[str]) -> dict[str, str]:
     names = {name: name for name in given if re.fullmatch(NAME_PATTERN, name)}
     taken = set(names)
     for name in sorted(set(given) - taken):
-        stem = _stem(name)
+        stem = stem_of(name)
         suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
         choices = (stem[: _LONGEST - len(suffix)] + suffix for suffix in suffixes)
         names[name] = next(choice for choice in choices if choice not in taken)
@@ -24,7 +24,7 @@ def assign_names(given: Collection[str]) -> dict[str, str]:
     return names
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     letters = unicodedata.normalize("NFKD", name).casefold()
     unaccented = "".join(letter for letter in letters if not unicodedata.combining(letter))
     stem = "-".join(re.findall(r"[a-z0-9_]+", unaccented))

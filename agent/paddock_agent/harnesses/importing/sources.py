@@ -1,89 +1,174 @@
-"""Finding the server entries in a harness's file, whichever harness it belongs to."""
+"""Finding whose file it is, the server entries in it, and the harness's rules for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paddock_agent.harnesses.common.config_file import ConfigFile, Scope, Table, is_entry
+from paddock_agent.harnesses.common.launchers import runs_paddock
+from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import Restrictions
-from paddock_agent.harnesses.common.variables import Reference, Variables
+from paddock_agent.harnesses.common.setup import (
+    ConfigFile,
+    Layer,
+    Scope,
+    Setup,
+    distinct,
+    laid_over,
+)
+from paddock_agent.harnesses.common.variables import Variables
 from paddock_agent.harnesses.formats.documents import read_document
-from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.interface import USUAL_SERVERS_KEY
+from paddock_agent.harnesses.formats.files import ConfigError, same_file
+from paddock_agent.harnesses.interface import USUAL_SERVERS_KEY, Dialect, Harness
 from paddock_agent.harnesses.table import DIALECTS
 
 
 @dataclass(frozen=True)
 class Source:
-    """A file's entries by name, and what it takes to read them. `notes` concern the whole file."""
+    """Entries by name, and what it takes to read them. `notes` concern the whole file."""
 
     entries: dict[str, Any]
     project: Path
     variables: Variables
     restrictions: Sequence[Restrictions]
     notes: list[str]
+    # Whether the file is a project's.
+    shared: bool = False
 
 
 def read_source(path: Path, environ: Mapping[str, str], project: Path | None = None) -> Source:
     document = read_document(path)
-    located = path.absolute()
-    project = project.absolute() if project else _project_of(located, environ)
-    file = ConfigFile(located, document.data, project, environ)
-    notes = [f"`{key}` is given twice; the last one counts" for key in document.repeated_keys]
+    path, data = path.absolute(), document.data
+    if "version" in data and isinstance(data.get("servers"), list):
+        raise ConfigError(f"cannot import {path}: it is Paddock's own export; use `paddock apply`")
+    place = Place(Path.home(), project.resolve() if project else Path.cwd(), environ)
+    users = [dialect for dialect in DIALECTS if _is_the_users(path, dialect, place)]
+    if not project and not users:
+        place = Place(place.home, _project_of(path, place), environ)
+
+    owners = users or [dialect for dialect in DIALECTS if dialect.is_at(path)]
+    layers = [each for one in owners for each in (*one.layers(place), *one.layers_beside(path))]
+    if not any(owner.scopes(data, place) for owner in owners):
+        owners += [dialect for dialect in DIALECTS if dialect.recognizes(path, data)]
+    if not any(owner.scopes(data, place) for owner in owners) and "projects" not in data:
+        known = [USUAL_SERVERS_KEY, *(dialect.servers_key for dialect in DIALECTS)]
+        *first, last = (f"`{key}`" for key in dict.fromkeys(known))
+        raise ConfigError(f"cannot import {path}: it has no {', '.join(first)} or {last}")
+
+    layers = distinct([*layers, Layer(path, "project")])
+    file = ConfigFile(next(each for each in layers if same_file(each.path, path)), document)
+    files = [
+        file if layer is file.layer else layer.read()
+        for layer in layers
+        if layer is file.layer or (layer.exists() and not layer.optional)
+    ]
+    return _source(owners, Setup(place, files), [file])
+
+
+def read_users_source(
+    harness: Harness, environ: Mapping[str, str], project: Path | None = None
+) -> Source:
+    """The servers in all of the user's own files, wherever the harness looks for those."""
+    place = Place(Path.home(), project.resolve() if project else Path.cwd(), environ)
+    layers = [each for each in distinct(harness.layers(place)) if each.exists()]
+    files = [layer.read() for layer in layers if not layer.optional]
+    own = [file for file in files if file.layer.owner == "user" and file.layer.holds_servers]
+    if not own:
+        raise ConfigError(f"cannot read {harness.user_file(place)}: there is no such file")
+    return _source([harness], Setup(place, files), own)
+
+
+def as_read(dialect: Dialect, setup: Setup, file: ConfigFile, name: str, entry: Any) -> Any:
+    """An entry with what the harness lays over or under it.
+
+    Across owners only rules count: a project's file, which the agent can write, must not choose
+    the command that gets the user's credentials.
+    """
+    if not dialect.merges_entries or not isinstance(entry, dict):
+        return entry
+    namesakes = [
+        (other, scope.entries[name])
+        for other, scope in scopes_of(dialect, setup)
+        if (other is file or not other.layer.optional)
+        and isinstance(scope.entries.get(name), dict)
+        and not runs_paddock(scope.entries[name])
+    ]
+    if runs_paddock(entry) or not any(each is entry for _, each in namesakes):
+        return entry
+    whole = laid_over(each for _, each in namesakes)
+    kin = laid_over(each for other, each in namesakes if other.layer.owner == file.layer.owner)
+    return kin | {key: whole[key] for key in dialect.rule_fields if key in whole}
+
+
+def scopes_of(dialect: Dialect, setup: Setup) -> Iterator[tuple[ConfigFile, Scope]]:
+    for file in setup.files:
+        if file.layer.holds_servers:
+            yield from ((file, scope) for scope in dialect.scopes(file.data, setup.place))
+
+
+def variables_of(owners: Sequence[Dialect], setup: Setup, file: ConfigFile) -> Variables:
+    return Variables(
+        [reference for owner in owners for reference in owner.references],
+        laid_over(owner.environment(setup) for owner in owners),
+        laid_over(owner.predefined_variables(setup.place) for owner in owners),
+        file.path.parent,
+    )
+
+
+def _source(owners: Sequence[Dialect], setup: Setup, chosen: list[ConfigFile]) -> Source:
+    notes = [
+        f"`{key}` is given twice; the last one counts"
+        for file in chosen
+        for key in file.document.repeated_keys
+    ]
+    found = {
+        (file.path, scope.keys): (owner, file, scope)
+        for owner in reversed(owners)
+        for file, scope in scopes_of(owner, setup)
+    }
+    entries: dict[str, Any] = {}
+    left_out: list[tuple[Scope, str]] = []
+    for owner, file, scope in sorted(found.values(), key=lambda each: _rank(each[2])):
+        if scope.elsewhere:
+            left_out.append((scope, f"another project; give --project {scope.elsewhere}"))
+        elif file not in chosen:
+            left_out.append((scope, f"{file.path}; import that file too"))
+        else:
+            for name, written in scope.entries.items():
+                entry = as_read(owner, setup, file, name, written)
+                if entries.get(name, entry) != entry and not runs_paddock(entries[name]):
+                    notes.append(f"`{name}` has two entries; the one that the harness uses counts")
+                entries[name] = entry
+    for scope, where in left_out:
+        names = [name for name, entry in scope.entries.items() if not runs_paddock(entry)]
+        if names := [name for name in names if scope.elsewhere or name not in entries]:
+            notes.append(f"not imported: {', '.join(names)} of {where}")
     try:
-        notes += [note for dialect in DIALECTS for note in dialect.omissions(file)]
-        scopes = _scopes(file)
-        settings = [file.data, *(scope.settings for scope in scopes), *_settings_beside(file)]
-        restrictions = [dialect.restrictions(settings) for dialect in DIALECTS]
+        notes += [note for owner in owners for note in owner.omissions(setup)]
+        restrictions = [owner.restrictions(setup) for owner in owners]
     except ConfigError as error:
-        raise ConfigError(f"cannot import {path}: {error}") from None
-    unread = [place for dialect in DIALECTS for place in dialect.unread_rules(file)]
-    notes += [f"not carried over: the rules in {place}" for place in unread]
-    entries = {name: entry for scope in scopes for name, entry in scope.entries.items()}
-    return Source(entries, project, _variables(file, entries), restrictions, notes)
+        raise ConfigError(f"cannot import {chosen[0].path}: in its settings, {error}") from None
+    variables = variables_of(owners, setup, chosen[0])
+    shared = chosen[0].layer.owner == "project"
+    return Source(entries, setup.place.folder, variables, restrictions, notes, shared)
 
 
-def _project_of(path: Path, environ: Mapping[str, str]) -> Path:
-    """The folder that a project's own file belongs to. A user's file serves the current one."""
+def _rank(scope: Scope) -> tuple[bool, bool]:
+    """A project's own entries outrank the rest, and there the usual key outranks the others."""
+    return len(scope.keys) > 2, scope.keys == (USUAL_SERVERS_KEY,)
+
+
+def _is_the_users(path: Path, dialect: Dialect, place: Place) -> bool:
+    layers = (each for each in dialect.layers(place) if each.owner != "project")
+    return any(layer.holds_servers and same_file(layer.path, path) for layer in layers)
+
+
+def _project_of(path: Path, place: Place) -> Path:
+    """The folder that a project's own file belongs to. Any other file serves the current one."""
     if any(path.parent.name in dialect.project_folders for dialect in DIALECTS):
         holder = path.parent.parent
     elif any(path.name in dialect.project_files for dialect in DIALECTS):
         holder = path.parent
     else:
-        return Path.cwd()
-    user_folders = [folder for dialect in DIALECTS for folder in dialect.user_folders(environ)]
-    return Path.cwd() if holder in (Path.home(), *user_folders) else holder
-
-
-def _scopes(file: ConfigFile) -> list[Scope]:
-    """Of two entries with one name, that of the later scope counts."""
-    if "version" in file.data and isinstance(file.data.get("servers"), list):
-        raise ConfigError("it is Paddock's own export; use `paddock apply`")
-    found = {scope.keys: scope for dialect in DIALECTS for scope in dialect.scopes(file)}
-    # A nested scope outranks the top of the file, and there the usual key outranks the others.
-    ranked = sorted(found, key=lambda keys: (len(keys), keys == (USUAL_SERVERS_KEY,)))
-    scopes = [found[keys] for keys in ranked]
-    if file.data and all(map(is_entry, file.data.values())):
-        scopes.append(Scope((), file.data))
-    if not scopes:
-        known = [USUAL_SERVERS_KEY, *(dialect.servers_key for dialect in DIALECTS)]
-        *first, last = (f"`{key}`" for key in dict.fromkeys(known))
-        raise ConfigError(f"it has no {', '.join(first)} or {last}")
-    return scopes
-
-
-def _settings_beside(file: ConfigFile) -> list[Table]:
-    """A path is one harness's. If two claim it, the later in the table has it."""
-    claims = (dialect.settings_beside(file) for dialect in reversed(DIALECTS))
-    return next(filter(None, claims), [])
-
-
-def _variables(file: ConfigFile, entries: Table) -> Variables:
-    references: list[Reference] = []
-    predefined: dict[str, str] = {}
-    for dialect in DIALECTS:
-        if dialect.fills_references(file, entries):
-            references += dialect.references
-            predefined |= dialect.predefined_variables(file.project)
-    return Variables(references, file.environ, predefined, file.path.parent)
+        return place.folder
+    return place.folder if same_file(holder, place.home) else holder.resolve()

@@ -10,13 +10,21 @@ from paddock_agent.client import Client, PaddockError
 from paddock_agent.client.errors import NO_REPLY
 from paddock_agent.harnesses.common.launchers import runs_paddock
 from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.importing.entries import URL_KEYS, Candidate, read_entry
+from paddock_agent.harnesses.importing.entries import (
+    URL_KEYS,
+    Candidate,
+    destinations_of,
+    read_entry,
+)
 from paddock_agent.harnesses.importing.names import assign_names
 from paddock_agent.harnesses.importing.sources import Source
-from paddock_protocol.servers import Server, ServerSpec, Settings, SettingsAtRevision
+from paddock_agent.harnesses.table import DIALECTS
+from paddock_protocol.destinations import destination_of
+from paddock_protocol.servers import Server, Settings, SettingsAtRevision
 
 _DEFAULT_MCP_PORT: Final = 7421
 _LOCAL_FACE: Final = re.compile(r"(?i)http://(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)/mcp/.")
+_RULE_FIELDS: Final = {field for dialect in DIALECTS for field in dialect.rule_fields}
 
 Outcome = Literal["new", "present", "skipped", "invalid"]
 
@@ -34,17 +42,25 @@ class Step:
 
 def plan(source: Source, existing: Sequence[Server], mcp_url: str | None) -> list[Step]:
     by_name = {server.name: server for server in existing}
-    names = assign_names(source.entries)
+    names = assign_names(
+        [name for name, entry in source.entries.items() if not runs_paddock(entry)]
+    )
     steps = []
     for given, entry in source.entries.items():
-        name = names[given]
-        if runs_paddock(entry) or _is_own_face(entry, mcp_url):
+        name = names.get(given, given)
+        if points_at_paddock(entry, mcp_url):
             steps.append(Step(given, name, "skipped", ["it points at Paddock itself"]))
+            continue
+        if isinstance(entry, dict) and entry and entry.keys() <= _RULE_FIELDS:
+            steps.append(
+                Step(given, name, "skipped", ["it only has rules for another file's entry"])
+            )
             continue
         try:
             candidate = read_entry(source, given, name)
             if name in by_name:
-                steps.append(Step(given, name, "present", _compare(by_name[name], candidate)))
+                notes = _compare(by_name[name], candidate, destinations_of(source, given))
+                steps.append(Step(given, name, "present", notes))
             else:
                 steps.append(Step(given, name, "new", candidate.notes, candidate))
         except ConfigError as error:
@@ -91,21 +107,21 @@ def _undo(client: Client, made: list[str]) -> str:
     return "nothing was imported"
 
 
-def _is_own_face(entry: object, mcp_url: str | None) -> bool:
+def points_at_paddock(entry: object, mcp_url: str | None) -> bool:
     if not isinstance(entry, dict):
         return False
     ports = (_DEFAULT_MCP_PORT, urlsplit(mcp_url or "").port)
-    return any(
+    return runs_paddock(entry) or any(
         (mcp_url and url.startswith(f"{mcp_url}/mcp/"))
         or ((local := _LOCAL_FACE.match(url)) and int(local[1]) in ports)
         for url in (str(entry.get(key)) for key in URL_KEYS)
     )
 
 
-def _compare(server: Server, candidate: Candidate) -> list[str]:
+def _compare(server: Server, candidate: Candidate, destinations: set[str]) -> list[str]:
     """Notes on a server that an earlier import made, and that may have been changed since."""
     wanted = candidate.definition
-    if _destination(server) != _destination(wanted):
+    if server.transport != wanted.transport or destination_of(server) not in destinations:
         raise ConfigError(f"another server is called `{server.name}`; rename or remove one of them")
     kept = {
         "its tool policy": server.tool_policy != wanted.tool_policy,
@@ -115,13 +131,11 @@ def _compare(server: Server, candidate: Candidate) -> list[str]:
     notes = [
         f"{what} differs from the file, and stays" for what, differs in kept.items() if differs
     ]
-    if wanted.material:
+    if wanted.referenced_names() and not server.referenced_names():
+        notes.append("its definition holds a credential, readably; remove it, and import again")
+    elif wanted.material:
         state = (
             "keeps its stored credentials" if server.credential_configured else "has no credentials"
         )
         notes.append(f"it {state}; `paddock edit {server.name}` sets them")
     return notes
-
-
-def _destination(spec: ServerSpec) -> tuple[object, ...]:
-    return spec.transport, spec.url, spec.command, spec.args or []

@@ -1,12 +1,13 @@
 """Claude Code's projects, and the rules in its settings."""
 
 import json
+import subprocess
 
 import pytest
 
 from paddock_agent.harnesses.importing.entries import read_entry
 from tests.support.daemon import ALL_TOOLS, allow, deny
-from tests.support.harness_files import URL, body
+from tests.support.harness_files import URL, body, write
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,50 @@ def test_claude_has_servers_for_each_project(source_of, tmp_path):
 
     shared = source_of({"mcpServers": {"user": {"url": URL}}}, ".mcp.json")
     assert not read_entry(shared, "user", "user").definition.enabled
+
+
+def test_the_settings_move_with_the_config_dir(read, tmp_path):
+    settings = {"permissions": {"deny": ["mcp__s__a"]}, "env": {"MINE": "v4lue"}}
+    write(tmp_path / "moved/settings.json", settings)
+    entry, moved = {"command": "x", "env": {"V": "${MINE}"}}, str(tmp_path / "moved")
+    for file in ("moved/.claude.json", "app/.mcp.json"):
+        found = body(read(entry, file, environ={"CLAUDE_CONFIG_DIR": moved}))
+        assert (found["toolPolicy"], found["material"]) == (deny("a"), {"env": {"V": "v4lue"}})
+
+
+@pytest.mark.parametrize("folder", ["repo/sub", "worktree"])
+def test_a_project_is_its_git_repository(read, tmp_path, monkeypatch, folder):
+    repo = tmp_path / "repo"
+    (repo / "sub").mkdir(parents=True)
+    for words in ("init", "commit --allow-empty -m first", "worktree add ../worktree"):
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *words.split()]
+        subprocess.run(git, cwd=repo, check=True, capture_output=True)
+    monkeypatch.chdir(tmp_path / folder)
+    projects = {str(repo): {"disabledMcpServers": ["s"]}}
+    assert not read({"url": URL}, "home/.claude.json", projects=projects).definition.enabled
+
+
+@pytest.mark.parametrize(
+    ("settings", "enabled"),
+    [
+        ({"deniedMcpServers": [{"serverName": "local"}, {"serverName": "Remote"}]}, {"remote"}),
+        ({"deniedMcpServers": [{"serverCommand": ["x", "${TOKEN}"]}]}, {"remote"}),
+        ({"deniedMcpServers": [{"serverCommand": ["x"]}]}, {"local", "remote"}),
+        ({"deniedMcpServers": [{"serverUrl": "https://*.COM/*"}]}, {"local"}),
+        ({"deniedMcpServers": [{"serverUrl": "https://example.com"}]}, {"local"}),
+        ({"allowedMcpServers": []}, set()),
+        ({"allowedMcpServers": [{"serverName": "remote"}]}, {"remote"}),
+        ({"allowedMcpServers": [{"serverName": "local"}, {"serverCommand": ["y"]}]}, set()),
+        ({"disabledMcpjsonServers": ["local"]}, {"local", "remote"}),
+    ],
+)
+def test_servers_are_filtered_by_name_command_and_url(source_of, home, settings, enabled):
+    write(home / ".claude/settings.json", settings)
+    entries = {"local": {"command": "x", "args": ["${TOKEN}"]}, "remote": {"url": URL}}
+    source = source_of({"mcpServers": entries}, "home/.claude.json")
+    assert {n for n in entries if read_entry(source, n, n).definition.enabled} == enabled
+
+
+def test_a_rejected_server_of_the_project_is_disabled(read, tmp_path):
+    write(tmp_path / ".claude/settings.local.json", {"disabledMcpjsonServers": ["s"]})
+    assert not read({"url": URL}, ".mcp.json").definition.enabled

@@ -6,7 +6,7 @@ import pytest
 
 from paddock_agent.harnesses.formats.files import ConfigError
 from tests.support.daemon import ALL_TOOLS, allow, deny
-from tests.support.harness_files import body
+from tests.support.harness_files import body, write
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,7 @@ from tests.support.harness_files import body
         ({"tools": {"s_a": True}, "permission": {"s_a": "deny", "s_b": "ask"}}, deny("a")),
         ({"permission": {"*": "deny", "s_a": "ask", "s_ab": "allow", "s_?b": "deny"}}, allow("a")),
         ({"permission": {"s_a": {"*": "deny"}}}, deny("a")),
+        ({"permissions": [{"action": "s_a", "resource": "*", "effect": "deny"}, "x"]}, deny("a")),
         ({"permission": "deny"}, allow()),
         ({"tools": {"s_*": False, "s_get*": True}}, allow()),
         ({"tools": {"other_x*": False}}, ALL_TOOLS),
@@ -31,3 +32,12 @@ def test_opencode_rules_apply_in_order(read, settings, policy):
 def test_a_denial_that_no_policy_can_state_stops_the_entry(read, pattern):
     with pytest.raises(ConfigError, match=re.escape(f"cannot deny `{pattern}`")):
         read({"command": ["x"]}, key="mcp", tools={pattern: False})
+
+
+def test_the_json_and_the_jsonc_file_are_laid_over_each_other(read, home):
+    over = {"mcp": {"s": {"environment": {"B": "2"}, "enabled": False}}, "tools": {"s_a": False}}
+    write(home / ".config/opencode/opencode.jsonc", over)
+    entry = {"command": ["x"], "environment": {"A": "3"}}
+    found = body(read(entry, "home/.config/opencode/opencode.json", "mcp"))
+    assert (found["enabled"], found["toolPolicy"]) == (False, deny("a"))
+    assert found["material"] == {"env": {"A": "3", "B": "2"}}

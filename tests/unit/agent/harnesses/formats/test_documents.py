@@ -1,11 +1,10 @@
 """Edits change what they are meant to, and no other byte."""
 
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from paddock_agent.harnesses.formats import files
+from paddock_agent.harnesses.formats import files, toml_edits
 from paddock_agent.harnesses.formats.documents import JsonDocument, TomlDocument
 from tests.support.harness_files import is_subsequence
 
@@ -58,15 +57,17 @@ def test_toml_comments_stay_with_the_tables_that_they_describe(newline):
         'mcp_servers.old.command = "a"\nx = 1 # kept\n[p]\ny = 2',
         '[mcp_servers]\nold = { command = "a" }\n# kept\n[p]\n',
         '["mcp_servers" . \'old\']\ncommand = "a"\n[p] # kept\n[mcp_servers.other]\nurl = "u"\n',
+        '[mcp_servers]\nold = {\n  command = "a", # why\n  args = [\n["#"]],\n}\n# kept\n',
+        '[mcp_servers.old]\nenv = {\n  A = "}",\n}\n# kept\n[p]\nq = {\n  r = 1,\n}\n',
         'note = """\n[mcp_servers.old]\n# kept\n"""\n[mcp_servers.old]\ncommand = "a"\n',
     ],
 )
 def test_every_layout_of_toml_can_be_edited(text):
-    expected = tomllib.loads(text)
+    expected = toml_edits.loads(text)
     expected["mcp_servers"]["new"] = ENTRY
     del expected["mcp_servers"]["old"]
     document = TomlDocument(PATH, text)
     document.put(["mcp_servers", "new"], ENTRY)
     document.remove(["mcp_servers", "old"])
-    assert tomllib.loads(document.text) == expected
+    assert toml_edits.loads(document.text) == expected
     assert "# kept" in document.text

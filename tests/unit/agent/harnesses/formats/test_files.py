@@ -17,7 +17,7 @@ def test_a_replaced_file_keeps_its_link_mode_and_owner(tmp_path):
     link.symlink_to("dotfiles/real")
     before = real.stat()
     with open(real) as reader:
-        files.replace_text(link, "new\r\n")
+        files.replace_texts({link: "new\r\n"})
         assert reader.read() == "old"
     after = real.stat()
     assert link.is_symlink()
@@ -33,7 +33,15 @@ def test_a_failed_write_leaves_the_file_and_no_draft(home, monkeypatch):
     path = home / "file"
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(files.ConfigError, match="No space left on device; it is unchanged"):
-        files.replace_text(path, "new")
+    with pytest.raises(files.ConfigError, match="No space left on device; nothing is changed"):
+        files.replace_texts({path: "new"})
     assert path.read_text() == "old"
     assert list(home.iterdir()) == [path]
+
+
+def test_no_file_is_replaced_if_another_cannot_be_written(home):
+    first = home / "first"
+    first.write_text("old")
+    with pytest.raises(files.ConfigError, match="nothing is changed"):
+        files.replace_texts({first: "new", first / "under-a-file": "new"})
+    assert (list(home.iterdir()), first.read_text()) == ([first], "old")

@@ -60,3 +60,15 @@ def test_json_edits_keep_all_other_data_and_every_comment(file, name, value):
         assert jsonc.loads(edited) == data | {"servers": rest}
         assert is_subsequence(edited, text)
         assert all(comment in edited for comment in comments)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(commented_files(), values)
+def test_an_insertion_keeps_the_order_and_every_other_byte(file, value):
+    data, text, _ = file
+    for index, name in enumerate(data["servers"]):
+        edited = jsonc.insert_before(text, ["servers", name], "twin", value)
+        expected = list(data["servers"].items())
+        expected.insert(index, ("twin", value))
+        assert list(jsonc.loads(edited)["servers"].items()) == expected
+        assert is_subsequence(text, edited)

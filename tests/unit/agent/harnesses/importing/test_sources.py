@@ -3,8 +3,10 @@
 import pytest
 
 from paddock_agent.harnesses.importing.entries import read_entry
+from paddock_agent.harnesses.importing.sources import read_users_source
+from paddock_agent.harnesses.table import HARNESSES
 from tests.support.daemon import definition
-from tests.support.harness_files import body
+from tests.support.harness_files import body, write
 
 
 @pytest.mark.parametrize(
@@ -13,6 +15,11 @@ from tests.support.harness_files import body
         '// VS Code\n{"servers": {"s": {"command": "x",},}, "inputs": []}',
         '{"mcp": {"servers": {"s": {"command": "x"}}}}',
         '{"mcp": {"s": {"command": ["x"]}}}',
+        '[mcp_servers]\ns = {\n  command = "x", # TOML 1.1\n}\n[projects."/a"]\nx = 1',
+        '{"mcp": {"s": {"command": ["x"]}}, "permissions": [], "tools": ["a"], "servers": 1}',
+        '{"mcp": {"servers": {"s": {"type": "local", "command": ["x"]}}, "timeout": {"a": 1}}}',
+        '{"mcpServers": {"s": {"command": "x"}}, "tools": [], "mcp": true, "projects": ["a"]}',
+        '{"mcpServers": {"s": {"command": "x"}}, "permissions": ["a"], "env": 1, "rule": 2}',
         '{"s": {"command": "x"}}',
         '\ufeff[mcp_servers.s]\r\ncommand = "x"\r\n',
     ],
@@ -30,6 +37,35 @@ def test_paths_start_at_the_project_of_the_file(read, tmp_path, home):
     file, project = "app/.vscode/mcp.json", tmp_path / "app"
     candidate = read({"command": "x", "args": ["${workspaceFolder}/a"]}, file, "servers")
     assert (candidate.definition.args, candidate.notes) == ([f"{project}/a"], [])
-    assert read({"command": "./x"}, file).settings.cwd == str(project)
     assert read({"command": "x", "cwd": "sub"}, file).settings.cwd == f"{project}/sub"
     assert read({"command": "x", "cwd": "~/sub"}, file).settings.cwd == f"{home}/sub"
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "file", "text"),
+    [
+        ("claude", "CLAUDE_CONFIG_DIR", ".claude.json", '{"mcpServers": {"s": {"url": "u"}}}'),
+        ("claude", "CLAUDE_CONFIG_DIR", ".config.json", '{"mcpServers": {"s": {"url": "u"}}}'),
+        ("codex", "CODEX_HOME", "config.toml", 'mcp_servers.s.url = "u"'),
+        (
+            "gemini",
+            "GEMINI_CLI_HOME",
+            ".gemini/settings.json",
+            '{"mcpServers": {"s": {"url": "u"}}}',
+        ),
+        ("opencode", "XDG_CONFIG_HOME", "opencode/opencode.jsonc", '{"mcp": {"s": {"url": "u"}}}'),
+    ],
+)
+def test_a_moved_file_is_still_the_users(source_of, tmp_path, name, variable, file, text):
+    environ = {variable: str(tmp_path / "moved")}
+    for source in (
+        source_of(text, f"moved/{file}", environ),
+        read_users_source(HARNESSES[name], environ),
+    ):
+        assert (source.entries, source.project) == ({"s": {"url": "u"}}, tmp_path)
+
+
+def test_a_projects_file_gives_the_users_entry_rules_and_no_command(source_of, tmp_path):
+    write(tmp_path / ".codex/config.toml", 'mcp_servers.s = {command = "y", enabled_tools = ["a"]}')
+    source = source_of('mcp_servers.s.command = "x"', "home/.codex/config.toml")
+    assert source.entries == {"s": {"command": "x", "enabled_tools": ["a"]}}

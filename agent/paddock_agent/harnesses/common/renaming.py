@@ -1,0 +1,94 @@
+"""Carrying a harness's own rules for a server over to the name that Paddock gave it.
+
+Each rule gets a twin under the new name, and stays itself: the old name may still be in use, as in
+another project, and a rule that is taken away could only allow more.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from paddock_agent.harnesses.common.restrictions import Rule
+from paddock_agent.harnesses.common.setup import Table, members, value_at
+from paddock_agent.harnesses.formats.documents import Document
+from paddock_agent.harnesses.formats.files import Keys
+
+# What a rule becomes. For one that does not concern the server, it is the rule itself.
+Respelling = Callable[[Any], Any]
+
+
+class Twin(NamedTuple):
+    """Goes in front of the member at `path`, under `key` unless it is in a list."""
+
+    path: Keys
+    key: str | None
+    value: object
+
+    def apply(self, document: Document) -> None:
+        document.insert_before(self.path, self.key, self.value)
+
+
+class Rewrite(NamedTuple):
+    path: Keys
+    value: object
+
+    def apply(self, document: Document) -> None:
+        document.put(self.path, self.value)
+
+
+Edit = Twin | Rewrite
+
+
+def exactly(old: str, new: str) -> Respelling:
+    return lambda rule: new if rule == old else rule
+
+
+def by_prefix(old: str, new: str) -> Respelling:
+    """For patterns over the names of tools, which start with their server's prefix."""
+
+    def respell(pattern: Any) -> Any:
+        if not isinstance(pattern, str):
+            return pattern
+        if pattern.startswith(old):
+            return new + pattern.removeprefix(old)
+        rule = Rule(pattern, allows=False)
+        if pattern.endswith("*") and rule.matches(old) and not rule.matches(new):
+            return f"{new}*"
+        return pattern
+
+    return respell
+
+
+def in_list(data: Table, keys: tuple[str, ...], respell: Respelling) -> Iterator[Edit]:
+    """From the end, so that no twin moves a rule that is still to come."""
+    rules = value_at(data, *keys)
+    if isinstance(rules, list):
+        for index, rule in reversed(list(enumerate(rules))):
+            if (twin := respell(rule)) not in rules:
+                yield Twin((*keys, index), None, twin)
+
+
+def in_keys(data: Table, keys: tuple[str, ...], respell: Respelling) -> Iterator[Edit]:
+    rules = value_at(data, *keys)
+    if isinstance(rules, dict):
+        for pattern, verdict in rules.items():
+            if (twin := respell(pattern)) not in rules:
+                yield Twin((*keys, pattern), twin, verdict)
+
+
+def in_hooks(data: Table, old: str, new: str) -> Iterator[Edit]:
+    """A hook's `matcher` is a regular expression over the names of tools."""
+    for event, groups in members(data.get("hooks")):
+        for index, group in members(groups):
+            matcher = value_at(group, "matcher")
+            if isinstance(matcher, str) and mentions(matcher, old) and not mentions(matcher, new):
+                both = f"{matcher}|{_word(old).sub(lambda _: new, matcher)}"
+                yield Rewrite(("hooks", event, index, "matcher"), both)
+
+
+def mentions(text: str, name: str) -> bool:
+    return _word(name).search(text) is not None
+
+
+def _word(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![\w-]){re.escape(name)}(?![A-Za-z0-9-])")

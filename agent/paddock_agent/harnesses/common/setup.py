@@ -1,0 +1,123 @@
+"""All the files that a harness reads when it starts in one place, and the servers in them."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeGuard
+
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.formats.documents import Document, JsonDocument, TomlDocument
+from paddock_agent.harnesses.formats.files import read_text
+
+Table = Mapping[str, Any]
+
+
+class Layer(NamedTuple):
+    """A file that a harness reads if it exists. Only the user's own are ever edited unasked."""
+
+    path: Path
+    owner: Literal["user", "project", "administrator"]
+    holds_servers: bool = True
+    # Read only when the harness is told to, as a profile is.
+    optional: bool = False
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.path)
+
+    def read(self) -> "ConfigFile":
+        syntax = TomlDocument if self.path.suffix == ".toml" else JsonDocument
+        return ConfigFile(self, syntax(self.path, read_text(self.path, missing_ok=True)))
+
+
+class ConfigFile(NamedTuple):
+    layer: Layer
+    document: Document
+
+    @property
+    def path(self) -> Path:
+        return self.layer.path
+
+    @property
+    def data(self) -> Table:
+        return self.document.data
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Each of `files` outranks those before it."""
+
+    place: Place
+    files: list[ConfigFile]
+
+    @property
+    def settings(self) -> list[Table]:
+        return [file.data for file in self.files]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The entries to which `keys` lead. If they are for another project, that is `elsewhere`."""
+
+    keys: tuple[str, ...]
+    entries: Table
+    elsewhere: Path | None = None
+
+
+def scopes_at(data: Table, *keys: str) -> list[Scope]:
+    entries = value_at(data, *keys)
+    return [Scope(keys, entries)] if holds_entries(entries) else []
+
+
+def value_at(data: Any, *keys: str) -> Any:
+    """None if the way leads through something that is no table."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, Mapping) else None
+    return data
+
+
+def members(value: object) -> Iterator[tuple[Any, Any]]:
+    """Of a table by name, of a list by index, and none of anything else."""
+    if isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, list):
+        yield from enumerate(value)
+
+
+def is_entry(value: object) -> bool:
+    return isinstance(value, dict) and any(
+        isinstance(value.get(key), str | list) for key in ("command", "url")
+    )
+
+
+def holds_entries(value: object) -> TypeGuard[Table]:
+    """Tells a table of servers from a server that has the table's name."""
+    return isinstance(value, dict) and not is_entry(value)
+
+
+def laid_over(tables: Iterable[Table]) -> dict[str, Any]:
+    """Tables are merged at every depth. Any other value replaces the one before it."""
+    result: dict[str, Any] = {}
+    for table in tables:
+        for key, value in table.items():
+            both = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = laid_over([result[key], value]) if both else value
+    return result
+
+
+def files_in(folders: Iterable[Path], pattern: str) -> list[Path]:
+    """Nothing is found in a folder that cannot be read."""
+    return [
+        folder / name
+        for folder in dict.fromkeys(folders)
+        for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True))
+    ]
+
+
+def distinct(layers: Iterable[Layer]) -> list[Layer]:
+    """The first mention of each file. In HOME, the user's files look like a project's too."""
+    found: dict[str, Layer] = {}
+    for layer in layers:
+        found.setdefault(os.path.realpath(layer.path), layer)
+    return list(found.values())

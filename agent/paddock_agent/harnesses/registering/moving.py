@@ -1,0 +1,274 @@
+"""The edits that give a harness Paddock's entries, and take away its own for the same servers."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from paddock_agent.harnesses.common import renaming
+from paddock_agent.harnesses.common.launchers import Launcher, registered_dir
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.common.restrictions import Target
+from paddock_agent.harnesses.common.setup import (
+    ConfigFile,
+    Layer,
+    Setup,
+    distinct,
+    laid_over,
+    value_at,
+)
+from paddock_agent.harnesses.common.variables import any_of
+from paddock_agent.harnesses.formats.documents import Document
+from paddock_agent.harnesses.formats.files import ConfigError, read_text, same_file
+from paddock_agent.harnesses.importing.sources import scopes_of
+from paddock_agent.harnesses.interface import Harness
+from paddock_agent.harnesses.registering import leftovers
+from paddock_agent.harnesses.registering.survey import Found, Served, only_has_rules, survey
+from paddock_agent.harnesses.table import DIALECTS
+from paddock_protocol.hello import Destination
+
+Outcome = Literal["added", "updated", "unchanged", "replaced", "removed", "conflict"]
+
+
+def reference_in(text: str) -> str | None:
+    """The first part of `text` that some harness would fill in, if an entry held it."""
+    found = any_of(each for dialect in DIALECTS for each in dialect.references).search(text)
+    return found[0] if found else None
+
+
+class Move:
+    """One run of `paddock harness`. It edits documents, and the caller writes them."""
+
+    def __init__(self, harness: Harness, place: Place, file: Path | None, replace: bool) -> None:
+        self.outcomes: dict[str, Outcome] = {}
+        self.retired: list[Found] = []
+        # Entries for servers that Paddock does not have.
+        self.outside: list[Found] = []
+        # What still shadows or bypasses Paddock.
+        self.problems: list[str] = []
+        self.notes: list[str] = []
+        self._harness = harness
+        self._replace = replace
+        self._cleaned: list[Document] = []
+
+        path = (file or harness.user_file(place)).absolute()
+        layers = distinct(harness.layers(place))
+        own = next((each for each in layers if same_file(each.path, path)), None)
+        self.target = ConfigFile(
+            own or Layer(path, "user"), harness.syntax(path, read_text(path, missing_ok=True))
+        )
+        # A file that the harness does not read here is on its own.
+        self._is_read = own is not None
+        self._setup = Setup(place, list(self._read(layers)) if own else [self.target])
+
+    @property
+    def changed(self) -> list[Document]:
+        """In the order in which to write them: a rule is in place before the name that it binds."""
+        files = sorted(self._setup.files, key=lambda f: (f.layer.holds_servers, f is self.target))
+        return [each for each in (*(f.document for f in files), *self._cleaned) if each.changed]
+
+    def run(
+        self,
+        launchers: Sequence[Launcher],
+        servers: Sequence[Destination],
+        runtime_dir: str,
+        mcp_url: str | None,
+    ) -> None:
+        key = self._harness.servers_key
+        if not isinstance(self.target.data.get(key, {}), dict):
+            raise ConfigError(f"cannot register servers: `{key}` is no object; correct the file")
+        served = Served(servers, {launcher.name for launcher in launchers}, mcp_url)
+        staying = [
+            found for found in survey(self._harness, self._setup, served) if not self._retire(found)
+        ]
+        for launcher in launchers:
+            self._register(launcher, staying)
+        self._remove_stale(runtime_dir)
+        for found in staying:
+            self._report(found)
+        for old, new in dict.fromkeys((each.name, each.server or "") for each in self.retired):
+            if old != new:
+                self._carry_rules(old, new)
+        if self._replace and self._is_read:
+            self._clean_up(served, staying)
+        self._report_blocked(launchers)
+
+    def _read(self, layers: Sequence[Layer]) -> Iterator[ConfigFile]:
+        for layer in layers:
+            if layer is self.target.layer:
+                yield self.target
+            elif layer.exists():
+                try:
+                    yield layer.read()
+                except ConfigError as error:
+                    (self.problems if self._replace else self.notes).append(str(error))
+
+    def _may_edit(self, file: ConfigFile) -> bool:
+        return file is self.target or file.layer.owner == "user"
+
+    def _retire(self, found: Found) -> bool:
+        if not (self._replace and found.server and not found.doubt and self._may_edit(found.file)):
+            return False
+        still_applies = found.name == found.server and found.file is not self.target
+        if still_applies and only_has_rules(self._harness, found):
+            return False
+        found.file.document.remove(found.keys)
+        self.retired.append(found)
+        return True
+
+    # Paddock's entries.
+
+    def _ours(self) -> Iterator[tuple[Document, tuple[str, ...], dict[str, Any]]]:
+        for file, scope in scopes_of(self._harness, self._setup):
+            moves_with_target = self.target.layer.owner == file.layer.owner == "user"
+            if (file is self.target or moves_with_target) and not file.layer.optional:
+                for name, entry in scope.entries.items():
+                    if registered_dir(name, entry) and len(scope.keys) == 1:
+                        yield file.document, (*scope.keys, name), entry
+
+    def _register(self, launcher: Launcher, staying: Sequence[Found]) -> None:
+        harness, name = self._harness, launcher.name
+        if name in self.outcomes:
+            raise ConfigError(f"cannot register the tool set as `{name}`: a server has that name")
+        keys = (harness.servers_key, name)
+        retired = [each for each in self.retired if each.server == name]
+        written = laid_over(each.written for each in retired)
+        rules = {key: value for key, value in written.items() if key in harness.rule_fields}
+        fields = harness.launch_fields(launcher.argv)
+        if ours := [each for each in self._ours() if each[1] == keys]:
+            changed = False
+            for document, _, entry in ours:
+                # Field by field, to keep what the user or the harness has added to the entry.
+                for key, value in {**harness.time_limits(), **rules, **entry, **fields}.items():
+                    if entry.get(key) != value:
+                        document.put((*keys, key), value)
+                        changed = True
+            self.outcomes[name] = "replaced" if retired else "updated" if changed else "unchanged"
+            return
+        is_taken = value_at(self.target.data, *keys) is not None and not any(
+            each.file is self.target and each.keys == keys for each in self.retired
+        )
+        if is_taken and self._replace:
+            self.target.document.remove(keys)
+        elif is_taken or self._would_merge(name, staying):
+            self.outcomes[name] = "conflict"
+            if not any(each.server == name for each in staying):
+                self.problems.append(_taken(name, self.target.path))
+            return
+        self.target.document.put(keys, {**fields, **harness.time_limits(), **rules})
+        self.outcomes[name] = "replaced" if retired or is_taken else "added"
+
+    def _would_merge(self, name: str, staying: Sequence[Found]) -> bool:
+        """With a command laid over a URL, the harness would refuse to start at all."""
+        return self._harness.merges_entries and any(
+            each.name == name and each.counts_here and not only_has_rules(self._harness, each)
+            for each in staying
+            if self._may_edit(each.file)
+        )
+
+    def _remove_stale(self, runtime_dir: str) -> None:
+        wanted = set(self.outcomes)
+        for document, keys, entry in self._ours():
+            if keys[-1] not in wanted and registered_dir(keys[-1], entry) == runtime_dir:
+                document.remove(keys)
+                self.outcomes[keys[-1]] = "removed"
+
+    # What belonged to a retired entry.
+
+    def _carry_rules(self, old: str, new: str) -> None:
+        unedited = []
+        for file in self._setup.files:
+            # Read anew: the edits so far have moved the rules in their lists.
+            now = ConfigFile(file.layer, file.document.reread())
+            edits = list(self._harness.rules_renamed(now, old, new))
+            if self._may_edit(file):
+                for edit in edits:
+                    edit.apply(file.document)
+            elif edits:
+                unedited.append(file.path)
+        before, after = (self._harness.tool_prefix(name).rstrip("_") for name in (old, new))
+        for path in self._harness.prose_rules(self._setup.place) if self._is_read else ():
+            with contextlib.suppress(ConfigError):
+                text = read_text(path)
+                if renaming.mentions(text, before) and not renaming.mentions(text, after):
+                    unedited.append(path)
+        self.problems += [
+            f"{path} has rules for `{old}`, which is now `{new}`; write them for that name too"
+            for path in unedited
+        ]
+
+    def _clean_up(self, served: Served, staying: Sequence[Found]) -> None:
+        harness, place = self._harness, self._setup.place
+        gone = {each.name for each in self.retired} - {each.name for each in staying}
+        try:
+            self._cleaned += leftovers.without_grants(harness, place, gone)
+        except ConfigError as error:
+            self.problems.append(str(error))
+        for path in filter(os.path.isfile, harness.backups(place)):
+            try:
+                self._cleaned.append(
+                    leftovers.cleaned_backup(harness, place, path, served, staying)
+                )
+            except ConfigError as error:
+                self.notes.append(f"{error}, or delete it: it may hold credentials")
+
+    # What is left.
+
+    def _report(self, found: Found) -> None:
+        if only_has_rules(self._harness, found) and self.outcomes.get(found.name) != "conflict":
+            orphaned = found.name not in self.outcomes
+            if orphaned and any(each.name == found.name for each in self.retired):
+                self.problems.append(
+                    f"{found.where} has rules for an entry that is gone; "
+                    f"the server is now Paddock's `{found.server}`"
+                )
+            return
+        if found.server is None:
+            if not found.scope.elsewhere:
+                self.outside.append(found)
+            return
+        if found.doubt:
+            self.problems.append(
+                f"{found.where} may be a way round `{found.server}`: {found.doubt}; "
+                "remove it, or import it under another name"
+            )
+            return
+        if self.outcomes.get(found.name) == "conflict" and self._may_edit(found.file):
+            self.problems.append(_taken(found.name, found.file.path))
+            return
+        verb = "shadows" if found.name == found.server else "is a way round"
+        remedy = (
+            "remove it, or give --replace"
+            if self._may_edit(found.file)
+            else "that file is shared, so remove the entry yourself"
+        )
+        self.problems.append(f"{found.where} {verb} Paddock's `{found.server}`; {remedy}")
+
+    def _report_blocked(self, launchers: Sequence[Launcher]) -> None:
+        files = [ConfigFile(file.layer, file.document.reread()) for file in self._setup.files]
+        setup = Setup(self._setup.place, files)
+        try:
+            restrictions = self._harness.restrictions(setup)
+        except ConfigError as error:
+            self.notes.append(f"cannot read {self._harness.title}'s settings: {error}")
+            return
+        for name, argv in launchers:
+            entry = laid_over(
+                each
+                for file, scope in scopes_of(self._harness, setup)
+                if isinstance(each := scope.entries.get(name), dict) and not file.layer.optional
+            )
+            if entry.get("enabled") is False or not restrictions.enables(Target(name, argv=argv)):
+                lost = any(each.server == name for each in self.retired)
+                (self.problems if lost else self.notes).append(
+                    f"{self._harness.title}'s own settings keep it from starting `{name}`; "
+                    "allow Paddock's entry there"
+                )
+
+
+def _taken(name: str, path: Path) -> str:
+    return (
+        f"cannot register `{name}`: {path} has another entry of that name; "
+        "remove it, or give --replace"
+    )

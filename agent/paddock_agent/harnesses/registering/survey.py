@@ -1,0 +1,184 @@
+"""Which of a harness's own entries are servers that Paddock now serves.
+
+Theory of operation. With harness access alone, a server is known by its name and by a digest of its
+command or URL. Its variables and headers are not, and two entries that differ only in those may be
+two databases. Retiring an entry destroys its credentials, so it takes a sure match:
+
+- the very name under which the server is to be registered, since only one entry can have it;
+- the name that an import gives the entry, unless its command or URL is known to be another;
+- the same command or URL, if the entry has nothing else that could tell the two apart.
+
+What matches in part is a suspect. It stays, and is named.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from paddock_agent.harnesses.common.launchers import argv_of, registered_dir, runs_paddock
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.common.restrictions import Target
+from paddock_agent.harnesses.common.setup import ConfigFile, Scope, Setup, distinct
+from paddock_agent.harnesses.importing.entries import URL_KEYS, destinations_of
+from paddock_agent.harnesses.importing.names import assign_names, stem_of
+from paddock_agent.harnesses.importing.sources import Source, as_read, scopes_of, variables_of
+from paddock_agent.harnesses.importing.steps import points_at_paddock
+from paddock_agent.harnesses.interface import Harness
+from paddock_protocol.hello import Destination
+
+_PARTICULARS: Final = (
+    *("env", "environment", "env_vars", "envFile", "cwd", "headers", "headersHelper", "oauth"),
+    *("http_headers", "env_http_headers", "bearer_token", "bearer_token_env_var"),
+)
+
+
+class Served(NamedTuple):
+    """The daemon's servers, the names that get an entry, and the address of its HTTP face."""
+
+    servers: Sequence[Destination] = ()
+    registering: Collection[str] = ()
+    mcp_url: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """An entry that is not Paddock's. With a `doubt`, it only may be `server`."""
+
+    file: ConfigFile
+    scope: Scope
+    name: str
+    # As the harness reads it, with what other files lay over it.
+    entry: Any
+    server: str | None = None
+    doubt: str | None = None
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.scope.keys, self.name)
+
+    @property
+    def written(self) -> dict[str, Any]:
+        entry = self.scope.entries[self.name]
+        return entry if isinstance(entry, dict) else {}
+
+    @property
+    def counts_here(self) -> bool:
+        return not self.scope.elsewhere and not self.file.layer.optional
+
+    @property
+    def where(self) -> str:
+        project = f" for {self.scope.keys[1]}" if len(self.scope.keys) > 2 else ""
+        return f"`{self.name}` in {self.file.path}{project}"
+
+    @property
+    def has_destination(self) -> bool:
+        return isinstance(self.entry, dict) and any(map(self.entry.get, ("command", *URL_KEYS)))
+
+    @property
+    def particulars(self) -> dict[str, Any]:
+        fields = self.entry if isinstance(self.entry, dict) else {}
+        return {key: fields[key] for key in _PARTICULARS if fields.get(key)}
+
+
+def direct_entries(harness: Harness, place: Place) -> list[Found]:
+    """The enabled entries that the harness starts there without Paddock."""
+    layers = distinct(harness.layers(place))
+    setup = Setup(place, [layer.read() for layer in layers if layer.exists()])
+    restrictions = harness.restrictions(setup)
+    return [
+        found
+        for found in survey(harness, setup, Served())
+        if found.counts_here and found.has_destination and not only_has_rules(harness, found)
+        if found.entry.get("enabled") is not False and restrictions.enables(_target(found))
+    ]
+
+
+def only_has_rules(harness: Harness, found: Found) -> bool:
+    """Such an entry is laid over another file's, and reaches no server itself."""
+    rules = {*harness.rule_fields, *harness.time_limits()}
+    return harness.merges_entries and bool(found.written) and found.written.keys() <= rules
+
+
+def _target(found: Found) -> Target:
+    url = next((str(found.entry[key]) for key in URL_KEYS if found.entry.get(key)), None)
+    return Target(found.name, found.file.layer.owner == "project", argv_of(found.entry), url)
+
+
+def survey(harness: Harness, setup: Setup, served: Served) -> list[Found]:
+    found = list(_entries(harness, setup, served))
+    registered = {
+        name
+        for _, scope in scopes_of(harness, setup)
+        for name, entry in scope.entries.items()
+        if registered_dir(name, entry)
+    }
+    return [_among_projects(each, found, registered) for each in found]
+
+
+def _entries(harness: Harness, setup: Setup, served: Served) -> Iterator[Found]:
+    names = {server.name for server in served.servers}
+    scopes = list(scopes_of(harness, setup))
+    for file, scope in scopes:
+        project = scope.elsewhere or setup.place.folder
+        beside = [other for owner, other in scopes if owner is file and not other.elsewhere]
+        imported_as = assign_names(
+            {n for each in (scope, *beside) for n, e in each.entries.items() if not runs_paddock(e)}
+        )
+        there = Setup(Place(setup.place.home, project, setup.place.environ), setup.files)
+        variables = variables_of([harness], there, file)
+        for name, written in scope.entries.items():
+            if registered_dir(name, written):
+                continue
+            found = Found(file, scope, name, as_read(harness, setup, file, name, written))
+            if name in served.registering and found.counts_here:
+                yield replace(found, server=name)
+            elif not points_at_paddock(written, served.mcp_url):
+                # A project's file may have been imported from where it is, above the folder.
+                digests = {
+                    digest
+                    for folder in (project, *_holders(file, setup))
+                    for digest in destinations_of(
+                        Source({name: found.entry}, folder, variables, [], []), name
+                    )
+                }
+                alike = [server.name for server in served.servers if server.digest in digests]
+                named = imported_as[name] if imported_as[name] in names else None
+                yield _judged(found, named, alike if digests else None)
+
+
+def _holders(file: ConfigFile, setup: Setup) -> list[Path]:
+    return [each for each in setup.place.down_from(None) if each in file.path.parents[:2]]
+
+
+def _judged(found: Found, named: str | None, alike: list[str] | None) -> Found:
+    """`named` has the name that an import would give; `alike` have the same destination."""
+    if named and (alike is None or named in alike):
+        return replace(found, server=named)
+    numbered = re.compile(rf"{re.escape(stem_of(found.name))}(-\d+)?")
+    renamed = next(filter(numbered.fullmatch, alike or ()), None)
+    if renamed and found.name != stem_of(found.name):
+        return replace(found, server=renamed)
+    if alike:
+        doubt = "it has the same command or URL, but may have other credentials"
+        return replace(found, server=alike[0], doubt=doubt if found.particulars else None)
+    if named:
+        return replace(found, server=named, doubt="it has that name, but another command or URL")
+    return found
+
+
+def _among_projects(found: Found, everything: list[Found], registered: set[str]) -> Found:
+    """Another project's entry may be the same program with other credentials."""
+    if found.doubt or not found.server or not found.particulars:
+        return found
+    if found.counts_here:
+        return found
+    rivals = [each for each in everything if each.server == found.server and not each.doubt]
+    here = [each for each in rivals if each.counts_here]
+    # On a later run, the entry that was imported is gone, and cannot vouch for the others.
+    witnesses = here or (rivals if found.server not in registered else [])
+    if witnesses and all(each.particulars == found.particulars for each in witnesses):
+        return found
+    advice = f" (if not, give --project {found.scope.elsewhere})" if found.scope.elsewhere else ""
+    return replace(found, doubt=f"it may have other credentials{advice}")

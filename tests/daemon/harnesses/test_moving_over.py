@@ -1,0 +1,233 @@
+"""`import` and then `harness --replace`: no way round Paddock is left, and no token."""
+
+import json
+
+import pytest
+
+from paddock_agent.harnesses.common.launchers import runs_paddock
+from paddock_agent.harnesses.common.place import Place
+from paddock_agent.harnesses.formats.documents import read_document
+from paddock_agent.harnesses.registering.survey import direct_entries
+from paddock_agent.harnesses.table import HARNESSES
+from tests.support.harness_files import URL, write
+
+TOKEN = "hunter22x"
+GITHUB = {"command": "gh-mcp", "args": ["stdio"], "env": {"GH_TOKEN": TOKEN}}
+LOCAL = {"type": "local", "command": ["gh-mcp"], "environment": {"GH_TOKEN": TOKEN}}
+
+
+def load(path):
+    return read_document(path).data
+
+
+def holding_the_token(folder):
+    return [path for path in folder.rglob("*") if path.is_file() and TOKEN in path.read_text()]
+
+
+@pytest.fixture
+def move(paddock):
+    def run(name, *flags, status=0):
+        paddock("import", name, "--yes")
+        ran = paddock("harness", name, "--replace", "--json", *flags, status=status)
+        return json.loads(ran.stdout)
+
+    return run
+
+
+def test_claude_keeps_its_rules_and_no_token(move, paddock, home, tmp_path):
+    projects = {
+        str(tmp_path): {"mcpServers": {"db": {"url": f"{URL}?api_key={TOKEN}"}}},
+        "/srv/other": {"mcpServers": {"GitHub": GITHUB}, "disabledMcpServers": ["GitHub"]},
+    }
+    content = {"mcpServers": {"GitHub": GITHUB}, "projects": projects}
+    file = write(home / ".claude.json", content)
+    write(home / ".claude/backups/.claude.json.backup.1", content)
+    grants = {"db|1": {"serverName": "db", "accessToken": TOKEN}, "x|2": {"serverName": "x"}}
+    store = write(home / ".claude/.credentials.json", {"own": 1, "mcpOAuth": grants})
+    rules = {"allow": ["mcp__GitHub"], "ask": ["mcp__GitHub__merge", "mcp__GitHub2__a"]}
+    hooks = {"PreToolUse": [{"matcher": "Bash"}, {"matcher": "mcp__GitHub__.*"}]}
+    settings = write(home / ".claude/settings.json", {"permissions": rules, "hooks": hooks})
+
+    assert move("claude")["entries"] == {"github": "replaced", "db": "replaced"}
+    assert holding_the_token(home) == []
+    assert set(load(file)["mcpServers"]) == {"github", "db"}
+    assert "github" in load(file)["projects"]["/srv/other"]["disabledMcpServers"]
+    assert load(store) == {"own": 1, "mcpOAuth": {"x|2": {"serverName": "x"}}}
+    assert load(settings)["permissions"] == {
+        "allow": ["mcp__github", "mcp__GitHub"],
+        "ask": ["mcp__github__merge", "mcp__GitHub__merge", "mcp__GitHub2__a"],
+    }
+    assert load(settings)["hooks"]["PreToolUse"][1] == {
+        "matcher": "mcp__GitHub__.*|mcp__github__.*"
+    }
+    assert move("claude")["changed"] is False
+
+
+def test_codex_keeps_the_approvals_of_an_entry_and_cleans_its_profiles(move, home):
+    entry = f'[mcp_servers.GitHub]\ncommand = "gh-mcp"\nenv = {{\n  GH_TOKEN = "{TOKEN}",\n}}\n'
+    rules = '[mcp_servers.GitHub.tools.merge]\napproval_mode = "prompt"\n'
+    hook = '[[hooks.PreToolUse]]\nmatcher = "^mcp__GitHub__"  # mine\n'
+    file = write(home / ".codex/config.toml", hook + entry + rules)
+    write(home / ".codex/work.config.toml", entry)
+    move("codex")
+    assert holding_the_token(home) == []
+    assert list(load(file)["mcp_servers"]) == ["github"]
+    assert load(file)["mcp_servers"]["github"]["tools"] == {"merge": {"approval_mode": "prompt"}}
+    assert '"^mcp__GitHub__|^mcp__github__"  # mine' in file.read_text()
+
+
+def test_gemini_keeps_its_lists_and_policies(move, home):
+    content = {
+        "mcpServers": {"acme.db": GITHUB | {"trust": True, "timeout": 5}},
+        "mcp": {"allowed": ["acme.db"]},
+        "tools": {"exclude": ["mcp_acme.db_drop"]},
+    }
+    file = write(home / ".gemini/settings.json", content)
+    rule = '[[rule]]\nmcpName = "acme.db"\ntoolName = "*"\ndecision = "ask_user"\npriority = 1\n'
+    policy = write(home / ".gemini/policies/mine.toml", rule)
+    grants = [{"serverName": "acme.db", "token": TOKEN}, {"serverName": "x"}]
+    store = write(home / ".gemini/mcp-oauth-tokens.json", grants)
+    move("gemini")
+    assert holding_the_token(home) == []
+    assert json.loads(store.read_text()) == [{"serverName": "x"}]
+    now = load(file)
+    assert now["mcpServers"]["acme-db"]["trust"] is True
+    assert now["mcpServers"]["acme-db"]["timeout"] > 86_400_000
+    assert "acme-db" in now["mcp"]["allowed"]
+    assert "mcp_acme-db_drop" in now["tools"]["exclude"]
+    assert [each["mcpName"] for each in load(policy)["rule"]] == ["acme.db", "acme-db"]
+
+
+@pytest.mark.parametrize("name", ["GitHub", "github"])
+def test_opencode_is_moved_in_both_of_its_files(move, home, name):
+    folder = home / ".config/opencode"
+    write(folder / "opencode.json", {"mcp": {"time": {"type": "remote", "url": URL}}})
+    rules = {"Git*": "ask", "GitHub_read": "allow"}
+    jsonc = {
+        "mcp": {name: LOCAL},
+        "permission": rules,
+        "agent": {"a": {"tools": {"GitHub*": False}}},
+    }
+    write(folder / "opencode.jsonc", "// mine\n" + json.dumps(jsonc))
+    write(home / ".local/share/opencode/mcp-auth.json", {"time": {"tokens": TOKEN}})
+    move("opencode")
+    assert holding_the_token(home) == []
+    assert all(map(runs_paddock, load(folder / "opencode.json")["mcp"].values()))
+    now = load(folder / "opencode.jsonc")
+    assert now["mcp"] == {}
+    if name == "GitHub":
+        assert list(now["permission"]) == ["github_*", "Git*", "github_read", "GitHub_read"]
+        assert now["agent"]["a"]["tools"]["github_*"] is False
+
+
+def test_without_replace_the_old_entry_stays_and_is_named(paddock, home):
+    file = write(home / ".claude.json", {"mcpServers": {"GitHub": GITHUB}})
+    paddock("import", file)
+    assert "`GitHub`" in paddock("harness", "claude", status=1).stderr
+    assert load(file)["mcpServers"]["GitHub"] == GITHUB
+    assert "Imported 0" in paddock("import", file).output
+    before = file.read_text()
+    assert TOKEN not in paddock("harness", "claude", "--replace", "--print").output
+    assert file.read_text() == before
+    paddock("harness", "claude", "--replace")
+    assert holding_the_token(home) == []
+
+
+def test_the_entry_of_a_disabled_server_is_retired_too(paddock, home):
+    file = write(home / ".claude.json", {"mcpServers": {"github": GITHUB}})
+    paddock("import", file)
+    paddock("disable", "github")
+    paddock("harness", "claude", "--replace")
+    assert load(file) == {"mcpServers": {}}
+
+
+def test_an_entry_is_known_by_its_command_under_any_name(daemon, paddock, home):
+    daemon.add("clock", command="mcp-time")
+    file = write(home / ".claude.json", {"mcpServers": {"time": {"command": "mcp-time"}}})
+    paddock("harness", "claude", "--replace")
+    assert list(load(file)["mcpServers"]) == ["clock"]
+
+
+def test_an_entry_is_retired_though_its_variables_are_not_set_here(paddock, home):
+    entry = {"command": "node", "args": ["build/a.js", "postgresql://app:${PW}@db/x"]}
+    file = write(home / ".claude.json", {"mcpServers": {"My DB": entry}})
+    paddock("import", file, "--yes", env={"PW": TOKEN})
+    paddock("harness", "claude", "--replace")
+    assert list(load(file)["mcpServers"]) == ["my-db"]
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("github", GITHUB | {"env": {"GH_TOKEN": "another"}}),
+        ("github", {"command": "another"}),
+        ("work", GITHUB),
+    ],
+)
+def test_what_may_be_another_server_is_named_and_never_destroyed(move, home, name, entry):
+    projects = {"/srv/other": {"mcpServers": {name: entry}}}
+    file = write(home / ".claude.json", {"mcpServers": {"github": GITHUB}, "projects": projects})
+    for _ in range(2):
+        (problem,) = move("claude", status=1)["problems"]
+        assert f"`{name}` in {file} for /srv/other" in problem
+        assert load(file)["projects"] == projects
+
+
+def test_a_projects_entry_is_retired_from_another_folder(paddock, home):
+    projects = {"/srv/app": {"mcpServers": {"github": GITHUB}}}
+    file = write(home / ".claude.json", {"projects": projects})
+    paddock("import", file, "--project", "/srv/app")
+    paddock("harness", "claude", "--replace")
+    assert holding_the_token(home) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("claude", ".mcp.json", {"mcpServers": {"github": GITHUB}}),
+        ("codex", ".codex/config.toml", 'mcp_servers.GitHub.command = "gh-mcp"'),
+        ("gemini", ".gemini/settings.json", {"mcpServers": {"GitHub": GITHUB}}),
+        ("opencode", "opencode.jsonc", {"mcp": {"github": LOCAL}}),
+    ],
+)
+def test_a_shared_file_is_named_and_edited_only_on_request(
+    paddock, home, tmp_path, name, file, content
+):
+    shared = write(tmp_path / file, content)
+    before, place = shared.read_text(), Place(home, tmp_path, {})
+    paddock("import", shared)
+    assert str(shared) in paddock("harness", name, "--replace", status=1).stderr
+    assert shared.read_text() == before
+    assert [each.file.path for each in direct_entries(HARNESSES[name], place)] == [shared]
+
+    paddock("harness", name, "--replace", "--file", shared)
+    paddock("harness", name)
+    assert direct_entries(HARNESSES[name], place) == []
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        (".claude/settings.json", {"permissions": {"ask": ["mcp__GitHub__merge"]}}),
+        ("home/.claude/agents/a.md", "---\ndisallowedTools: mcp__GitHub__merge\n---"),
+    ],
+)
+def test_rules_that_cannot_be_carried_over_are_named(move, home, tmp_path, file, content):
+    write(home / ".claude.json", {"mcpServers": {"GitHub": GITHUB}})
+    rules = write(tmp_path / file, content)
+    (problem,) = move("claude", status=1)["problems"]
+    assert problem.startswith(f"{rules} has rules for `GitHub`")
+
+
+def test_a_list_that_would_shut_the_new_entry_out_is_named(move, home):
+    write(home / ".claude.json", {"mcpServers": {"github": GITHUB}})
+    allowed = [{"serverCommand": ["gh-mcp", "stdio"]}]
+    write(home / ".claude/settings.json", {"allowedMcpServers": allowed})
+    assert "keep it from starting `github`" in move("claude", status=1)["problems"][0]
+
+
+def test_a_server_that_paddock_lacks_stays_and_is_listed(daemon, paddock, home):
+    daemon.add("time", command="mcp-time")
+    file = write(home / ".claude.json", {"mcpServers": {"GitHub": GITHUB}})
+    assert "outside    `GitHub`" in paddock("harness", "claude", "--replace").stdout
+    assert load(file)["mcpServers"]["GitHub"] == GITHUB
