@@ -1,0 +1,132 @@
+"""The trail's files and its readers, in one process."""
+
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddock_protocol.changes import Author
+from paddock_protocol.shapes import now
+from paddock_protocol.status import Event, EventQuery
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.authors import acting_as
+from paddock_supervisor.observe.event_reading import EventFollower, read_events
+from paddock_supervisor.observe.events import AuditTrail, TrailOptions
+from tests.support.properties import seeded
+
+SIZE = 128 * 1024
+
+
+def opened(directory, nursery):
+    trail = AuditTrail(Redactor(), TrailOptions(SIZE))
+    trail.open(Path(directory, "audit"), "local")
+    nursery.start_soon(trail.run)
+    return trail
+
+
+def add_calls(trail, count):
+    for _ in range(count):
+        trail.add_call(Event(trail.last_seq + 1, now(), "tool.called", message="x" * 200))
+
+
+def change(trail):
+    with acting_as(Author("socket")):
+        trail.record("server.updated", "changed")
+
+
+def covered(events):
+    return [seq for e in events for seq in range(e.seq - (e.missed or 1) + 1, e.seq + 1)]
+
+
+def size_of(directory):
+    return sum(path.stat().st_size for path in Path(directory).rglob("*.jsonl"))
+
+
+@settings(seeded, max_examples=25)
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1, 40, 500]), max_size=4), max_size=3),
+    st.integers(7, 300),
+)
+def test_across_restarts_every_number_is_accounted_for_in_every_way_of_reading(lives, page):
+    async def live(directory, bursts):
+        async with trio.open_nursery() as nursery:
+            trail = opened(directory, nursery)
+            for burst in bursts:
+                change(trail)
+                changes.append(trail.last_seq)
+                add_calls(trail, burst)
+            paged = []
+            while more := await read_events(
+                trail, EventQuery(paged[-1].seq if paged else 0, page, order="oldest")
+            ):
+                assert len(more) <= page
+                paged += more
+            assert covered(paged) == list(range(1, trail.last_seq + 1))
+            assert [event.seq for event in paged if event.by] == changes
+            assert covered(await read_events(trail, EventQuery())) == covered(paged)
+            assert covered(await read_events(trail, EventQuery(limit=page))) == covered(
+                paged[-page:]
+            )
+            assert size_of(directory) <= SIZE
+            nursery.cancel_scope.cancel()
+
+    changes = []
+    with tempfile.TemporaryDirectory() as directory:
+        for bursts in lives:
+            trio.run(live, directory, bursts)
+
+
+async def test_a_follower_that_falls_behind_is_told_what_it_missed(scratch, nursery):
+    trail = opened(scratch, nursery)
+    change(trail)
+    follower = EventFollower(trail, EventQuery(follow=True))
+    seen = await follower.next_entries()
+    add_calls(trail, 3000)
+    seen += await follower.next_entries()
+    assert seen[1].type == "missed"
+    assert covered(seen) == list(range(1, 3002))
+
+
+async def test_a_disk_that_fills_midway_leaves_no_half_line(scratch, nursery, monkeypatch):
+    def write_half(descriptor, data):
+        write(descriptor, data[: len(data) // 2])
+        raise OSError(28, "No space left on device")
+
+    trail, write = opened(scratch, nursery), os.write
+    change(trail)
+    await trail.settle()
+    size = size_of(scratch)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", write_half)
+        change(trail)
+        add_calls(trail, 3)
+        assert len(await read_events(trail, EventQuery())) == 5
+        assert (size_of(scratch), trail.unwritten) == (size, 4)
+        assert trail.to_commit([trail.draft("next", "")])[0].seq == 2
+    await trail.settle()
+    events = await read_events(trail, EventQuery())
+    assert [event.type for event in events[5:]] == ["audit.failed", "audit.recovered"]
+    assert (covered(events), trail.unwritten, trail.lost) == (list(range(1, 8)), 0, 0)
+
+
+async def test_a_disk_that_hangs_costs_bounded_memory_and_a_fork_leaves_no_file(scratch, nursery):
+    def hang(calls, rest):
+        entered.set()
+        released.wait()
+        append(calls, rest)
+
+    trail, entered, released = opened(scratch, nursery), threading.Event(), threading.Event()
+    append, trail.store.append = trail.store.append, hang
+    change(trail)
+    await trio.to_thread.run_sync(entered.wait)
+    add_calls(trail, 50_000)
+    assert trail.lost >= 30_000
+    trail.restart("child")
+    trail.record("lease.acquired", "the child's own")
+    released.set()
+    assert [event.seq for event in await read_events(trail, EventQuery())] == [1]
+    assert [path.name for path in scratch.rglob("*.jsonl")] == ["others-000000000001.jsonl"]

@@ -1,0 +1,211 @@
+"""Arguments, rates and excerpts; and held calls on the virtual clock."""
+
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import Raw
+
+from paddock_protocol import eras, jsonrpc, shapes
+from paddock_protocol.callers import Caller
+from paddock_protocol.calls import Decision
+from paddock_protocol.rules import Rate, Rule
+from paddock_protocol.servers import ServerSpec, ToolPolicy
+from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.observe.events import AuditTrail
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.calls import CallTable
+from paddock_supervisor.pipeline.chain import Chain
+from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.filters.in_flight import InFlight
+from paddock_supervisor.pipeline.filters.rules import Rules
+from paddock_supervisor.pipeline.rules import book, paths
+from paddock_supervisor.pipeline.rules.arguments import CannotJudge, Examiner
+from paddock_supervisor.pipeline.rules.excerpts import excerpt
+from paddock_supervisor.pipeline.rules.rates import Window
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
+from tests.support.properties import seeded
+
+SECRET = "s3cret-0123456789"
+CAUTIOUS = {
+    "properties": {
+        "force": {"const": False},
+        "count": {"maximum": 5},
+        "steps": {"items": {"properties": {"dry_run": {"const": True}}}},
+    }
+}
+
+
+class Bench:
+    """The rules of one server. `sent` are the exchanges that passed their last look."""
+
+    def __init__(self, nursery, *rules, transport="stdio"):
+        policy = ToolPolicy("all", [])
+        spec = ServerSpec(
+            name="s", transport=transport, enabled=True, authentication="none", tool_policy=policy
+        )
+        record = ServerRecord.new(spec).ruled(shapes.convert(rule, Rule) for rule in rules)
+        stored, redactor = StoredServer(record, None), Redactor()
+        monitor = Monitor(stored, AuditTrail(redactor), redactor)
+        self.spawn = nursery.start_soon
+        self.calls = CallTable(monitor, self.spawn, lambda: None)
+        filters = [InFlight(self.calls, monitor), Rules(stored, self.calls, redactor)]
+        self.chain = Chain("s", filters, self.spawn)
+        self.sent, self.answers, self.told = [], [], []
+
+    def call(self, tool, **params):
+        message = {"id": 1, "method": "tools/call", "params": {"name": tool, **params}}
+        request = jsonrpc.parse(json.dumps(message).encode())
+        session = SimpleNamespace(caller=Caller("session"), stateless=False)
+        exchange = Exchange(
+            request, session, eras.SHARED_CLIENT, self, None, self.chain, self.spawn, self.take
+        )
+        exchange.step(lambda exchange: exchange.admit(self.send))
+        return exchange
+
+    def send(self, exchange):
+        self.chain.before_send(exchange, None)
+        self.sent.append(exchange)
+
+    def take(self, reply):
+        self.answers.append((trio.current_time(), json.loads(bytes(reply.error))["message"]))
+
+    def offer_expendable(self, data):
+        self.told.append((trio.current_time(), json.loads(data)["params"]["progress"]))
+
+
+async def test_a_held_call_reports_rising_progress_for_as_long_as_it_waits(nursery, autojump_clock):
+    bench = Bench(nursery, {"tools": ["*"], "ask": True, "timeoutSeconds": 30})
+    exchange = bench.call("merge", _meta={"progressToken": 1})
+    await trio.sleep(3599)
+    times, progress = zip(*bench.told, strict=True)
+    assert times == tuple(range(0, 3600, 5))
+    assert list(progress) == sorted(set(progress))
+    assert progress[-1] < 0.001
+    bench.calls.approvals.decide(exchange.summary, Decision("allow"))
+    await trio.sleep(60)
+    assert bench.sent == [exchange]
+    assert bench.answers == [(3629, "the call was cancelled after the 30 s that a rule allows")]
+
+
+async def test_one_task_keeps_all_time_limits_and_then_ends(nursery, autojump_clock):
+    bench = Bench(nursery, *({"tools": [f"t{n}"], "timeoutSeconds": n} for n in (1, 5, 60)))
+    for tool in ("t60", "t1", "t5"):
+        bench.call(tool)
+    assert (len(bench.sent), len(nursery.child_tasks)) == (3, 1)
+    await trio.sleep(61)
+    assert [time for time, _ in bench.answers] == [1, 5, 60]
+    assert not nursery.child_tasks
+
+
+async def test_no_more_than_256_calls_are_held(nursery, autojump_clock):
+    bench = Bench(nursery, {"tools": ["*"], "ask": True})
+    for _ in range(257):
+        bench.call("merge")
+    await trio.sleep(1)
+    assert (len(bench.calls.approvals.held), len(bench.answers)) == (256, 1)
+
+
+async def test_a_filesystem_that_hangs_refuses_that_call_alone(
+    nursery, autojump_clock, monkeypatch
+):
+    stuck = threading.Event()
+    monkeypatch.setattr(paths, "_is_link", lambda *_: not stuck.wait())
+    bench = Bench(nursery, {"tools": ["write"], "paths": {"path": ["/a"]}, "otherwise": "ask"})
+    for _ in range(10):
+        bench.call("write", arguments={"path": "/a/b"})
+    await trio.sleep(1)
+    other = bench.call("read")
+    assert bench.sent == [other]
+    await trio.sleep(book.JUDGING_SECONDS)
+    stuck.set()
+    assert bench.answers == [(10, "the arguments could not be judged within 10 s")] * 10
+
+
+@pytest.mark.parametrize(
+    ("rule", "transport"),
+    [({"paths": {"path": ["/a"]}}, "http"), ({"arguments": {"pattern": "("}}, "stdio")],
+)
+async def test_a_stored_rule_that_cannot_be_evaluated_refuses(
+    nursery, autojump_clock, rule, transport
+):
+    bench = Bench(nursery, {"tools": ["*"], "otherwise": "ask", **rule}, transport=transport)
+    bench.call("write", arguments={"path": "/a/b"})
+    await trio.sleep(1)
+    assert (len(bench.answers), bench.sent) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"Force":true}',
+        '{"\u017fteps":[{"dry_run":false}]}',
+        '{"steps":[{"dryRun":false}]}',
+        '{"steps":[{"dry_run":false,"dry_run":true}]}',
+        '{"count":1e999}',
+        '{"count":NaN}',
+        '[{"force":true}]',
+        '{"a":' * 5000 + "1" + "}" * 5000,
+    ],
+    ids=lambda text: text[:40],
+)
+def test_what_could_be_read_in_two_ways_is_not_judged(arguments):
+    with pytest.raises(CannotJudge):
+        Examiner([(1, Rule(["*"], arguments=CAUTIOUS))]).examine(arguments.encode())
+
+
+def test_a_name_is_guarded_only_at_the_depth_at_which_a_rule_has_it():
+    examiner = Examiner([(1, Rule(["*"], arguments=CAUTIOUS, paths={"path": ["/"]}))])
+    assert not examiner.examine(b'{"path":"/","env":{"PATH":"/bin","FORCE":"1"}}').breaches
+    assert examiner.examine(b'{"path":"/","count":%d}' % 10**30).breaches
+
+
+def test_only_work_with_a_small_bound_is_done_on_the_loop():
+    def is_quick(schema, value):
+        return Examiner([(1, Rule(["*"], arguments=schema))]).is_quick(json.dumps(value).encode())
+
+    assert is_quick(CAUTIOUS, {"content": "x" * 200_000})
+    assert not is_quick(CAUTIOUS, {"steps": [{}] * 10_000})
+    assert not is_quick({"pattern": "[ab]*a[ab]{500}$"}, {"text": "ab" * 500})
+
+
+@seeded
+@given(st.integers(1, 5), st.lists(st.sampled_from([0, 0.001, 0.004, 1, 3, 9.999]), max_size=60))
+def test_no_stretch_has_more_calls_than_the_rate_and_none_is_refused_for_long(most, pauses):
+    window, now, passed = Window(Rate(most, 10)), 0, []
+    for pause in pauses:
+        now += pause
+        if wait := window.wait(now):
+            assert now + wait <= passed[-most] + 10.0101
+        else:
+            assert sum(now < each + 10 for each in passed) < most
+            window.charge(now)
+            passed.append(now)
+
+
+texts = st.builds(
+    lambda filler, count, end: filler * count + end,
+    st.sampled_from(["x", "é", "\n", "😀", SECRET]),
+    st.sampled_from([0, 1, 340, 680, 2040, 4085, 9000]),
+    st.sampled_from(["", SECRET]),
+)
+values = st.recursive(
+    texts | st.integers(), lambda inner: st.lists(inner, max_size=3), max_leaves=4
+)
+
+
+@seeded
+@given(st.dictionaries(texts, values, max_size=4), st.booleans())
+def test_an_excerpt_is_small_has_no_secret_and_keeps_a_short_argument(others, escaped):
+    redactor = Redactor()
+    redactor.remember("server", [SECRET])
+    given = json.dumps(others | {"path": "/work/a"}, ensure_ascii=escaped).encode()
+    kept = excerpt(Raw(given), redactor)
+    assert kept["path"] == "/work/a"
+    assert SECRET[:8] not in str(kept)
+    assert len(json.dumps(kept, ensure_ascii=False).encode()) < 8192
