@@ -139,6 +139,7 @@ class LifecycleLock:
         """Returns what waits until each is gone, those of earlier revisions included."""
         stopping: list[Job] = [gone.wait for gone in self._registry.departing()]
         for server in self._registry.servers.values():
+            server.revision.memory.forget()
             if obstacle := server.obstacle(even_if_disabled=True):
                 stopping += [each.wait_until_gone for each in server.interrupt(obstacle)]
             if server.revision.predecessor_gone is not None:

@@ -56,6 +56,7 @@ class Registry:
         for record in records:
             self._add(record)
         self._index()
+        self._services.shelf.keep_only(self.servers)
 
     async def commit(
         self,

@@ -112,11 +112,13 @@ class ManagedServer:
     def restart(self) -> list[StateMachine]:
         self.monitor.clear_failure()
         self.revision.links.reset_backoff()
+        self.revision.memory.forget()
         return self.interrupt(Unavailable(f"server {self.record.spec.name} was restarted"))
 
     def retire(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
         """Fence the last revision. `revision.gone` tells when nothing is left of it."""
         self._start_soon(self._forget_when_gone)
+        self.revision.memory.forget()
         return self._fence(self.revision, cause, None, farewell=farewell)
 
     def leave_to_parent(self) -> None:
@@ -191,6 +193,7 @@ class ManagedServer:
             connect_timeout=self._services.connect_timeout,
             obstacle=self.obstacle,
             predecessor_gone=predecessor_gone,
+            shelf=self._services.shelf,
         )
         self._start_soon(revision.run)
         return revision
