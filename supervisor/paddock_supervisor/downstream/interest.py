@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Final
 
 from paddock_protocol import eras, limits, rawjson
+from paddock_protocol.eras import Peer
 from paddock_protocol.errors import INVALID_PARAMS, MISSING_CAPABILITY, LimitExceeded, RpcError
 from paddock_protocol.jsonrpc import DONE, Reply
 from paddock_protocol.rawjson import Members
@@ -147,21 +148,29 @@ class Listen(Interest):
     async def open(
         self, also_changing: Collection[str], link: Link, connection: Connection
     ) -> None:
-        """Acknowledge what the server agreed to, and the lists that the daemon itself changes."""
         peer = connection.peer
         assert peer is not None
         self.join(link)
-        granted: dict[str, object] = {}
         await link.subscriptions.lists_acknowledged(connection)
         if peer.era == "modern" and (task_ids := self._wanted_strings("taskIds")):
             await self._watch_tasks(task_ids, link, connection)
+        uris = self._wanted_uris() if peer.has("resources", "subscribe") else []
+        uris = [uri for uri in uris if not (await self.subscribe(uri, link, connection)).error]
+        self.acknowledge(also_changing, peer, uris)
+
+    def needs_server(self, peer: Peer) -> bool:
+        """Changes of the lists are announced for a server that is asleep, too."""
+        wants_tasks = peer.era == "modern" and self._wanted_strings("taskIds")
+        return bool(wants_tasks or (peer.has("resources", "subscribe") and self._wanted_uris()))
+
+    def acknowledge(self, also_changing: Collection[str], peer: Peer, uris: list[str]) -> None:
+        """Grant what the server agreed to, and the lists that the daemon itself changes."""
+        granted: dict[str, object] = {}
         for kind, method, key in eras.LISTS:
             announced = kind in also_changing or peer.has(kind, "listChanged")
             if announced and rawjson.get(self._wanted, key) is True:
                 granted[key] = True
                 self._methods.add(method)
-        uris = self._wanted_uris() if peer.has("resources", "subscribe") else []
-        uris = [uri for uri in uris if not (await self.subscribe(uri, link, connection)).error]
         if uris:
             granted["resourceSubscriptions"] = uris
             self._methods.add(eras.RESOURCE_UPDATED)

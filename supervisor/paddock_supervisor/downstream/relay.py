@@ -86,7 +86,9 @@ class Relay:
 
     async def run(self) -> Reply:
         request, client = self._exchange.request, self._exchange.client
-        if request.method == "tools/list":
+        if request.method in eras.LIST_METHODS and (remembered := await self._from_memory()):
+            reply = remembered
+        elif request.method == "tools/list":
             reply = await self._route.use(client, self._list_tools)
         else:
             reply = await self._forward()
@@ -122,6 +124,15 @@ class Relay:
             self._call.on_change = do_nothing
             self._parking.drop(self._call)
             self._call.cancel()
+
+    async def _from_memory(self) -> Reply | None:
+        request, client = self._exchange.request, self._exchange.client
+        if (known := await self._route.remembered(client)) is None:
+            return None
+        self._server_era = known.peer.era
+        if client.era == "legacy":
+            self._join(known.link)
+        return self._listings.from_memory(known, request, client, self._listed)
 
     async def _list_tools(self, link: Link, connection: Connection) -> Reply:
         self._note(link, connection)

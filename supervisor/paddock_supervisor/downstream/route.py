@@ -7,7 +7,7 @@ from paddock_protocol.errors import Fenced
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
-from paddock_supervisor.upstream.links import Owner, Work
+from paddock_supervisor.upstream.links import Owner, Remembered, Work
 
 T = TypeVar("T")
 
@@ -27,6 +27,12 @@ class Route:
 
     def connect_at_once(self) -> tuple[Link, Connection] | None:
         return self.revision.links.connect_at_once(self.owner)
+
+    def asleep(self, client: Client) -> Link | None:
+        return self.revision.links.asleep(client, self.owner)
+
+    async def remembered(self, client: Client) -> Remembered | None:
+        return await self.revision.links.remembered(client, self.owner)
 
     async def use(self, client: Client, work: Work[T]) -> T:
         return await self.revision.links.use(client, self.owner, work)
