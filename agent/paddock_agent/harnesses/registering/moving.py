@@ -80,7 +80,9 @@ class Move:
             raise ConfigError(f"cannot register servers: `{key}` is no object; correct the file")
         served = Served(servers, {launcher.name for launcher in launchers}, mcp_url)
         staying = [
-            found for found in survey(self._harness, self._setup, served) if not self._retire(found)
+            found
+            for found in survey(self._harness, self._setup, served)
+            if not self._retire(found, served)
         ]
         for launcher in launchers:
             self._register(launcher, staying)
@@ -107,10 +109,10 @@ class Move:
     def _may_edit(self, file: ConfigFile) -> bool:
         return file is self.target or file.layer.owner == "user"
 
-    def _retire(self, found: Found) -> bool:
+    def _retire(self, found: Found, served: Served) -> bool:
         if not (self._replace and found.server and not found.doubt and self._may_edit(found.file)):
             return False
-        still_applies = found.name == found.server and found.file is not self.target
+        still_applies = found.name in served.registering and found.file is not self.target
         if still_applies and only_has_rules(self._harness, found):
             return False
         found.file.document.remove(found.keys)
