@@ -11,7 +11,7 @@ from tests.support.daemon import data
 from tests.support.governing import set_rules
 
 IN_FLIGHT = 32
-SECONDS = 0.4
+SECONDS = 0.3
 TURNS_IN_A_ROUND = 3
 
 # The trail cannot be turned off, so the daemon without one is patched to make no event of a call.

@@ -34,7 +34,8 @@ class CallTable:
         self.in_flight.pop(summary, None)
         if summary.ruling:
             self._limits.pop(summary, None)
-            self.approvals.ended(summary)
+            if summary.id:
+                self.approvals.ended(summary)
 
     def state_of(self, summary: Summary) -> CallState:
         if summary in self.approvals.held:

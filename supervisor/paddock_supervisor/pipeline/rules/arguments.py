@@ -22,6 +22,8 @@ Numbered: TypeAlias = Sequence[tuple[int, Rule]]
 
 _MOST_PATHS: Final = 1024
 _LONGEST_PATH: Final = 4096
+_LONGEST_PATHS: Final = 128 * 1024
+_KEYS_REMEMBERED: Final = 64
 _PATTERN_BYTES: Final = 256 * 1024
 # In the unit of a schema's weight, which is some tens of nanoseconds.
 _WEIGHT_OF_READING: Final = 20
@@ -89,15 +91,13 @@ class Examiner:
                     names[depth] |= named
                 validator = validator_of(number) if validator_of else compile_schema(rule.arguments)
                 self._validators.append((number, validator))
-        self._names = [
-            (names[depth], {skeleton(name): name for name in names[depth]})
-            for depth in range(max((d for d in names if names[d]), default=-1) + 1)
-        ]
+        deepest = max((depth for depth in names if names[depth]), default=0)
+        self._levels = [_Level(names[depth]) for depth in range(deepest + 1)]
+        self._most_parts = _WORK_AT_ONCE // self._weight
 
     def is_quick(self, data: bytes) -> bool:
         """Whether `examine` is sure to take no more than some milliseconds."""
-        most_parts = _WORK_AT_ONCE // self._weight
-        if len(data) < most_parts:
+        if len(data) < (most_parts := self._most_parts):
             return True
         parts = 1 + len(data) // _BYTES_IN_PART
         return parts < most_parts and parts + sum(map(data.count, b",[{")) < most_parts
@@ -109,7 +109,8 @@ class Examiner:
             arguments = _read(data.decode())[0]
             if not isinstance(arguments, dict):
                 raise ValueError("they are not an object")
-            self._refuse_lookalikes(arguments)
+            if len(self._levels) > 1 or not self._levels[0].harmless.issuperset(arguments):
+                self._refuse_lookalikes(arguments)
             for number, validator in self._validators:
                 if not validator.is_valid(arguments):
                     findings.breaches.append(Breach(number, _first_problem(validator, arguments)))
@@ -126,18 +127,31 @@ class Examiner:
         return findings
 
     def _refuse_lookalikes(self, arguments: dict[str, Any]) -> None:
-        level: Iterable[object] = (arguments,)
-        for names, by_skeleton in self._names:
+        values: Iterable[object] = (arguments,)
+        for level in self._levels:
             below: list[object] = []
-            for value in level:
+            for value in values:
                 if isinstance(value, dict):
                     below += value.values()
-                    for key in value:
-                        if key not in names and (name := by_skeleton.get(skeleton(key))):
-                            raise ValueError(f"the key {key!r:.80} could be read as `{name}`")
+                    for key in value.keys() - level.harmless:
+                        level.check(key)
                 elif isinstance(value, list):
                     below += value
-            level = below
+            values = below
+
+
+class _Level:
+    """The names that rules have at one depth. `harmless` also gathers keys that were checked."""
+
+    def __init__(self, names: set[str]) -> None:
+        self._by_skeleton = {skeleton(name): name for name in names}
+        self.harmless = set(names)
+
+    def check(self, key: str) -> None:
+        if name := self._by_skeleton.get(skeleton(key)):
+            raise ValueError(f"the key {key!r:.80} could be read as `{name}`")
+        if len(self.harmless) < _KEYS_REMEMBERED and len(key) <= _KEYS_REMEMBERED:
+            self.harmless.add(key)
 
 
 def _first_problem(validator: Any, arguments: dict[str, Any]) -> str:
@@ -156,8 +170,9 @@ def _paths_in(arguments: dict[str, Any], name: str) -> list[str]:
     paths: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(path, str) for path in paths):
         return []
-    if len(paths) > _MOST_PATHS or any(len(path) > _LONGEST_PATH for path in paths):
-        most = f"{_MOST_PATHS} paths of {_LONGEST_PATH} characters"
+    lengths = [0, *map(len, paths)]
+    if len(paths) > _MOST_PATHS or max(lengths) > _LONGEST_PATH or sum(lengths) > _LONGEST_PATHS:
+        most = f"{_MOST_PATHS} paths, {_LONGEST_PATH} characters in one and {_LONGEST_PATHS} in all"
         raise CannotJudge(f"argument `{name}` may have at most {most}")
     return paths
 

@@ -76,7 +76,7 @@ class Plan:
         self._question = next((f"rule {n} asks for approval" for n, r in rules if r.ask), None)
         self._checks_paths = any(rule.paths for _, rule in rules)
         self.rules = rules
-        self.denied_by = next((number for number, rule in rules if rule.deny), None)
+        self.denied_by = next((number for number, rule in rules if rule.deny), 0)
         self.records = any(rule.record for _, rule in rules)
         self.timeout = min((r.timeout_seconds for _, r in rules if r.timeout_seconds), default=None)
         self.windows = {book.windows[n]: n for n, _ in rules if n in book.windows}
@@ -84,9 +84,8 @@ class Plan:
             rule.arguments is not None or rule.paths or rule.ask or rule.record for _, rule in rules
         )
 
-    def check_name(self, tool: str) -> None:
-        if self.denied_by:
-            raise ToolDenied(f"tool {tool!r:.130} is denied by {self._rule(self.denied_by)}")
+    def denial(self, tool: str) -> ToolDenied:
+        return ToolDenied(f"tool {tool!r:.130} is denied by {self._rule(self.denied_by)}")
 
     def passes_at_once(self, arguments: bytes) -> bool:
         """False if it takes `check_arguments` to tell, or an approval."""
@@ -111,17 +110,14 @@ class Plan:
         except CannotJudge as error:
             raise ArgumentsDenied(str(error)) from None
 
-    def check_rates(self, windows: Iterable[Window], now: float) -> None:
-        longest, fullest = 0.0, None
-        for window in windows:
-            if (wait := window.wait(now)) > longest:
-                longest, fullest = wait, window
-        if fullest:
-            raise RateLimited(
-                f"{self._rule(self.windows[fullest])} allows {fullest.rate.calls} calls in "
-                f"{fullest.rate.seconds:g} s; the next may come in {math.ceil(longest)} s",
-                math.ceil(longest * 1000),
-            )
+    def over_rate(self, windows: Iterable[Window], now: float) -> RateLimited:
+        fullest = max(windows, key=lambda window: window.wait(now))
+        wait = fullest.wait(now)
+        return RateLimited(
+            f"{self._rule(self.windows[fullest])} allows {fullest.rate.calls} calls in "
+            f"{fullest.rate.seconds:g} s; the next may come in {math.ceil(wait)} s",
+            math.ceil(wait * 1000),
+        )
 
     async def _breaches(self, arguments: bytes) -> list[Breach]:
         examiner = self._examiner or self._new_examiner()

@@ -51,7 +51,7 @@ class Judge:
 
     def denies(self, tool: str) -> bool:
         try:
-            return self._current().plan_for(tool).denied_by is not None
+            return self._current().plan_for(tool).denied_by > 0
         except Refusal:
             return True
 
@@ -67,11 +67,11 @@ class Judge:
 
     def before_send(self, exchange: Exchange) -> None:
         summary = exchange.summary
-        stands = summary.ruling and summary.ruling.version == self._stored.record.rules_version
-        if not stands and (hold := self.admit(exchange)):
+        ruling = summary.ruling = summary.ruling or Ruling()
+        if ruling.version != self._stored.record.rules_version and (hold := self.admit(exchange)):
             raise Held(hold)
-        if summary.ruling and summary.ruling.timeout:
-            self._calls.limit(summary, summary.ruling.timeout)
+        if ruling.timeout:
+            self._calls.limit(summary, ruling.timeout)
 
     async def try_out(self, trial: Trial) -> TrialVerdict:
         """What would become of a call now. It charges nothing."""
@@ -80,10 +80,13 @@ class Judge:
         try:
             if not policy.allows(record.spec.tool_policy, trial.tool):
                 raise policy.denial(trial.tool, record.spec.name)
-            plan.check_name(trial.tool)
+            if plan.denied_by:
+                raise plan.denial(trial.tool)
             if plan.reads_arguments:
                 question = await plan.check_arguments(rawjson.encode(trial.arguments or {}))
-            plan.check_rates(plan.windows, trio.current_time())
+            now = trio.current_time()
+            if any(window.wait(now) for window in plan.windows):
+                raise plan.over_rate(plan.windows, now)
         except Refusal as refusal:
             return TrialVerdict("deny", numbers, refusal.reason, refusal.message)
         return TrialVerdict("ask" if question else "allow", numbers, message=question)
@@ -114,7 +117,8 @@ class Judge:
         plan = self._current().plan_for(tool)
         if plan.records and summary.arguments is None:
             summary.arguments = excerpt(exchange.request.params.get("arguments"), self._redactor)
-        plan.check_name(tool)
+        if plan.denied_by:
+            raise plan.denial(tool)
         return plan
 
     def _current(self) -> RuleBook:
@@ -128,7 +132,7 @@ def _arguments(params: Members) -> bytes:
         for key in params:
             if key != "arguments" and policy.skeleton(key) == "arguments":
                 raise ArgumentsDenied(f"the key {key!r:.80} of params could be read as `arguments`")
-    data = bytes(params.get("arguments", b"null"))
+    data = bytes(params["arguments"]) if "arguments" in params else b"null"
     return b"{}" if data == b"null" else data
 
 
@@ -137,7 +141,9 @@ def _charge(plan: Plan, ruling: Ruling) -> None:
     if plan.windows:
         now, charged = trio.current_time(), ruling.charged
         due = [each for each in plan.windows if each not in charged] if charged else plan.windows
-        plan.check_rates(due, now)
+        for window in due:
+            if window.is_crowded and window.wait(now):
+                raise plan.over_rate(due, now)
         for window in due:
             window.charge(now)
         charged += due

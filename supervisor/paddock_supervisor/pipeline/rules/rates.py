@@ -11,30 +11,33 @@ _SLICES: Final = 1000
 class Window:
     """Calls that come close together share a slice, so a large rate takes no more memory.
 
-    A slice is forgotten with its last call. So a call may be refused a thousandth of the stretch
-    too long, and never passes too early.
+    A slice is forgotten with its last call. So a call may be refused a
+    thousandth of the stretch too long, and never passes too early. Unless the window `is_crowded`,
+    there is room for a call.
     """
 
     def __init__(self, rate: Rate) -> None:
         self.rate = rate
-        self._slices: deque[list[float]] = deque()  # Each is its expiry and its count.
-        self._slice_ends = -1.0
-        self._count = 0.0
+        self.is_crowded = False
+        self._slices: deque[list[float]] = deque()  # When each expires, and `_total` before it.
+        self._slice_ends = float("-inf")
+        self._total = 0
+        self._most: float = rate.calls
 
     def wait(self, now: float) -> float:
         """The seconds until there is room for a call."""
         slices = self._slices
         while slices and slices[0][0] <= now:
-            self._count -= slices.popleft()[1]
-        return slices[0][0] - now if self._count >= self.rate.calls else 0
+            slices.popleft()
+        self._most = (slices[0][1] if slices else self._total) + self.rate.calls
+        self.is_crowded = self._total >= self._most
+        return slices[0][0] - now if self.is_crowded else 0
 
     def charge(self, now: float) -> None:
-        self._count += 1
-        seconds = self.rate.seconds
-        if now < self._slice_ends and self._slices:
-            newest = self._slices[-1]
-            newest[0] = now + seconds
-            newest[1] += 1
-        else:
-            self._slices.append([now + seconds, 1])
-            self._slice_ends = now + seconds / _SLICES
+        if now >= self._slice_ends:
+            self.wait(now)
+            self._slice_ends = now + self.rate.seconds / _SLICES
+            self._slices.append([now, self._total])
+        self._slices[-1][0] = now + self.rate.seconds
+        self._total += 1
+        self.is_crowded = self._total >= self._most

@@ -180,7 +180,7 @@ def test_no_stretch_has_more_calls_than_the_rate_and_none_is_refused_for_long(mo
     window, now, passed = Window(Rate(most, 10)), 0, []
     for pause in pauses:
         now += pause
-        if wait := window.wait(now):
+        if window.is_crowded and (wait := window.wait(now)):
             assert now + wait <= passed[-most] + 10.0101
         else:
             assert sum(now < each + 10 for each in passed) < most
