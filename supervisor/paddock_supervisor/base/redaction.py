@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from typing import Any, Final
 
+from paddock_protocol import rawjson
 from paddock_protocol.credentials import Credential
 from paddock_supervisor.base import matching
 from paddock_supervisor.base.matching import SHORTEST, Matcher, Needle, Span, utf8
@@ -41,14 +42,8 @@ class Redactor:
         return matching.replaced(data, spans, MASK) if spans else text
 
     def value(self, value: Any) -> Any:
-        match value:
-            case str():
-                return self.text(value)
-            case list():
-                return [self.value(item) for item in value]
-            case dict():
-                return {self.text(key): self.value(item) for key, item in value.items()}
-        return value
+        """A JSON value. It is walked only if its text holds a secret."""
+        return self._walked(value) if self.spans(rawjson.encode(value)) else value
 
     def spans(self, data: bytes) -> list[Span]:
         """Where the secrets are, in order. A text that has too many is one secret."""
@@ -60,6 +55,16 @@ class Redactor:
 
     def undecided_from(self, data: bytes) -> int:
         return min(each.undecided_from(data) for each in self._matchers())
+
+    def _walked(self, value: Any) -> Any:
+        match value:
+            case str():
+                return self.text(value)
+            case list():
+                return [self._walked(item) for item in value]
+            case dict():
+                return {self.text(key): self._walked(item) for key, item in value.items()}
+        return value
 
     def _matchers(self) -> list[Matcher]:
         if self._built is None:
