@@ -92,7 +92,8 @@ class Registry:
                 self._add(record)
         self._index()
         before = [old.mirrored() for old, _ in pairs]
-        if deleted or self.mirror.stale or before != [record.mirrored() for record in changed]:
+        # A check or a token refresh has no event here, and alters nothing that is mirrored.
+        if events or self.mirror.stale or before != [record.mirrored() for record in changed]:
             await self.write_mirror()
         for closing in closed:
             await closing.wait_until_silent()
