@@ -70,6 +70,17 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     confinement: Confinement | None = None
 
 
+class Setup(Shape, frozen=True, kw_only=True):
+    """Where the daemon keeps its secrets, and the `PATH` on which it finds commands."""
+
+    uid: int
+    state_dir: str
+    state_in_root_filesystem: bool
+    control_token_file: str | None = None
+    workdir: str
+    search_path: str
+
+
 class Status(Shape, frozen=True, kw_only=True):
     """`mirror` is the mirror's path, or "off". Memory (RSS) and CPU are the daemon's own.
 
@@ -93,6 +104,7 @@ class Status(Shape, frozen=True, kw_only=True):
     servers_apart: bool | None = None
     agent_user: str | None = None
     cannot_enforce: dict[str, str] | None = None
+    setup: Setup | None = None
 
 
 class Event(Shape, frozen=True, gc=False):

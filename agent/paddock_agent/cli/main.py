@@ -14,6 +14,7 @@ SECTIONS: Final = {
         "list": "cli.commands.list_show:list_",
         "show": "cli.commands.list_show:show",
         "status": "cli.commands.status:status",
+        "doctor": "cli.commands.doctor:doctor",
         "events": "cli.commands.events_logs:events",
         "logs": "cli.commands.events_logs:logs",
     },

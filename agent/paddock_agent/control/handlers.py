@@ -37,7 +37,7 @@ from paddock_protocol.servers import (
     SettingsAtRevision,
     ToolListing,
 )
-from paddock_protocol.status import EventQuery, FeedQuery, Health, ServerStatus, Status
+from paddock_protocol.status import EventQuery, FeedQuery, Health, ServerStatus, Setup, Status
 from paddock_supervisor.base.feed import Feed
 from paddock_supervisor.environment.environment import Environment
 from paddock_supervisor.environment.governing import Governing
@@ -71,12 +71,13 @@ class _FeedFollower:
 
 class Handlers:
     def __init__(
-        self, environment: Environment, runtime_dir: Path, urls: Mapping[str, str]
+        self, environment: Environment, runtime_dir: Path, urls: Mapping[str, str], setup: Setup
     ) -> None:
         self.environment = environment
         self._registry = environment.registry
         self._governing = Governing(environment.registry)
         self._runtime_dir = runtime_dir
+        self._setup = setup
         self._mcp_url = urls.get("mcpUrl")
         self._bridge = runtime.program_path("paddock-connect")
 
@@ -221,6 +222,7 @@ class Handlers:
             mirror_stale=mirror.stale,
             seeded_from_mirror=identity.seeded_from_mirror,
             servers=servers,
+            setup=self._setup,
             storage_error=self.environment.storage.error,
         )
 

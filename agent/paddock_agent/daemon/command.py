@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import click
 
 from paddock_agent import runtime
-from paddock_agent.daemon.options import Address, Options
+from paddock_agent.daemon.options import Address, Options, is_in_root_filesystem
 
 _ADDRESS: Final = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
 
@@ -161,8 +161,7 @@ def _state_home() -> str:
 
 def _default_state_dir(runtime_dir: Path) -> Path:
     state_dir = runtime_dir / "state"
-    nearest = next(place for place in (state_dir, *state_dir.parents) if os.path.exists(place))
-    if nearest.stat().st_dev == os.stat("/").st_dev:
+    if is_in_root_filesystem(state_dir):
         raise click.ClickException(
             f"cannot keep secrets in {state_dir}: it is on the root filesystem, and so in every "
             "snapshot; give --state-dir, best on a tmpfs or a volume"

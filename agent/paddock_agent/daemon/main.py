@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import re
 import signal
 import sqlite3
@@ -16,10 +17,11 @@ from paddock_agent.control.handlers import Handlers
 from paddock_agent.daemon import systemd
 from paddock_agent.daemon.faces import open_faces
 from paddock_agent.daemon.logs import JsonLog
-from paddock_agent.daemon.options import Options
+from paddock_agent.daemon.options import Options, is_in_root_filesystem
 from paddock_agent.daemon.runtime_dir import RuntimeDir
 from paddock_protocol import __version__, limits, shapes
 from paddock_protocol.errors import ControlError
+from paddock_protocol.status import Setup
 from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.environment import Environment, open_environment
@@ -94,11 +96,10 @@ class _Daemon:
         _log.info("stopped")
 
     async def _serve_faces(self, environment: Environment, signals: AsyncIterator[int]) -> None:
-        handlers = Handlers(environment, self._options.runtime_dir, self._directory.urls)
+        runtime_dir, setup = self._options.runtime_dir, _setup(self._options)
+        handlers = Handlers(environment, runtime_dir, self._directory.urls, setup)
         open_to_local = self._options.mcp_auth == "none"
-        async with open_faces(
-            handlers, self._options.runtime_dir, self._listeners, open_to_local=open_to_local
-        ):
+        async with open_faces(handlers, runtime_dir, self._listeners, open_to_local=open_to_local):
             self._announce(environment)
             while await anext(signals) == signal.SIGHUP and self._options.audit_log:
                 environment.audit.reopen_log()
@@ -115,6 +116,17 @@ class _Daemon:
         environment_id = environment.identity.environment_id
         _log.info("Paddock %s serves Environment %s at %s", __version__, environment_id, places)
         _log.info("the mirror is %s", self._options.mirror or "off")
+
+
+def _setup(options: Options) -> Setup:
+    return Setup(
+        uid=os.geteuid(),
+        state_dir=str(options.state_dir),
+        state_in_root_filesystem=is_in_root_filesystem(options.state_dir),
+        control_token_file=options.control_token_file and str(options.control_token_file),
+        workdir=options.workdir,
+        search_path=os.environ.get("PATH", os.defpath),
+    )
 
 
 def _read_token(path: Path) -> str:

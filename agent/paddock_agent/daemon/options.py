@@ -1,5 +1,6 @@
 """What the daemon is started with."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -39,3 +40,9 @@ class Options:
     audit_log: Path | None
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None
+
+
+def is_in_root_filesystem(path: Path) -> bool:
+    """Whether a snapshot of the sandbox would take it along. It need not exist yet."""
+    nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+    return nearest.stat().st_dev == os.stat("/").st_dev

@@ -11,7 +11,10 @@ from paddock_protocol.operations import GET_STATUS
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Lock, ServerStatus, Status
 
-_HEADINGS: Final = ["NAME", "STATE", "REV", "PID", "MEMORY", "CPU", "RESTARTS", "SESSIONS", "CALLS"]
+_HEADINGS: Final = (
+    *("NAME", "STATE", "REV", "RUNS AS", "PID"),
+    *("MEMORY", "CPU", "RESTARTS", "SESSIONS", "CALLS"),
+)
 _NEXT_STEP: Final = {
     "failed": "See `paddock logs {name}`; `paddock check {name}` tries again.",
     "authentication-required": "See `paddock check {name}`.",
@@ -26,7 +29,8 @@ def status(cli: Invocation) -> None:
     if cli.as_json:
         output.say_json(report)
         return
-    output.fields([("Daemon", _daemon(report)), ("Mirror", _mirror(report)), *_lock(report.lock)])
+    about = [("Daemon", _daemon(report)), ("Users", _users(report)), ("Mirror", _mirror(report))]
+    output.fields([*about, *_lock(report.lock)])
     if report.storage_error:
         output.say(Styled(f"Changes are in force but not stored: {report.storage_error}", "red"))
     output.say()
@@ -44,6 +48,13 @@ def _daemon(report: Status) -> str:
         f"Paddock {report.version} for environment {report.environment_id}, pid {report.pid}, "
         f"up {wording.span(now() - report.started_at)}, {wording.memory(report.memory_bytes)}"
     )
+
+
+def _users(report: Status) -> Cell:
+    if not report.servers_apart:
+        return Styled("one user runs every server, so they are not kept apart", "yellow")
+    others = f"as the agent, {report.agent_user}" if report.agent_user else "as the server user"
+    return f"a server with secrets has a uid of its own; the others run {others}"
 
 
 def _mirror(report: Status) -> Cell:
@@ -75,6 +86,7 @@ def _row(server: ServerStatus) -> list[Cell]:
         server.name,
         wording.state(server.state),
         str(server.revision),
+        server.run_as or wording.NOTHING,
         str(server.pid) if server.pid else wording.NOTHING,
         wording.memory(server.memory_bytes) if server.memory_bytes else wording.NOTHING,
         wording.NOTHING if server.cpu_seconds is None else f"{server.cpu_seconds:.1f} s",

@@ -1,0 +1,102 @@
+"""`doctor`."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from paddock_agent.cli.support import output, wording
+from paddock_agent.cli.support.exposure import ps_shows_others
+from paddock_agent.cli.support.invocation import Failure, Invocation, command
+from paddock_agent.cli.support.output import Cell, Styled
+from paddock_agent.doctor import daemon, harnesses
+from paddock_agent.doctor.agent import Agent
+from paddock_agent.doctor.finding import Finding
+from paddock_agent.doctor.servers import Examination
+from paddock_agent.harnesses.common.place import Place
+from paddock_protocol.status import Setup, Status
+
+
+@command("doctor", examples=["paddock doctor", "sudo paddock doctor --json"])
+@click.option(
+    "--agent-home",
+    type=click.Path(file_okay=False),
+    metavar="DIR",
+    help="Where the harnesses' files are.  [default: the agent's home, else yours]",
+)
+def doctor(cli: Invocation, agent_home: str | None) -> int:
+    """Find what lets the agent reach a credential or get round the policy.
+
+    It also says what this sandbox can enforce. It changes nothing, and exits with 1 if it has a
+    finding. Run it as root, so that it can read the agent's files.
+    """
+    status = cli.client.get_status()
+    if status.setup is None:
+        raise Failure("cannot examine an older daemon; restart it")
+    agent = Agent.named(status.agent_user) if status.agent_user else None
+    findings = [
+        *daemon.findings(status, status.setup, agent, cli.runtime_dir),
+        *_of_servers(cli, status, status.setup, agent),
+        *harnesses.findings(_place(agent, agent_home, status.setup)),
+    ]
+    obstacles = _obstacles(status)
+    if cli.as_json:
+        can = {part: obstacle is None for part, obstacle in obstacles.items()}
+        why = {part: obstacle for part, obstacle in obstacles.items() if obstacle}
+        output.say_json({"canEnforce": can, "obstacles": why, "findings": findings})
+    else:
+        _say(obstacles, findings)
+    return 1 if findings else 0
+
+
+def _place(agent: Agent | None, home: str | None, setup: Setup) -> Place:
+    """The variables that move a harness's files count only if they are the agent's own."""
+    if agent and agent.uid != os.geteuid():
+        home = home or agent.home
+    if home:
+        return Place(Path(home), Path(setup.workdir), {})
+    return Place(Path.home(), Path(setup.workdir), os.environ)
+
+
+def _of_servers(
+    cli: Invocation, status: Status, setup: Setup, agent: Agent | None
+) -> Iterator[Finding]:
+    for each in status.servers:
+        yield from Examination(
+            server=cli.client.get_server(each.id),
+            settings=cli.client.get_settings(each.id),
+            names=cli.client.get_credentials(each.id),
+            status=each,
+            setup=setup,
+            agent=agent,
+            cannot_enforce=status.cannot_enforce or {},
+            ps_shows_others=ps_shows_others(),
+        ).findings()
+
+
+def _obstacles(status: Status) -> dict[str, str | None]:
+    """For each way of confining a server, what stands in its way here."""
+    causes = status.cannot_enforce or {}
+    shared = None if status.servers_apart else "one user runs every server"
+    return {
+        "uids": shared,
+        "files": causes.get("files"),
+        "network": causes.get("network"),
+        "broker": shared and causes.get("network"),
+        "memory": None,
+    }
+
+
+def _say(obstacles: dict[str, str | None], findings: list[Finding]) -> None:
+    rows: list[list[Cell]] = [
+        [part, Styled(f"no: {obstacle}", "yellow") if obstacle else Styled("yes", "green")]
+        for part, obstacle in obstacles.items()
+    ]
+    output.table(["LIMIT", "CAN BE ENFORCED HERE"], rows, wrap=True)
+    for finding in findings:
+        output.say()
+        output.say(Styled(f"{finding.server}: " if finding.server else "", "bold"), finding.problem)
+        output.say("  ", Styled(finding.mend, "cyan"))
+    output.say()
+    output.say(f"{wording.count(len(findings), 'finding')}." if findings else "No findings.")

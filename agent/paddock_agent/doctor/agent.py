@@ -1,0 +1,52 @@
+"""What the agent's user can do to a file, judged from outside by owners and modes."""
+
+import os
+import pwd
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Self
+
+_READ: Final = 0o4
+_WRITE: Final = 0o2
+_ENTER: Final = 0o1
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    uid: int
+    groups: frozenset[int]
+    home: str
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        entry = pwd.getpwnam(name)
+        groups = frozenset(os.getgrouplist(name, entry.pw_gid))
+        return cls(name, entry.pw_uid, groups, entry.pw_dir)
+
+    def can_read(self, path: Path) -> bool:
+        return self._reaches(path.resolve()) and self._may(path, _READ)
+
+    def way_to_change(self, path: Path) -> Path | None:
+        """The file itself or a folder above it, through which the agent decides what it holds."""
+        for place in dict.fromkeys((path.resolve(), *path.resolve().parents, *path.parents)):
+            if self._reaches(place) and self._may(place, _WRITE):
+                # In a sticky folder, nobody can replace what is another's.
+                found = place.stat()
+                if place == path or not found.st_mode & stat.S_ISVTX or found.st_uid == self.uid:
+                    return place
+        return None
+
+    def _reaches(self, path: Path) -> bool:
+        return all(self._may(folder, _ENTER) for folder in path.parents)
+
+    def _may(self, path: Path, right: int) -> bool:
+        try:
+            found = path.stat()
+        except OSError:
+            return False
+        # An owner can give itself any right.
+        if self.uid in (0, found.st_uid):
+            return True
+        return bool(found.st_mode >> (3 if found.st_gid in self.groups else 0) & right)

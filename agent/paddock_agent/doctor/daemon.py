@@ -1,0 +1,52 @@
+"""Findings about how the daemon was started."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from paddock_agent import runtime
+from paddock_agent.doctor.agent import Agent
+from paddock_agent.doctor.finding import Finding
+from paddock_protocol.status import Setup, Status
+
+
+def findings(status: Status, setup: Setup, agent: Agent | None, folder: str) -> Iterator[Finding]:
+    """`folder` is the runtime directory."""
+    serve = "paddock serve --server-user SERVERS --agent-user AGENT --harness-group AGENT"
+    if not status.servers_apart:
+        problem = "Servers run as root or as the daemon's user, so each can read every credential."
+        yield Finding("one_user", problem, f"sudo {serve}")
+    elif agent is None:
+        problem = (
+            "The daemon does not know the agent's user, so files that servers write are not the "
+            "agent's, and what the agent can reach was not examined."
+        )
+        yield Finding("no_agent_user", problem, "paddock serve --agent-user AGENT ...")
+    if agent and agent.uid in (0, setup.uid):
+        problem = (
+            f"The agent, {agent.name}, is root or the daemon's user: it can read the database."
+        )
+        yield Finding("agent_is_trusted", problem, f"sudo useradd AGENT && sudo {serve}")
+    elif agent:
+        yield from _readable_tokens(setup, agent, folder)
+    if setup.state_in_root_filesystem:
+        problem = f"{setup.state_dir} is in the root filesystem, so snapshots hold the credentials."
+        mend = f"paddock serve --state-dir {runtime.SYSTEM_DIR}/state ...  # or on a volume"
+        yield Finding("state_in_root_filesystem", problem, mend)
+    if status.storage_error:
+        problem = (
+            f"Changes that take access away would be lost at a restart: {status.storage_error}"
+        )
+        yield Finding("not_stored", problem, f"df -h {shlex.quote(setup.state_dir)}  # make room")
+
+
+def _readable_tokens(setup: Setup, agent: Agent, folder: str) -> Iterator[Finding]:
+    if agent.can_read(token := Path(folder, runtime.CONTROL_TOKEN)):
+        problem = f"The agent is in the operator group, so with {token} it can change the policy."
+        mend = f"sudo gpasswd --delete {shlex.quote(agent.name)} {shlex.quote(token.group())}"
+        yield Finding("agent_has_control", problem, mend)
+    if setup.control_token_file and agent.can_read(token := Path(setup.control_token_file)):
+        problem = f"The agent can read the control token in {token}, and so change the policy."
+        quoted = shlex.quote(str(token))
+        mend = f"sudo chown {setup.uid} {quoted} && sudo chmod 600 {quoted}"
+        yield Finding("agent_has_control", problem, mend)

@@ -1,0 +1,107 @@
+"""Findings about one server."""
+
+import shlex
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from paddock_agent.doctor.agent import Agent
+from paddock_agent.doctor.finding import Finding
+from paddock_protocol.credentials import holds_credential
+from paddock_protocol.extraction import Extraction
+from paddock_protocol.servers import CredentialNames, Server, Settings
+from paddock_protocol.status import ServerStatus, Setup
+
+_CODE_SUFFIXES: Final = (".js", ".mjs", ".cjs", ".ts", ".py", ".pyz", ".sh", ".rb", ".jar", ".dll")
+
+
+@dataclass(frozen=True)
+class Examination:
+    server: Server
+    settings: Settings
+    names: CredentialNames
+    status: ServerStatus
+    setup: Setup
+    agent: Agent | None
+    cannot_enforce: dict[str, str]
+    ps_shows_others: bool
+
+    def findings(self) -> Iterator[Finding]:
+        for check in (self._missing, self._shown, self._unguarded, self._replaceable, self._limits):
+            for code, problem, mend in check():
+                yield Finding(code, problem, mend, self.server.name)
+
+    def _missing(self) -> Iterator[tuple[str, str, str]]:
+        server = self.server
+        if self.names.missing:
+            problem = f"It has no value for {', '.join(self.names.missing)}."
+            yield "missing_credentials", problem, f"paddock rotate {server.name}"
+        elif server.authentication == "oauth" and not server.credential_configured:
+            yield "missing_credentials", "Nobody has logged in.", f"paddock login {server.name}"
+
+    def _shown(self) -> Iterator[tuple[str, str, str]]:
+        server, extraction = self.server, Extraction()
+        if server.url:
+            target = [extraction.from_url(server.url)]
+        else:
+            target = ["--", server.command or "", *extraction.from_arguments(server.args or ())]
+        if extraction.env:
+            problem = "Its definition holds a credential, which is in the export and the mirror."
+            secrets = (f"--env={name}" for name in (*extraction.env, *self._stored_variables()))
+            yield "secret_in_definition", problem, self._edit("--yes", *secrets, *target)
+        if (
+            server.command
+            and self.ps_shows_others
+            and (extraction.env or server.referenced_names())
+        ):
+            problem = "A credential is among its arguments, where the agent can read it with `ps`."
+            yield "secret_in_ps", problem, "sudo mount -o remount,hidepid=invisible /proc"
+        plain = (self.settings.env or {}).items()
+        if exposed := [name for name, value in plain if holds_credential(name, value)]:
+            problem = f"{', '.join(exposed)} looks like a credential, but is a plain variable."
+            unset = [f"--unset={name}" for name in exposed]
+            secrets = (f"--env={name}" for name in (*exposed, *self._stored_variables()))
+            yield "secret_in_plain_variable", problem, self._edit("--yes", *unset, *secrets)
+
+    def _unguarded(self) -> Iterator[tuple[str, str, str]]:
+        if not self.server.credential_configured:
+            return
+        if self.settings.mask_results is False:
+            problem = "Masking is off, so a tool can hand its credentials to the agent."
+            yield "masking_off", problem, self._edit("--mask-results")
+        if self.server.command and self.settings.run_as == "server":
+            problem = "It shares its user with other servers, which can read its credentials."
+            yield "shared_user", problem, self._edit("--run-as=auto")
+
+    def _replaceable(self) -> Iterator[tuple[str, str, str]]:
+        """An `agent` server can do no more than the agent, and one without secrets has none."""
+        server, agent, cwd = self.server, self.agent, self.settings.cwd
+        if not (agent and server.command and server.credential_configured):
+            return
+        program = shutil.which(server.command, path=self.setup.search_path) or server.command
+        scripts = [each for each in server.args or () if each.endswith(_CODE_SUFFIXES)]
+        folder = Path(cwd or self.status.home or "/")
+        for path in (folder / each for each in (program, *scripts)):
+            if place := agent.way_to_change(path):
+                problem = f"The agent can change {path}, and so run its own code with the secrets."
+                quoted = shlex.quote(str(place))
+                mend = f"sudo chown root {quoted} && sudo chmod go-w {quoted}  # or move it"
+                yield "writable_command", problem, mend
+        if cwd and agent.way_to_change(Path(cwd)):
+            problem = f"It starts in {cwd}, from where it may load code that the agent put there."
+            yield "writable_directory", problem, self._edit("--cwd=")
+
+    def _limits(self) -> Iterator[tuple[str, str, str]]:
+        for part, cause in self.cannot_enforce.items():
+            if getattr(self.status.confinement, part, None):
+                mend = f"paddock confine {self.server.name} --lift {part}  # or another sandbox"
+                yield "cannot_enforce", f"It cannot start: {cause}.", mend
+
+    def _stored_variables(self) -> list[str]:
+        """An edit that gives one secret has to give them all."""
+        return self.names.stored if self.server.command else self.server.referenced_names()
+
+    def _edit(self, *words: str) -> str:
+        return shlex.join(["paddock", "edit", self.server.name, *words])

@@ -1,0 +1,99 @@
+"""`paddock doctor` among real users. It runs in the daemon's view, where their accounts exist."""
+
+import json
+import os
+import shlex
+import subprocess
+import tempfile
+
+import pytest
+
+from tests.support.daemon import BIN
+from tests.support.users import AGENT, DAEMON, needs_root, open_sandbox
+
+KEY = "sk-live-9fQ2xL7pVb31mZ0cT8"
+
+
+@pytest.fixture
+def sandbox():
+    with open_sandbox() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def off_root():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        os.chown(folder, DAEMON.uid, DAEMON.uid)
+        yield folder
+
+
+def run(daemon, *command, **env):
+    own = {"PATH": f"{BIN}:{os.defpath}", "PADDOCK_RUNTIME_DIR": str(daemon.runtime_dir)}
+    return subprocess.run(
+        ["nsenter", "--mount", f"--target={daemon.process.pid}", *command],
+        env={"HOME": str(daemon.home), **own, **env},
+        input="",
+        capture_output=True,
+        text=True,
+    )
+
+
+def findings(daemon):
+    done = run(daemon, "paddock", "doctor", "--json")
+    assert KEY not in done.stdout
+    found = json.loads(done.stdout)["findings"]
+    assert done.returncode == bool(found)
+    return {(each["code"], each.get("server")): each for each in found}
+
+
+@needs_root
+def test_each_mistake_is_found_and_its_command_mends_it(sandbox, off_root):
+    with sandbox.daemon("--state-dir", off_root, "--operator-group", DAEMON.uid) as daemon:
+        daemon.add("sound", **sandbox.server("scripted", key=KEY))
+        assert findings(daemon) == {}
+        assert "No findings" in run(daemon, "paddock", "doctor").stdout
+
+        material = {"env": {"API_KEY": KEY}}
+        sandbox.as_agent("touch server.py")
+        script = str(sandbox.workspace / "server.py")
+        daemon.add("edited", command="python3", args=[script], material=material)
+        daemon.add("inline", url=f"http://127.0.0.1:9/mcp?api_key={KEY}")
+        daemon.add("listed", command="true", args=["--token=${secret:API_KEY}"])
+        settings = {"maskResults": False, "runAs": "server", "cwd": str(sandbox.workspace)}
+        daemon.put_settings(daemon.add("lax", command="true", material=material), **settings)
+        daemon.put_settings(daemon.add("plain", command="true"), env={"API_KEY": KEY})
+        bypass = {"mcpServers": {"own": {"command": "server"}}}
+        (sandbox.agent_home / ".claude.json").write_text(json.dumps(bypass))
+
+        found = findings(daemon)
+        beyond_paddock = {
+            ("writable_command", "edited"),
+            ("secret_in_ps", "listed"),
+            ("harness_bypass", None),
+        }
+        assert found.keys() == beyond_paddock | {
+            ("secret_in_definition", "inline"),
+            ("missing_credentials", "listed"),
+            ("masking_off", "lax"),
+            ("shared_user", "lax"),
+            ("writable_directory", "lax"),
+            ("secret_in_plain_variable", "plain"),
+        }
+        assert script in found["writable_command", "edited"]["mend"]
+        for key in found.keys() - beyond_paddock:
+            mended = run(daemon, *shlex.split(found[key]["mend"]), API_KEY=KEY)
+            assert mended.returncode == 0, mended.stderr
+        assert findings(daemon).keys() == beyond_paddock
+
+
+@needs_root
+def test_an_agent_among_the_operators_is_found(sandbox):
+    with sandbox.daemon() as daemon:
+        mend = findings(daemon)["agent_has_control", None]["mend"]
+    assert mend == f"sudo gpasswd --delete {AGENT.name} paddock-operator"
+
+
+def test_one_user_for_all_is_found(paddock, scratch):
+    report = paddock("doctor", "--agent-home", scratch, status=1).stdout
+    assert "each can read every credential" in report
+    assert "paddock serve --server-user" in report
