@@ -1,21 +1,15 @@
 """`pins`: what changed in a pinned server's tools, and its approval."""
 
-import difflib
-import re
-from collections.abc import Iterator
-from typing import Any
-
 import click
 import msgspec
 
 from paddock_agent.cli.support import output, wording
 from paddock_agent.cli.support.completers import server_argument
+from paddock_agent.cli.support.differences import difference
 from paddock_agent.cli.support.invocation import Failure, Invocation, command, confirm, yes_option
-from paddock_agent.cli.support.output import Cell, Styled
+from paddock_agent.cli.support.output import Styled
 from paddock_protocol.operations import GET_PINS
-from paddock_protocol.pins import PinChange, Pins
-
-Path = tuple[str, ...]
+from paddock_protocol.pins import Pins
 
 
 @command(
@@ -79,40 +73,6 @@ def _show(pending: Pins, server: str) -> None:
         output.say(f"No tool of {server} awaits approval.")
     for change in pending.changes:
         output.say(Styled(output.one_line(change.name), "bold"), ": ", wording.state(change.change))
-        lines = list(_difference(change)) or [["  in a part that is redacted here"]]
-        for line in lines:
+        for line in difference(change):
             output.say(*line)
         output.say()
-
-
-def _difference(change: PinChange) -> Iterator[list[Cell]]:
-    old, new = dict(_leaves(change.old or {})), dict(_leaves(change.new or {}))
-    for path in old | new:
-        before, after = old.get(path), new.get(path)
-        if path and before != after and path != ("name",):
-            yield ["  ", Styled(output.one_line(".".join(path)), "cyan")]
-            if before is not None:
-                yield _marked("-", "red", before, after or before)
-            if after is not None:
-                yield _marked("+", "green", after, before or after)
-
-
-def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
-    """Each value as JSON, so that `"1"` differs from `1`, and blank lines hide nothing."""
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _leaves(item, (*path, key))
-    else:
-        yield path, msgspec.json.encode(value).decode()
-
-
-def _marked(sign: str, colour: str, text: str, other: str) -> list[Cell]:
-    """`text`, with the words that `other` lacks standing out."""
-    words, others = re.split(r"\b", text), re.split(r"\b", other)
-    return [
-        Styled(f"    {sign} ", colour),
-        *(
-            Styled("".join(words[start:end]), colour if tag == "equal" else f"reverse {colour}")
-            for tag, start, end, _, _ in difflib.SequenceMatcher(None, words, others).get_opcodes()
-        ),
-    ]
