@@ -1,0 +1,1 @@
+"""`paddock tui`. It knows the daemon through the public client alone."""

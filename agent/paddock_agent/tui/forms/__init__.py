@@ -1,0 +1,1 @@
+"""The screens on which something is typed."""

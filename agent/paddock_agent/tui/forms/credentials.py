@@ -1,0 +1,114 @@
+"""Rotating a server's secrets, and logging in to its provider."""
+
+import contextlib
+from typing import ClassVar, Final
+
+import click
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.style import Style
+
+from paddock_agent.cli.support.output import one_line
+from paddock_agent.cli.support.redirect import Redirect
+from paddock_agent.tui.parts.form import Entry, Form, Row
+from paddock_agent.tui.parts.frame import Label
+from paddock_protocol.servers import (
+    CLIENT_SECRET,
+    AuthorizationStart,
+    CredentialNames,
+    Material,
+    Server,
+)
+
+_POLL_SECONDS: Final = 0.2
+
+
+class RotationForm(Form):
+    def __init__(self, server: Server, names: CredentialNames) -> None:
+        self._server = server
+        examples = dict.fromkeys(names.missing, "missing") | dict.fromkeys(
+            names.stored, "unchanged"
+        )
+        super().__init__(
+            f"Rotate the secrets of {server.name}",
+            {
+                name: Row(one_line(name), Entry(example=example, secret=True), hint=_hint(name))
+                for name, example in examples.items()
+            },
+            "Type a new value for each secret that changes. Open sessions go on.",
+        )
+
+    async def save(self) -> str:
+        server = self._server
+        given = {name: self.typed(name) for name in self.rows if self.typed(name)}
+        if not given:
+            raise click.UsageError("Type a new value, or press Esc.")
+        variables = given if server.command else server.referenced_names()
+        env = {name: value for name, value in given.items() if name in variables}
+        others = {name: value for name, value in given.items() if name not in env}
+        secret = others.pop(CLIENT_SECRET, None) if server.authentication == "oauth" else None
+        material = Material(others or None, env or None, secret)
+        names = await self.app.client.rotate_credentials(server.id, material)
+        lack = f" It still lacks {', '.join(names.missing)}." if names.missing else ""
+        return f"{server.name} has the new {', '.join(given)}.{lack}"
+
+
+def _hint(name: str) -> str:
+    whole = name.lower() == "authorization"
+    return f"{name}: the whole value, with `Bearer ` if it has that." if whole else ""
+
+
+class LoginForm(Form):
+    """The redirect comes to a listener on loopback, or is pasted."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+y", "copy_address", "Copy the address")]
+
+    def __init__(self, server: Server, start: AuthorizationStart) -> None:
+        self._server = server
+        self._address = one_line(start.authorization_url)
+        self._redirect = Redirect(start)
+        self._answer: dict[str, str] | None = None
+        self._listening = contextlib.ExitStack()
+        hint = "If the browser ends at a page that fails to load, paste that page's address."
+        super().__init__(
+            f"Log in to {server.name}", {"pasted": Row("Last page", Entry(secret=True), hint=hint)}
+        )
+
+    def body(self) -> ComposeResult:
+        yield Label("\nOpen this address in a browser:\n")
+        yield Label(id="address")
+        yield from super().body()
+
+    def on_mount(self) -> None:
+        link = Content(self._address).stylize(Style(link=self._address))
+        self.query_one("#address", Label).show(link)
+        self._listening.enter_context(self._redirect.listen())
+        self.set_interval(_POLL_SECONDS, self._listen)
+
+    def on_unmount(self) -> None:
+        self._listening.close()
+
+    def action_copy_address(self) -> None:
+        self.app.copy_to_clipboard(self._address)
+        self.app.say("Copied, if this terminal lets programs do that.")
+
+    async def save(self) -> str:
+        if not self._answer:
+            if not self._redirect.belongs(self.typed("pasted")):
+                raise click.UsageError(
+                    "That is not this login's redirect. Paste the whole address."
+                )
+            self._redirect.take(self.typed("pasted"))
+        answer = self._answer or self._redirect.poll() or {}
+        self._answer = answer
+        await self.app.client.complete_authorization(self._server.id, **answer)
+        return f"Logged in to {self._server.name}."
+
+    async def rebase(self) -> str:
+        raise click.UsageError("The server was changed meanwhile. Press Esc, and log in again.")
+
+    def _listen(self) -> None:
+        if not self._answer and (answer := self._redirect.poll()):
+            self._answer = answer
+            self.action_save()

@@ -1,0 +1,67 @@
+"""Editing a server's confinement."""
+
+import shlex
+from typing import Any
+
+import msgspec
+
+from paddock_agent.tui.parts.form import NO_YES, Choice, Entry, Form, Row, as_words
+from paddock_protocol.confinement import ConfinementAtRevision, FileLimits, describe
+from paddock_protocol.servers import Server
+
+
+class LimitsForm(Form):
+    def __init__(self, server: Server, limits: ConfinementAtRevision) -> None:
+        self._server = server
+        self._limits = limits
+        files = limits.files or FileLimits()
+        hosts = limits.network.allow if limits.network else []
+        rows = {
+            "files": Row(
+                "Limit files",
+                Choice(NO_YES, bool(limits.files)),
+                hint="It keeps the system's folders, its own program, and a private HOME.",
+            ),
+            "read": Row("  It reads", Entry(shlex.join(files.read), "such as /data /docs")),
+            "write": Row("  It writes", Entry(shlex.join(files.write), "such as /workspace/out")),
+            "network": Row("Limit network", Choice(NO_YES, bool(limits.network))),
+            "hosts": Row(
+                "  It reaches",
+                Entry(" ".join(hosts), "such as api.github.com *.example.com"),
+                hint="Ports 80 and 443, unless you write HOST:PORT. With none, it has no network.",
+            ),
+            "broker": Row(
+                "Brokered keys",
+                Entry(as_words(limits.broker or {}), "such as GITHUB_TOKEN=api.github.com"),
+                hint="The server gets a stand-in, and only that host gets the real secret.",
+            ),
+            "memoryMiB": Row("Memory in MiB", Entry(str(limits.memory_mib or ""), "no limit")),
+            "processes": Row("Processes", Entry(str(limits.processes or ""), "no limit")),
+        }
+        super().__init__(f"Confine {server.name}", rows)
+
+    def fit_rows(self) -> None:
+        self.rows["read"].display = self.rows["write"].display = self.is_on("files")
+        self.rows["hosts"].display = self.is_on("network")
+
+    async def save(self) -> str:
+        parts: dict[str, Any] = {}
+        if any(map(self.changed, ("files", "read", "write"))):
+            files = {"read": self.words("read"), "write": self.words("write")}
+            parts["files"] = files if self.is_on("files") else None
+        if any(map(self.changed, ("network", "hosts"))):
+            parts["network"] = {"allow": self.words("hosts")} if self.is_on("network") else None
+        if self.changed("broker"):
+            parts["broker"] = self.groups("broker", "NAME=HOST") or None
+        parts |= {key: self.number(key) for key in ("memoryMiB", "processes") if self.changed(key)}
+        if not parts:
+            return f"{self._server.name} is unchanged."
+        wanted = msgspec.to_builtins(self._limits) | parts
+        given = {key: value for key, value in wanted.items() if value is not None}
+        await self.app.client.update_confinement(self._server.id, given)
+        return f"Saved the limits of {self._server.name}. Its open sessions have ended."
+
+    async def rebase(self) -> str:
+        self._limits = await self.app.client.get_confinement(self._server.id)
+        parts = "; ".join(f"{part}: {words}" for part, words in describe(self._limits).items())
+        return f"Its limits are now {parts or 'none':.160}."

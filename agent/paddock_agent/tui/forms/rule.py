@@ -1,0 +1,104 @@
+"""Adding and editing one rule."""
+
+import json
+import shlex
+from typing import Any
+
+import click
+import msgspec
+
+from paddock_agent.cli.support import wording
+from paddock_agent.tui.parts.form import NO_YES, Choice, Entry, Form, Row, as_words
+from paddock_protocol.rules import Rule, RuleSet
+from paddock_protocol.servers import Server
+from paddock_protocol.shapes import convert
+
+
+class RuleForm(Form):
+    def __init__(self, server: Server, rules: RuleSet, old: Rule | None = None) -> None:
+        self._server = server
+        self._rules = rules
+        self._old = old
+        title = f"{'Edit a rule of' if old else 'Add a rule to'} {server.name}"
+        super().__init__(title, _rows(old or Rule(tools=[], ask=True)))
+
+    def fit_rows(self) -> None:
+        self.rows["otherwise"].display = bool(self.typed("paths") or self.typed("arguments"))
+        self.rows["seconds"].display = bool(self.typed("calls"))
+
+    async def save(self) -> str:
+        rules = list(self._rules.rules)
+        if self._old in rules:
+            rules[rules.index(self._old)] = self._rule()
+        else:
+            rules.append(self._rule())
+        await self.app.client.update_rules(self._server.id, RuleSet(self._rules.version, rules))
+        return "Saved. The rule binds every call that has not gone out."
+
+    async def rebase(self) -> str:
+        self._rules = await self.app.client.get_rules(self._server.id)
+        return f"It now has {wording.count(len(self._rules.rules), 'rule')}."
+
+    def _rule(self) -> Rule:
+        if not self.typed("tools"):
+            raise click.UsageError("Name the tools that the rule is for; * is all of them.")
+        try:
+            schema = json.loads(self.typed("arguments") or "null")
+        except (ValueError, RecursionError) as error:
+            raise click.UsageError(f"Schema: it is not JSON: {error}.") from None
+        rate = {"calls": self.number("calls"), "seconds": self.number("seconds")}
+        fields: dict[str, Any] = {
+            "tools": self.words("tools"),
+            "deny": self.typed("verdict") == "deny",
+            "ask": self.typed("verdict") == "ask",
+            "paths": self.groups("paths", "ARGUMENT=FOLDER") or None,
+            "arguments": schema,
+            "otherwise": "ask" if self.typed("otherwise") == "ask" else None,
+            "rate": rate if self.typed("calls") else None,
+            "timeoutSeconds": self.number("timeout"),
+            "record": self.is_on("record"),
+        }
+        given = {key: value for key, value in fields.items() if value is not None}
+        return convert(given, Rule, "rule", strict=False)
+
+
+def _rows(rule: Rule) -> dict[str, Row]:
+    schema = "" if rule.arguments is None else msgspec.json.encode(rule.arguments).decode()
+    verdict = "deny" if rule.deny else "ask" if rule.ask else "let through"
+    return {
+        "tools": Row(
+            "Tools",
+            Entry(shlex.join(rule.tools), "such as write_file move_*"),
+            hint="Names or patterns, with spaces between. Every rule that matches a call applies.",
+        ),
+        "verdict": Row(
+            "Each call",
+            Choice(("ask", "deny", "let through"), verdict),
+            hint="ask holds the call for your decision. deny also hides the tool.",
+        ),
+        "paths": Row(
+            "Paths",
+            Entry(as_words(rule.paths or {}), "such as path=/workspace/src"),
+            hint="ARGUMENT=FOLDER: that argument must lie in the folder. Repeat it for more.",
+        ),
+        "arguments": Row(
+            "Schema",
+            Entry(schema, 'such as {"required": ["repo"]}'),
+            hint="A JSON Schema that the arguments must satisfy.",
+        ),
+        "otherwise": Row("  Otherwise", Choice(("deny", "ask"), rule.otherwise or "deny")),
+        "calls": Row("Most calls", Entry(str(rule.rate.calls) if rule.rate else "", "no limit")),
+        "seconds": Row("  In seconds", Entry(_plain(rule.rate.seconds if rule.rate else 60))),
+        "timeout": Row(
+            "Timeout",
+            Entry(_plain(rule.timeout_seconds), "none"),
+            hint="The call is cancelled after so many seconds.",
+        ),
+        "record": Row(
+            "Record", Choice(NO_YES, rule.record), hint="Keep the arguments in the call's event."
+        ),
+    }
+
+
+def _plain(number: float | None) -> str:
+    return "" if number is None else str(number).removesuffix(".0")

@@ -1,0 +1,121 @@
+"""A server's rules and its confinement."""
+
+from typing import ClassVar, Final
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from paddock_agent.cli.support.output import Cell, one_line
+from paddock_agent.cli.support.rule_options import in_words
+from paddock_agent.tui.forms.limits import LimitsForm
+from paddock_agent.tui.forms.rule import RuleForm
+from paddock_agent.tui.parts.frame import Label, agreed
+from paddock_agent.tui.parts.server_pane import ServerPane
+from paddock_agent.tui.parts.table import Table
+from paddock_agent.tui.parts.tabs import Scroller
+from paddock_agent.tui.parts.text import bold, dim, lines, text
+from paddock_protocol.confinement import ConfinementAtRevision, describe
+from paddock_protocol.rules import Rule, RuleSet
+
+_UNLIMITED: Final = {
+    "files": "all that its user may use",
+    "network": "any host",
+    "broker": "none: it holds its own secrets",
+    "memory": "no limit",
+    "processes": "no limit",
+}
+
+
+class RulesPane(ServerPane[RuleSet]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("a", "add", "Add"),
+        Binding("e", "edit", "Edit"),
+        Binding("d", "remove", "Remove"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        self._table = Table("#", "TOOLS", "RULE")
+        self._whole = Label(id="rule", classes="panel")
+        yield from (self._table, self._whole)
+
+    def tab(self) -> str:
+        return "Rules"
+
+    async def ask(self) -> RuleSet:
+        return await self.app.client.get_rules(self.server.id)
+
+    def update(self) -> None:
+        """A change of the rules raises no revision, so they are asked for at each look."""
+        self.opened()
+        super().update()
+
+    @property
+    def _rules(self) -> dict[str, Rule]:
+        return {str(n): rule for n, rule in enumerate(self.found.rules if self.found else (), 1)}
+
+    def draw(self) -> None:
+        none = "No rules. Press a to add one that asks you first, or limits paths or rates."
+        self._table.show(
+            {n: [n, " ".join(rule.tools), in_words(rule)] for n, rule in self._rules.items()},
+            empty=none if self.found else self.lack,
+        )
+        rule = self._rules.get(self._table.chosen or "")
+        self._whole.show(text(bold(" ".join(rule.tools)), "\n", in_words(rule)) if rule else text())
+
+    def action_add(self) -> None:
+        self.app.attempt(self._edit(None))
+
+    def action_edit(self) -> None:
+        if rule := self._rules.get(self._table.chosen or ""):
+            self.app.attempt(self._edit(rule))
+
+    def action_remove(self) -> None:
+        if self.found and self._table.chosen:
+            self.app.attempt(self._remove(self.found, int(self._table.chosen) - 1))
+
+    async def _edit(self, rule: Rule | None) -> str | None:
+        rules = self.found or await self.ask()
+        outcome = await self.present(RuleForm(self.server, rules, rule))
+        await self.reload()
+        return outcome
+
+    async def _remove(self, shown: RuleSet, index: int) -> str | None:
+        tools = one_line(" ".join(shown.rules[index].tools))
+        if not await agreed(self.app, f"Remove rule {index + 1}, for {tools}?"):
+            return None
+        rest = RuleSet(shown.version, shown.rules[:index] + shown.rules[index + 1 :])
+        try:
+            await self.app.client.update_rules(self.server.id, rest)
+        finally:
+            await self.reload()
+        return "Removed the rule."
+
+
+class LimitsPane(ServerPane[ConfinementAtRevision]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("e", "edit", "Edit")]
+
+    def compose(self) -> ComposeResult:
+        self._scroller = Scroller()
+        yield self._scroller
+
+    def tab(self) -> str:
+        return "Confinement"
+
+    async def ask(self) -> ConfinementAtRevision:
+        return await self.app.client.get_confinement(self.server.id)
+
+    def draw(self) -> None:
+        shown: list[list[Cell]] = [[dim(self.lack)]]
+        if self.found is not None:
+            limited = describe(self.found)
+            shown = [
+                [bold(f"{part.capitalize():11}"), limited.get(part) or dim(otherwise)]
+                for part, otherwise in _UNLIMITED.items()
+            ]
+        self._scroller.label.show(lines(shown))
+
+    def action_edit(self) -> None:
+        self.app.attempt(self._edit())
+
+    async def _edit(self) -> str | None:
+        return await self.present(LimitsForm(self.server, await self.ask()))

@@ -1,0 +1,204 @@
+"""The servers, and all that is done to one as a whole."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Final
+
+from msgspec.structs import replace
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from paddock_agent.cli.support import wording
+from paddock_agent.cli.support.output import Cell, Styled, one_line
+from paddock_agent.tui.forms.credentials import LoginForm, RotationForm
+from paddock_agent.tui.forms.server import ServerForm
+from paddock_agent.tui.panes.feeds import describe_event
+from paddock_agent.tui.parts.feed import Feed
+from paddock_agent.tui.parts.frame import Label, agreed
+from paddock_agent.tui.parts.table import Table
+from paddock_agent.tui.parts.tabs import Pane
+from paddock_agent.tui.parts.text import dim, flat, lines
+from paddock_agent.tui.parts.watch import Seen
+from paddock_protocol.servers import Server
+
+_SLOW_SECONDS: Final = 600
+_NEXT_STEP: Final = {
+    "idle": "It starts at first need.",
+    "failed": "Press c to try again, or enter for its log.",
+    "suspended": "Its calls are refused. Press s to let it back.",
+    "disabled": "No harness is offered it. Press x to enable it.",
+    "paused": "It is stopped while a rollback lasts.",
+}
+
+
+class ServersPane(Pane):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "Open"),
+        Binding("a", "add", "Add"),
+        Binding("e", "on_chosen('edit')", "Edit"),
+        Binding("c", "on_chosen('check')", "Check"),
+        Binding("r", "on_chosen('restart')", "Restart"),
+        Binding("s", "on_chosen('suspend')", "Suspend"),
+        Binding("s", "on_chosen('resume')", "Resume"),
+        Binding("x", "on_chosen('disable')", "Disable"),
+        Binding("x", "on_chosen('enable')", "Enable"),
+        Binding("l", "on_chosen('log_in')", "Log in"),
+        Binding("k", "on_chosen('rotate')", "Rotate secrets"),
+        Binding("d", "on_chosen('remove')", "Remove"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        self._table = Table("SERVER", "STATE", "MEMORY", "SESSIONS", "CALLS", "TOOLS")
+        self._details = Label(id="details", classes="panel")
+        self._events = Feed(self.app.client.get_events, describe_event, kept=50, id="recent")
+        self._events.can_focus = False
+        self._events.add_class("panel").border_title = "Latest events"
+        yield from (self._table, self._details, self._events)
+
+    def tab(self) -> str:
+        return "Servers"
+
+    @property
+    def _chosen(self) -> Seen | None:
+        return self.app.environment.servers.get(self._table.chosen or "")
+
+    def update(self) -> None:
+        watch = self.app.environment
+        self._table.show(
+            {key: _row(seen) for key, seen in watch.servers.items()},
+            empty="No servers yet. Press a to add one." if watch.status else "",
+        )
+        self._table.styles.height = len(watch.servers) + 2
+        seen = self._chosen
+        self._details.border_title = flat(seen.server.name if seen else "")
+        self._details.show(lines(_details(seen) if seen else ()))
+        self._events.catch_up()
+        self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action not in ("open", "on_chosen"):
+            return True
+        if not (seen := self._chosen):
+            return False
+        server, suspended = seen.server, seen.status.state == "suspended"
+        applies: dict[object, bool] = {
+            ("suspend",): not suspended,
+            ("resume",): suspended,
+            ("disable",): server.enabled,
+            ("enable",): not server.enabled,
+            ("log_in",): server.authentication == "oauth",
+        }
+        return applies.get(parameters, True)
+
+    async def action_open(self) -> None:
+        await self.app.run_action(f"open_server({self._table.chosen!r})")
+
+    def action_add(self) -> None:
+        self.app.attempt(self._add())
+
+    def action_on_chosen(self, deed: str) -> None:
+        if seen := self._chosen:
+            self.app.attempt(getattr(self, f"_{deed}_server")(seen.server))
+
+    async def _add(self) -> str | None:
+        known = set(self.app.environment.servers)
+        outcome = await self.present(ServerForm())
+        await self.app.environment.look()
+        self.update()
+        for key in self.app.environment.servers.keys() - known:
+            self._table.choose(key)
+        return outcome
+
+    async def _edit_server(self, server: Server) -> str | None:
+        server = await self.app.client.get_server(server.id)
+        settings = await self.app.client.get_settings(server.id)
+        return await self.present(ServerForm(server, settings))
+
+    async def _check_server(self, server: Server) -> str | None:
+        self.app.say(f"Checking {server.name}…", "dim", _SLOW_SECONDS)
+        check = await self.app.client.check_server(server.id)
+        if check.status == "connected":
+            return f"{server.name} answers, and offers {wording.count(len(check.tools), 'tool')}."
+        self.app.complain(f"{server.name} is {check.status}: {one_line(check.message or '')}")
+        return None
+
+    async def _restart_server(self, server: Server) -> str | None:
+        question = f"Restart {server.name}? Its calls in flight fail, and its state is lost."
+        if not await agreed(self.app, question):
+            return None
+        self.app.say(f"Restarting {server.name}…", "dim", _SLOW_SECONDS)
+        status = await self.app.client.restart_server(server.id)
+        return f"Restarted {server.name}. It is {status.state}."
+
+    async def _suspend_server(self, server: Server) -> str:
+        await self.app.client.suspend_server(server.id)
+        return f"Suspended {server.name}."
+
+    async def _resume_server(self, server: Server) -> str:
+        await self.app.client.resume_server(server.id)
+        return f"Resumed {server.name}."
+
+    async def _disable_server(self, server: Server) -> str:
+        return await self._switch(server, enabled=False)
+
+    async def _enable_server(self, server: Server) -> str:
+        return await self._switch(server, enabled=True)
+
+    async def _switch(self, server: Server, *, enabled: bool) -> str:
+        await self.app.client.update_server(server.id, replace(server, enabled=enabled))
+        return f"{'Enabled' if enabled else 'Disabled'} {server.name}."
+
+    async def _log_in_server(self, server: Server) -> str | None:
+        self.app.say(f"Finding the provider of {server.name}…", "dim", _SLOW_SECONDS)
+        start = await self.app.client.start_authorization(server.id)
+        return await self.present(LoginForm(server, start))
+
+    async def _rotate_server(self, server: Server) -> str | None:
+        names = await self.app.client.get_credentials(server.id)
+        if not (names.stored or names.missing):
+            return f"{server.name} has no secrets to rotate. Press e to give it some."
+        return await self.present(RotationForm(server, names))
+
+    async def _remove_server(self, server: Server) -> str | None:
+        if not await agreed(self.app, f"Remove {server.name}, with its secrets and its rules?"):
+            return None
+        await self.app.client.delete_server(server.id)
+        return f"Removed {server.name}."
+
+
+def _row(seen: Seen) -> list[Cell]:
+    server, status = seen
+    state = wording.state(status.state)
+    if status.state == "authentication-required":
+        state = Styled("needs secrets" if status.missing else "needs login", state.style)
+    return [
+        server.name,
+        state,
+        wording.memory(status.memory_bytes) if status.memory_bytes else wording.NOTHING,
+        str(status.sessions) if status.sessions else wording.NOTHING,
+        str(status.calls_in_flight) if status.calls_in_flight else wording.NOTHING,
+        wording.policy(server.tool_policy),
+    ]
+
+
+def _details(seen: Seen) -> Iterator[list[Cell]]:
+    server, status = seen
+    yield [one_line(wording.target(server))]
+    facts = [
+        f"{server.transport}, revision {status.revision}",
+        status.run_as and f"runs as {status.run_as}",
+        status.pid and f"pid {status.pid}",
+        status.restarts and wording.count(status.restarts, "restart"),
+    ]
+    yield [dim(", ".join(str(fact) for fact in facts if fact))]
+    if status.last_error:
+        yield [Styled(one_line(status.last_error), "red")]
+    if status.missing:
+        yield [one_line(f"Press k to give it {', '.join(status.missing)}.")]
+    elif status.state == "authentication-required":
+        yield [
+            "Press l to log in."
+            if server.authentication == "oauth"
+            else "Press k or e to give it a secret."
+        ]
+    elif status.state in _NEXT_STEP:
+        yield [_NEXT_STEP[status.state]]

@@ -1,0 +1,134 @@
+"""A server's tools with their verdicts, and the changes to pinned ones."""
+
+from typing import ClassVar, Final
+
+from msgspec.structs import replace
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+
+from paddock_agent.cli.support import arguments, wording
+from paddock_agent.cli.support.differences import difference
+from paddock_agent.cli.support.output import Cell, one_line
+from paddock_agent.cli.support.policies import amended
+from paddock_agent.tui.parts.frame import agreed
+from paddock_agent.tui.parts.server_pane import ServerPane
+from paddock_agent.tui.parts.table import Table
+from paddock_agent.tui.parts.tabs import Scroller
+from paddock_agent.tui.parts.text import dim, flat, lines
+from paddock_protocol import policy
+from paddock_protocol.pins import PinChange, Pins
+from paddock_protocol.servers import ToolListing, ToolVerdict
+
+_LONGEST_DESCRIPTION: Final = 10_000
+
+
+class ToolsPane(ServerPane[ToolListing]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "switch", "Allow or deny")]
+
+    def compose(self) -> ComposeResult:
+        self._table = Table("TOOL", "VERDICT", "DESCRIPTION")
+        self._about = Scroller(id="about").add_class("panel")
+        yield from (self._table, self._about)
+
+    def tab(self) -> str:
+        return "Tools"
+
+    async def ask(self) -> ToolListing:
+        return await self.app.client.list_tools(self.server.id)
+
+    @property
+    def _tools(self) -> dict[str, ToolVerdict]:
+        return {tool.name: tool for tool in self.found.tools} if self.found else {}
+
+    def draw(self) -> None:
+        self._table.show(
+            {
+                name: [name, wording.state(tool.verdict), dim((tool.description or "")[:400])]
+                for name, tool in self._tools.items()
+            },
+            empty=self.found.message or "It offers no tools." if self.found else self.lack,
+        )
+        tool = self._tools.get(self._table.chosen or "")
+        self._about.display = bool(tool)
+        if tool:
+            self._about.border_title = flat(tool.name)
+            self._about.label.show(lines(self._describe(tool)))
+
+    def _describe(self, tool: ToolVerdict) -> list[list[Cell]]:
+        names = one_line(", ".join(arguments.properties(tool.input_schema)))
+        described: list[list[Cell]] = [
+            [(tool.description or "")[:_LONGEST_DESCRIPTION]],
+            [dim("Arguments: "), names or "none"],
+        ]
+        if tool.verdict == "changed":
+            described.insert(0, [wording.state("changed"), ": review it under Pins."])
+        elif not tool.allowed and policy.allows(self.server.tool_policy, tool.name):
+            described.insert(0, [wording.state("denied"), " by a rule: see Rules."])
+        return described
+
+    def action_switch(self) -> None:
+        if (name := self._table.chosen) is not None:
+            self.app.attempt(self._switch(name))
+
+    async def _switch(self, name: str) -> str:
+        server = self.server
+        denying = policy.allows(server.tool_policy, name)
+        tool_policy = amended(server.tool_policy, "deny" if denying else "allow", [name])
+        wanted = replace(server, tool_policy=tool_policy)
+        self.server = await self.app.client.update_server(server.id, wanted)
+        verdict = "denies" if denying else "allows"
+        return f"The policy now {verdict} {one_line(name)}. Open sessions have ended."
+
+
+class PinsPane(ServerPane[Pins]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "approve", "Approve this change"),
+        Binding("tab", "app.focus_next", "Scroll the change"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        self._table = Table("TOOL", "CHANGE")
+        self._difference = Scroller(id="difference").add_class("panel")
+        self._drawn: PinChange | None = None
+        self._difference.display = False
+        yield from (self._table, self._difference)
+
+    def tab(self) -> str:
+        return "Pins"
+
+    async def ask(self) -> Pins:
+        return await self.app.client.get_pins(self.server.id)
+
+    def draw(self) -> None:
+        changes = {change.digest: change for change in self.found.changes} if self.found else {}
+        self._table.show(
+            {key: [change.name, wording.state(change.change)] for key, change in changes.items()},
+            empty=self._why_empty(),
+        )
+        change = changes.get(self._table.chosen or "")
+        if change is not self._drawn:
+            self._drawn, self._difference.display = change, bool(change)
+            if change:
+                self._difference.border_title = flat(change.name)
+                self._difference.label.show(lines(difference(change)))
+
+    def _why_empty(self) -> str:
+        if not self.found:
+            return self.lack
+        if not self.found.pin_tools:
+            return "Its tools are not pinned. Edit the server to hold back tools that change."
+        return self.found.message or "No tool differs from what was approved."
+
+    def action_approve(self) -> None:
+        if self._drawn:
+            self.app.attempt(self._approve(self._drawn))
+
+    async def _approve(self, change: PinChange) -> str | None:
+        name = one_line(change.name)
+        if not await agreed(self.app, f"Approve the change of {name}?"):
+            return None
+        try:
+            await self.app.client.approve_pins(self.server.id, change.digest)
+        finally:
+            await self.reload()
+        return f"Approved the change of {name}."

@@ -1,0 +1,1 @@
+"""What the panes and forms are built from."""

@@ -1,0 +1,231 @@
+"""A page of fields. Enter saves, and what was typed stays when that fails."""
+
+import shlex
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Final
+
+import click
+from textual import events, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.content import Content
+from textual.message import Message
+from textual.reactive import reactive
+from textual.widget import Widget
+from textual.widgets import Input
+
+from paddock_agent.cli.support.output import Cell, Styled, safe
+from paddock_agent.client import PaddockError
+from paddock_agent.tui.parts.frame import Label, Page
+from paddock_agent.tui.parts.text import dim, text
+from paddock_agent.tui.parts.watch import CONFLICT, PROBLEMS
+
+NO_YES: Final = ("no", "yes")
+
+
+class Entry(Input):
+    """One line of text. A secret shows as dots."""
+
+    def __init__(self, value: str = "", example: str = "", *, secret: bool = False) -> None:
+        self._original = value
+        self._first_shown = safe(value).replace("\n", "\\n").replace("\t", "\\t")
+        super().__init__(
+            self._first_shown, example, password=secret, compact=True, select_on_focus=False
+        )
+
+    @property
+    def changed(self) -> bool:
+        return self.value != self._first_shown
+
+    @property
+    def typed(self) -> str:
+        """Control characters are spelled out for the eye, and kept while nothing is changed."""
+        return self.value.strip() if self.changed else self._original
+
+    def on_paste(self, event: events.Paste) -> None:
+        """Textual would keep the first line alone, and so cut a key file short unseen."""
+        event.prevent_default().stop()
+        joint = "\n" if self.password else " "
+        self.replace(joint.join(event.text.splitlines()), *sorted(self.selection))
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return not (self.password and action in ("copy", "cut"))
+
+
+class Choice(Widget, can_focus=True):
+    """One of a few words. Textual's own switches tell their state by colour alone."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("space", "step(1)", "Choose"),
+        Binding("right", "step(1)", show=False),
+        Binding("left", "step(-1)", show=False),
+    ]
+
+    class Changed(Message):
+        pass
+
+    typed = reactive("", layout=True)
+
+    def __init__(self, options: Sequence[str], chosen: str | bool) -> None:
+        super().__init__()
+        self._options = options
+        self._original = self.typed = options[chosen] if isinstance(chosen, bool) else chosen
+
+    @property
+    def changed(self) -> bool:
+        return self.typed != self._original
+
+    def render(self) -> Content:
+        style = "bold reverse" if self.has_focus else "bold"
+        cells: list[Cell] = []
+        for word in self._options:
+            cells += [
+                Styled(f"(•) {word}", style) if word == self.typed else dim(f"( ) {word}"),
+                "  ",
+            ]
+        return text(*cells)
+
+    def action_step(self, step: int) -> None:
+        index = self._options.index(self.typed) + step
+        self.typed = self._options[index % len(self._options)]
+        self.post_message(self.Changed())
+
+
+class Row(Horizontal):
+    def __init__(self, label: str, *fields: Entry | Choice, hint: str = "") -> None:
+        super().__init__(Label(label or " ", classes="name"), *fields)
+        self.label = label
+        self.field = fields[-1]
+        self.hint = hint
+
+
+class Form(Page[str | None]):
+    """Is dismissed with what `save` says, or with None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "save", "Save", priority=True),
+        Binding("down", "app.focus_next", "Next field", key_display="↓ ↑", priority=True),
+        Binding("up", "app.focus_previous", show=False, priority=True),
+        Binding("escape", "cancel", "Cancel", key_display="esc"),
+    ]
+    AUTO_FOCUS = "Entry, Choice"
+
+    def __init__(self, title: str, rows: Mapping[str, Row], preface: str = "") -> None:
+        super().__init__()
+        self._title = title
+        self._preface = preface
+        self.rows = dict(rows)
+        self._saving = False
+
+    async def save(self) -> str | None:
+        """What to tell the user, or None to stay."""
+        raise NotImplementedError
+
+    async def rebase(self) -> str:
+        """After a conflict: take up the newer state, and say what it is."""
+        raise NotImplementedError
+
+    def fit_rows(self) -> None:
+        """After each change of a field."""
+
+    def heading(self) -> list[Cell]:
+        return [self._title]
+
+    def body(self) -> ComposeResult:
+        with VerticalScroll(id="fields", can_focus=False):
+            yield Label(self._preface, id="preface")
+            yield from self.rows.values()
+        yield Label(id="hint")
+        yield Label(id="problem")
+
+    def on_mount(self) -> None:
+        self.app.say(None)
+        self.fit_rows()
+
+    def on_input_changed(self) -> None:
+        self.fit_rows()
+
+    def on_choice_changed(self) -> None:
+        self.fit_rows()
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        if isinstance(row := event.widget.parent, Row):
+            self.query_one("#hint", Label).show(text(dim(row.hint)))
+
+    def typed(self, key: str) -> str:
+        """Nothing, for a row that does not apply."""
+        return self.rows[key].field.typed if self.rows[key].display else ""
+
+    def changed(self, key: str) -> bool:
+        return self.rows[key].display and self.rows[key].field.changed
+
+    def is_on(self, key: str) -> bool:
+        return self.typed(key) == "yes"
+
+    def words(self, key: str) -> list[str]:
+        try:
+            return shlex.split(self.typed(key))
+        except ValueError as error:
+            raise click.UsageError(f"{self.rows[key].label}: {str(error).lower()}.") from None
+
+    def groups(self, key: str, form: str) -> dict[str, list[str]]:
+        """The values of NAME=VALUE words, by name."""
+        grouped: dict[str, list[str]] = {}
+        for word in self.words(key):
+            name, equals, value = word.partition("=")
+            if not (name and equals):
+                raise click.UsageError(f"{self.rows[key].label}: write each as {form}.")
+            grouped.setdefault(name, []).append(value)
+        return grouped
+
+    def number(self, key: str) -> float | None:
+        if not self.typed(key):
+            return None
+        try:
+            number = float(self.typed(key))
+        except ValueError:
+            raise click.UsageError(f"{self.rows[key].label.strip()}: give a number.") from None
+        return int(number) if number.is_integer() else number
+
+    def action_cancel(self) -> None:
+        if not self._saving:
+            self.dismiss(None)
+
+    def action_save(self) -> None:
+        if not self._saving:
+            self._saving = True
+            self._save()
+
+    @work
+    async def _save(self) -> None:
+        label = self.query_one("#problem", Label)
+        label.show(text(dim("Saving…")))
+        problem = ""
+        try:
+            if outcome := await self._save_or_rebase():
+                self.dismiss(outcome)
+        except PROBLEMS as error:
+            problem = self.app.environment.explain(error)
+        except Exception as error:
+            # Textual would print the traceback with its variables, the typed secrets among them.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            problem = f"Internal error: {type(error).__name__} in {place.name}, line {place.lineno}"
+        self._saving = False
+        label.show(text(Styled(problem, "bold red")))
+
+    async def _save_or_rebase(self) -> str | None:
+        try:
+            return await self.save()
+        except PaddockError as error:
+            if error.code != CONFLICT:
+                raise
+        raise click.UsageError(
+            f"Not saved: someone else changed this while you were typing. {await self.rebase()} "
+            "Enter applies your changes to that; Esc leaves it."
+        )
+
+
+def as_words(groups: Mapping[str, Sequence[str]]) -> str:
+    return shlex.join(f"{name}={value}" for name, values in groups.items() for value in values)

@@ -1,0 +1,115 @@
+"""What surrounds every screen's content: its title, the daemon's state, news, and the keys."""
+
+from collections.abc import Iterator
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.screen import ModalScreen, Screen
+from textual.widgets import Static
+
+from paddock_agent.cli.support.output import Cell, Styled
+from paddock_agent.tui.parts.console import Console
+from paddock_agent.tui.parts.text import bold, lines, text
+from paddock_agent.tui.parts.watch import describe_lock
+
+R = TypeVar("R")
+
+
+class Label(Static):
+    """Takes up room only while it has something to say."""
+
+    def __init__(self, *cells: Cell, id: str | None = None, classes: str | None = None) -> None:
+        super().__init__(markup=False, id=id, classes=classes)
+        self._shown = text(*cells)
+        self.display = bool(self._shown)
+
+    def render(self) -> Content:
+        return self._shown
+
+    def show(self, content: Content) -> None:
+        if not content.is_same(self._shown):
+            self._shown = content
+            self.display = bool(content)
+            self.refresh(layout=True)
+
+
+class KeyBar(Label):
+    """The keys that work now. Unlike Textual's footer, it wraps where they do not fit."""
+
+    def on_mount(self) -> None:
+        self.screen.bindings_updated_signal.subscribe(self, lambda _: self._list_keys())
+        self._list_keys()
+
+    def _list_keys(self) -> None:
+        rows: list[list[Cell]] = [[]]
+        for _, binding, enabled, _ in self.screen.active_bindings.values():
+            if binding.show and enabled:
+                name = Styled(binding.key_display or binding.key, "bold cyan")
+                key: list[Cell] = [name, f" {binding.description}", "  "]
+                if text(*rows[-1], *key).cell_length > self.app.size.width:
+                    rows.append([])
+                rows[-1] += key
+        self.show(lines(row[:-1] for row in rows))
+
+    def on_resize(self) -> None:
+        self._list_keys()
+
+
+class Page(Screen[R]):
+    app: Console
+
+    def heading(self) -> list[Cell]:
+        raise NotImplementedError
+
+    def body(self) -> ComposeResult:
+        raise NotImplementedError
+
+    def compose(self) -> ComposeResult:
+        yield Label(id="heading")
+        yield Label(id="alerts")
+        yield from self.body()
+        yield Label(id="news")
+        yield KeyBar()
+
+    def on_mount(self) -> None:
+        self.app.updated.subscribe(self, lambda _: self.update())
+        self.call_after_refresh(self.update)
+
+    def update(self) -> None:
+        """After each look at the daemon."""
+        self.query_one("#heading", Label).show(text(bold("Paddock  "), *self.heading()))
+        self.query_one("#alerts", Label).show(Content("\n").join(map(text, self.alerts())))
+        self.query_one("#news", Label).show(text(self.app.news or ""))
+
+    def alerts(self) -> Iterator[Cell]:
+        watch = self.app.environment
+        if watch.outage:
+            yield Styled(f"Not live, and trying again: {watch.outage}", "bold red")
+        elif status := watch.status:
+            if status.lock.holders:
+                yield Styled(describe_lock(status.lock), "yellow")
+            if status.storage_error:
+                yield Styled(f"Changes are not stored yet: {status.storage_error}", "bold red")
+
+
+class Confirm(ModalScreen[bool]):
+    """Enter does not agree, since it may still be held down from the screen before."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("y", "dismiss(True)"),
+        Binding("n,escape", "dismiss(False)"),
+    ]
+
+    def __init__(self, question: str) -> None:
+        super().__init__()
+        self._question = question
+
+    def compose(self) -> ComposeResult:
+        keys: list[Cell] = [Styled("y", "bold cyan"), " Yes   ", Styled("n", "bold cyan"), " No"]
+        yield Label(self._question, "\n\n", *keys)
+
+
+async def agreed(app: Console, question: str) -> bool:
+    return await app.push_screen_wait(Confirm(question))

@@ -1,0 +1,54 @@
+"""All that the TUI shows passes here, so that a server's text is never markup or an escape."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Final
+
+from textual.content import Content
+
+from paddock_agent.cli.support import wording
+from paddock_agent.cli.support.output import Cell, Styled, one_line, safe
+from paddock_protocol.shapes import now
+
+_COLOUR: Final = re.compile(r"\b(?=red|green|yellow|cyan)")
+
+
+def text(*cells: Cell) -> Content:
+    return Content("").join(_styled(safe(_plain(cell)).expandtabs(4), cell) for cell in cells)
+
+
+def flat(cell: Cell) -> Content:
+    """On one line."""
+    return _styled(one_line(_plain(cell)), cell)
+
+
+def lines(each: Iterable[Sequence[Cell]]) -> Content:
+    return Content("\n").join(text(*cells) for cells in each)
+
+
+def dim(words: str) -> Styled:
+    return Styled(words, "dim")
+
+
+def bold(words: str) -> Styled:
+    return Styled(words, "bold")
+
+
+def clock(time: datetime) -> Styled:
+    return dim(time.astimezone().strftime("%H:%M:%S "))
+
+
+def age(since: datetime) -> str:
+    return wording.span(now() - since)
+
+
+def _plain(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else cell.text
+
+
+def _styled(words: str, cell: Cell) -> Content:
+    """The colours are the terminal's own, which suit its background."""
+    if isinstance(cell, str):
+        return Content(words)
+    return Content.styled(words, _COLOUR.sub("ansi_", cell.style))
