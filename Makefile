@@ -11,7 +11,7 @@ UV := $(BIN)/uv
 # The tests start Paddock thousands of times, which must not mean compiling it each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test-newest test-oldest
+.PHONY: test-newest test-oldest picture
 .PHONY: test demo lint format interop conformance bench soak fuzz test-systemd docs lock clean
 
 # The second run repeats, with the task-free path off, the tests in which a call could take it.
@@ -66,6 +66,10 @@ fuzz: $(READY)
 
 docs: $(READY)
 	$(BIN)/python -m tests.manual.pages
+
+# Apart from docs, since its times and sizes differ at each run.
+picture: $(READY)
+	$(BIN)/python -m tests.daemon.tui.picture
 
 lock: $(UV)
 	echo "# Every version that make installs. Refresh with: make lock" > constraints.txt

@@ -15,6 +15,7 @@ SECTIONS: Final = {
         "show": "cli.commands.list_show:show",
         "status": "cli.commands.status:status",
         "doctor": "cli.commands.doctor:doctor",
+        "tui": "cli.commands.tui:tui",
         "events": "cli.commands.events_logs:events",
         "logs": "cli.commands.events_logs:logs",
     },

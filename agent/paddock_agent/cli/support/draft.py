@@ -121,27 +121,31 @@ def draft_options(function: Callable[..., None]) -> Callable[..., None]:
 
 @dataclass(frozen=True)
 class Draft:
-    """The values of `draft_options`. What is not given leaves things as they are."""
+    """The values of `draft_options`. What is not given leaves things as they are.
 
-    target: Sequence[str]
-    transport: Transport | None
-    env: Sequence[str]
-    header: Sequence[str]
-    bearer: str | None
-    auth: Authentication | None
-    client_id: str | None
-    client_secret: str | None
-    scope: Sequence[str]
-    oauth_override: Sequence[str]
-    isolation: str | None
-    cwd: str | None
-    pin_tools: bool | None
-    set_: Sequence[str]
-    unset: Sequence[str]
-    run_as: str | None
-    mask_results: bool | None
-    idle_stop: int | None
-    keep_running: bool | None
+    `typed` stands for the secret options where the values are at hand already, as in the TUI.
+    """
+
+    target: Sequence[str] = ()
+    transport: Transport | None = None
+    env: Sequence[str] = ()
+    header: Sequence[str] = ()
+    bearer: str | None = None
+    auth: Authentication | None = None
+    client_id: str | None = None
+    client_secret: str | None = None
+    scope: Sequence[str] = ()
+    oauth_override: Sequence[str] = ()
+    isolation: str | None = None
+    cwd: str | None = None
+    pin_tools: bool | None = None
+    set_: Sequence[str] = ()
+    unset: Sequence[str] = ()
+    run_as: str | None = None
+    mask_results: bool | None = None
+    idle_stop: int | None = None
+    keep_running: bool | None = None
+    typed: Material | None = None
 
     def material(self) -> Material | None:
         """What the options give, and the credentials that were found in the target."""
@@ -187,7 +191,8 @@ class Draft:
 
     @cached_property
     def _given(self) -> Material:
-        return read_material(self.env, self.header, self.bearer, self.client_secret) or Material()
+        read = read_material(self.env, self.header, self.bearer, self.client_secret)
+        return self.typed or read or Material()
 
     @cached_property
     def _hidden(self) -> tuple[list[str], dict[str, str]]:
