@@ -1,7 +1,6 @@
 """`approvals`, `approve` and `reject`."""
 
 import itertools
-import json
 import sys
 import termios
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import click
 
 from paddock_agent.cli.support import output, wording
 from paddock_agent.cli.support.callers import caller_in_words
+from paddock_agent.cli.support.held_arguments import argument_lines
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.cli.support.output import Styled
 from paddock_agent.client import PaddockError
@@ -109,11 +109,6 @@ def _show(approval: Approval) -> None:
     output.say(Styled(approval.id, "cyan"), "  ", Styled(heading, "bold"), f"  held for {waited}")
     output.say(Styled(f"  from {caller_in_words(approval.caller)}", "dim"))
     output.say(Styled(f"  {output.one_line(approval.reason)}", "dim"))
-    for name, value in approval.arguments.items():
-        label = Styled(f"  {name if name.isidentifier() else json.dumps(name)}:", "bold")
-        if isinstance(value, str) and "\n" in value:
-            # The bar keeps a line of the text from passing for another argument.
-            output.say(label, "".join(f"\n    | {line}" for line in value.split("\n")))
-        else:
-            output.say(label, " ", json.dumps(value, ensure_ascii=False))
+    for line in argument_lines(approval.arguments):
+        output.say(*line)
     output.say("" if approval.arguments else "  no arguments\n")

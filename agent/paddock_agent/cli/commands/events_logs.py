@@ -9,13 +9,12 @@ from typing import Any, Final, TypeVar
 import click
 
 from paddock_agent.cli.support import output, wording
-from paddock_agent.cli.support.callers import author_in_words, caller_in_words
 from paddock_agent.cli.support.completers import server_argument, server_names
 from paddock_agent.cli.support.durations import seconds_in
+from paddock_agent.cli.support.event_words import event_details
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.cli.support.output import Cell, Styled
-from paddock_protocol import rawjson, shapes
-from paddock_protocol.changes import Change
+from paddock_protocol import shapes
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, LogLine
 
@@ -112,37 +111,8 @@ def _follow(
 
 
 def _event(event: Event) -> list[Cell]:
-    details: list[Cell | None] = [
-        Styled(output.one_line(event.server), "cyan") if event.server else None,
-        f"revision {event.revision}" if event.revision and not event.tool else None,
-        event.tool and output.one_line(event.tool),
-        wording.state(event.outcome) if event.outcome else None,
-        None if event.duration_ms is None else f"{event.duration_ms:.0f} ms",
-        None if event.arguments is None else _json(event.arguments),
-        Styled(f"{event.missed} missing", "yellow") if event.missed else None,
-        event.message and output.one_line(event.message),
-        None if event.type == "server.created" else "; ".join(map(_change, event.changes or ())),
-        event.call_id,
-        event.caller and Styled(f"from {caller_in_words(event.caller)}", "dim"),
-        Styled(f"in {', '.join(event.runs)}", "dim") if event.runs else None,
-        event.by and Styled(f"by {author_in_words(event.by)}", "dim"),
-    ]
-    spaced = [part for detail in details if detail for part in ("  ", detail)]
     kind = Styled(event.type.ljust(_TYPE_WIDTH), "bold")
-    return [Styled(f"{wording.moment(event.time)}  ", "dim"), kind, *spaced]
-
-
-def _change(change: Change) -> str:
-    before, after = (
-        _json(each) if each not in (None, []) else "" for each in (change.before, change.after)
-    )
-    if before and after:
-        return f"{change.field}: {before} to {after}"
-    return change.field + (f": {after} added" if after else f": {before} removed" if before else "")
-
-
-def _json(value: object) -> str:
-    return rawjson.encode(value).decode()
+    return [Styled(f"{wording.moment(event.time)}  ", "dim"), kind, *event_details(event)]
 
 
 def _log_line(line: LogLine) -> list[Cell]:
