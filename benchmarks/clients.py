@@ -25,8 +25,11 @@ class Client:
     def __init__(self):
         self.ids = itertools.count(1)
 
-    def initialize(self):
-        about = {"capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+    def initialize(self, capabilities=None):
+        about = {
+            "capabilities": capabilities or {},
+            "clientInfo": {"name": "bench", "version": "1"},
+        }
         self.request("initialize", {"protocolVersion": VERSION, **about})
         self.notify(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
         return self

@@ -15,6 +15,8 @@ from benchmarks.subjects import Paddock, Subject
 from tests.support.daemon import deny
 
 IN_USE, ITS_TOOL = "filesystem", "list_allowed_directories"
+# Those that Paddock declares for all sessions, since one of the servers lists tools by them.
+CAPABILITIES = {"sampling": {}, "elicitation": {"form": {}, "url": {}}}
 TITLES = {
     "direct": "No gateway",
     "warm": "Paddock, listings remembered",
@@ -98,7 +100,7 @@ def _boot(harness, commands):
     """Start all servers at once, as harnesses do. Returns the figures, and each server's tools."""
 
     def list_tools(client):
-        tools = client.initialize().request("tools/list", {})["tools"]
+        tools = client.initialize(CAPABILITIES).request("tools/list", {})["tools"]
         return {tool["name"] for tool in tools}
 
     began = time.perf_counter()
