@@ -39,7 +39,7 @@ class Revision:
         connect_timeout: float,
         obstacle: Obstacle,
         predecessor_gone: trio.Event | None,
-        shelf: Shelf | None = None,
+        shelf: Shelf,
     ) -> None:
         self.record = record = stored.record
         self.traits = traits_of(record.spec)
@@ -52,7 +52,7 @@ class Revision:
         self._fence_cause: Refusal | None = None
         self._tasks = TaskGroup(record.spec.name)
         self._keeping_up = trio.CancelScope()
-        self.memory = Memory(shelf or Shelf(), stored)
+        self.memory = Memory(shelf, stored)
         self.listings = Listings(stored, monitor, redactor)
         self.calls = CallTable(monitor, self.spawn, self._obstacle)
         in_order = filters.filters_for(stored, monitor, self.listings, self.calls)

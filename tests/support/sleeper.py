@@ -19,7 +19,8 @@ class Sleeper:
         self.command.symlink_to(sys.executable)
         self.plan(**plan)
         args = ["-S", str(self.script), str(folder)]
-        self.server = tenant.add(command=str(self.command), args=args, **fields or {})
+        fields = {"command": str(self.command), "args": args, **(fields or {})}
+        self.server = self.daemon.add(**fields) if "name" in fields else tenant.add(**fields)
         self.path = f"mcp-servers/{self.server['id']}"
         self.file = self.daemon.state_dir / "remembered" / self.server["id"]
         if settings:

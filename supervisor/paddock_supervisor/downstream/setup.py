@@ -3,6 +3,8 @@
 The daemon owns the handshake with a server, so a harness's greeting, log level and subscriptions
 are kept here, and put in force on whichever link serves the session. These requests are safe to
 repeat, so with `follow` they go on at a new revision instead of failing.
+
+Only a subscription to a resource needs the server's process. The rest leave it asleep.
 """
 
 from collections.abc import Callable
@@ -64,10 +66,18 @@ class Setup:
             case "initialize":
                 # A connection made for an earlier `server/discover` has other capabilities.
                 self._route.release()
+                if known := await self._route.remembered(self.client):
+                    self._peer = known.peer
+                    self.interest.join(known.link)
+                    return self._introduction(known.peer, self.client)
                 work = self._initialize
             case "logging/setLevel":
                 self.interest.log_level = level = eras.log_level(params, "level")
                 self.client = self.client._replace(log_level=level)
+                if link := self._route.asleep(self.client):
+                    self.interest.join(link)
+                    link.want_log_level(level)
+                    return jsonrpc.DONE
                 work = partial(self._set_log_level, level)
             case "resources/subscribe":
                 # Kept even if the server is down: a bridge replays this once, unseen.
@@ -76,6 +86,8 @@ class Setup:
             case "resources/unsubscribe":
                 return await self.interest.unsubscribe(_uri(params))
             case "server/discover":
+                if known := await self._route.remembered(exchange.client):
+                    return self._introduction(known.peer, exchange.client)
                 work = partial(self._introduce, exchange.client)
             case "subscriptions/listen":
                 return await self._listen(exchange)
@@ -115,7 +127,12 @@ class Setup:
     def _changing_lists(self) -> tuple[str, ...]:
         if self._follow:
             return ("tools", "prompts", "resources")
-        return ("tools",)  # A rule can hide a tool at any time.
+        # A rule can hide a tool at any time, and the next process may have other lists.
+        return ("tools", "prompts") if self._route.revision.traits.runs_process else ("tools",)
+
+    def _introduction(self, peer: Peer, client: Client) -> Reply:
+        shared = self._route.owner is None
+        return conversions.introduction(peer, client, self._changing_lists, shared=shared)
 
     async def _initialize(self, link: Link, connection: Connection) -> Reply:
         reply = await self._introduce(self.client, link, connection)
@@ -125,10 +142,7 @@ class Setup:
 
     async def _introduce(self, client: Client, link: Link, connection: Connection) -> Reply:
         assert connection.peer is not None
-        shared = self._route.owner is None
-        return conversions.introduction(
-            connection.peer, client, self._changing_lists, shared=shared
-        )
+        return self._introduction(connection.peer, client)
 
     async def _set_log_level(self, level: str | None, link: Link, connection: Connection) -> Reply:
         self.interest.join(link)
@@ -138,8 +152,13 @@ class Setup:
     async def _listen(self, exchange: Exchange) -> Reply:
         listen = Listen(exchange, self._route.revision.budget)
         try:
-            opening = partial(listen.open, self._changing_lists)
-            await self._route.use_following(exchange.client, opening)
+            known = await self._route.remembered(exchange.client)
+            if known and not listen.needs_server(known.peer):
+                listen.join(known.link)
+                listen.acknowledge(self._changing_lists, known.peer, uris=[])
+            else:
+                opening = partial(listen.open, self._changing_lists)
+                await self._route.use_following(exchange.client, opening)
             self._listens.add(listen)
             await trio.sleep_forever()
         finally:
@@ -159,7 +178,10 @@ class Setup:
 
         async def rejoin() -> None:
             with suppress(Refusal):
-                if wanted():
+                known = None if interest.uris else await route.remembered(client)
+                if wanted() and known:
+                    interest.join(known.link)
+                elif wanted():
                     await route.use(client, join)
             # The session may have left meanwhile, before there was a connection to release.
             if self._closed:
