@@ -7,11 +7,14 @@ building anything, and its complaint about what follows says where the value end
 msgspec refuses NaN, Infinity and lone surrogate escapes, which real servers write and real clients
 accept. It is then shown a stand-in of the same length, in which those are spelled as things that it
 takes in just the same places. The parts are cut from the original.
+
+That is slow, and a message's `params` or `result` is taken apart next, often several times. So the
+first scan goes one level deeper, and remembers the long values that it finds there by their digest.
 """
 
 import re
-from collections import deque
 from collections.abc import Iterator
+from hashlib import sha256
 from typing import Final
 
 import msgspec
@@ -20,18 +23,21 @@ from msgspec import Raw
 _SKIP: Final = msgspec.json.Decoder(Raw).decode
 _POSITION: Final = re.compile(r"(trailing characters)? \(byte (\d+)\)")
 _PUNCTUATION: Final = re.compile(rb"[ \t\r\n]*([][{}:,]?)[ \t\r\n]*")
-_EMPTY: Final = re.compile(rb"(?:\[[ \t\r\n]*\]|\{[ \t\r\n]*\})[ \t\r\n]*")
 _STAND_INS: Final = (
     (b"N", b"NaN", b"[ ]"),
     (b"I", b"-Infinity", b"[       ]"),
     (b"I", b"Infinity", b"[      ]"),
-    (b"\\", b"\\ud", b"\\u0"),
-    (b"\\", b"\\uD", b"\\u0"),
 )
+# No word of JSON has either letter, and both are hex digits.
+_NO_SURROGATES: Final = bytes.maketrans(b"dD", b"cC")
 _SLICE_BYTES: Final = 256 * 1024
 
-# Large parts of irregular JSON are often taken apart next. Knowing them saves a pass in vain.
-_irregular_sizes: Final[deque[int]] = deque(maxlen=4)
+_HEAD_BYTES: Final = 64
+_REMEMBERED: Final = 8
+_STEPS_WITHIN_PARTS: Final = 512
+
+# Long values of irregular JSON that have been found valid: by their head, their length and digest.
+_valid: Final[dict[bytes, tuple[int, bytes]]] = {}
 
 
 class BadJson(ValueError):
@@ -40,33 +46,70 @@ class BadJson(ValueError):
 
 def parts(data: bytes | Raw, brackets: bytes) -> Iterator[Raw]:
     """The top-level keys and values of a container, in order, as views of it."""
-    view = memoryview(data)
-    is_object, closing = brackets == b"{}", brackets[1:]
-    opening = _punctuation(view, 0)
-    if opening[1] != brackets[:1]:
-        raise BadJson("expected an object" if is_object else "expected an array")
-    if _EMPTY.fullmatch(view, opening.start(1)):
-        return
-    scanned = _stand_in(data) if len(view) in _irregular_sizes else view
-    start, is_key, mark = opening.end(), is_object, b""
-    while mark != closing:
-        try:
-            end = _end_of_value(scanned, start)
-        except BadJson:
-            if scanned is not view:
-                raise
-            scanned = _stand_in(data)
-            continue
-        following = _punctuation(view, end)
-        mark = following[1]
-        if not (mark == b":" and view[start] == ord('"') if is_key else mark in (b",", closing)):
-            raise BadJson(f"malformed JSON at byte {end}")
-        if scanned is not view and end - start > _SLICE_BYTES:
-            _irregular_sizes.append(end - start)
+    scanner = _Scanner(data)
+    view = scanner.view
+    for start, end in scanner.spans(0, brackets, is_top=True):
         yield Raw(view[start:end])
-        start, is_key = following.end(), is_object and not is_key
-    if start != len(view):
-        raise BadJson(f"malformed JSON at byte {start}")
+    if (end := _punctuation(view, scanner.closed_at).start(1)) != len(view):
+        raise BadJson(f"malformed JSON at byte {end}")
+
+
+class _Scanner:
+    """`closed_at` is the end of the container that `spans` last went through."""
+
+    def __init__(self, data: bytes | Raw) -> None:
+        self._data = data
+        self._stand_in: memoryview | None = None
+        self._steps_left = _STEPS_WITHIN_PARTS
+        self.view = memoryview(data)
+        self.closed_at = 0
+
+    def spans(self, start: int, brackets: bytes, *, is_top: bool) -> Iterator[tuple[int, int]]:
+        view, closing = self.view, brackets[1:]
+        is_key = is_object = brackets == b"{}"
+        mark = _punctuation(view, start)
+        if mark[1] != brackets[:1]:
+            raise BadJson("expected an object" if is_object else "expected an array")
+        if view[mark.end() : mark.end() + 1] == closing:
+            mark = _punctuation(view, mark.end())
+        while mark[1] != closing:
+            start = mark.end()
+            end = self._end_of_value(start, may_descend=is_top)
+            mark = _punctuation(view, end)
+            is_in_place = view[start] == ord('"') and mark[1] == b":"
+            if not (is_in_place if is_key else mark[1] in (b",", closing)):
+                raise BadJson(f"malformed JSON at byte {end}")
+            yield start, end
+            is_key = is_object and not is_key
+        self.closed_at = mark.end(1)
+
+    def _end_of_value(self, start: int, *, may_descend: bool) -> int:
+        view = self.view
+        head = bytes(view[start : start + _HEAD_BYTES])
+        if head in _valid:
+            length, digest = _valid[head]
+            if sha256(view[start : start + length]).digest() == digest:
+                return start + length
+            del _valid[head]
+        if self._stand_in is None:
+            try:
+                return _skip_value(view, start)
+            except BadJson:
+                self._stand_in = _stand_in(self._data)
+        if may_descend and head.startswith(b"{") and self._steps_left:
+            for _ in self.spans(start, b"{}", is_top=False):
+                self._steps_left -= 1
+                if not self._steps_left:
+                    break
+            else:
+                return self.closed_at
+        end = _skip_value(self._stand_in, start)
+        # A number has no end of its own, so that its start says nothing.
+        if end - start > _SLICE_BYTES and head.startswith((b"[", b"{", b'"')):
+            _valid[head] = end - start, sha256(view[start:end]).digest()
+            if len(_valid) > _REMEMBERED:
+                del _valid[next(iter(_valid))]
+        return end
 
 
 def has_more_values(data: bytes | Raw, most: int) -> bool:
@@ -88,7 +131,7 @@ def has_more_values(data: bytes | Raw, most: int) -> bool:
     return False
 
 
-def _end_of_value(view: memoryview, start: int) -> int:
+def _skip_value(view: memoryview, start: int) -> int:
     try:
         _SKIP(view[start:])
     except RecursionError:
@@ -114,7 +157,7 @@ def _stand_in(data: bytes | Raw) -> memoryview:
     for letter, irregular, regular in _STAND_INS:
         if letter in text:
             text = text.replace(irregular, regular)
-    return memoryview(text)
+    return memoryview(text.translate(_NO_SURROGATES) if b"\\" in text else text)
 
 
 def _punctuation(view: memoryview, position: int) -> re.Match[bytes]:

@@ -21,6 +21,8 @@ def test_the_parts_are_those_that_the_standard_library_finds():
         inside = "".join(chance.choices(WORDS, k=chance.randint(0, 4)))
         inside = chance.choice(['"a":', '"\\ud83d" : ', ""]) + inside if "{" in brackets else inside
         text = brackets[0] + inside + brackets[1]
+        if chance.random() < 0.3:
+            text, brackets = f"[NaN, {text} ,{text}] ", "[]"
         try:
             expected = json.loads(text, object_pairs_hook=lambda pairs: [*sum(pairs, ())])
         except ValueError:
@@ -73,3 +75,15 @@ def test_normalizing_cuts_no_character():
     for shift in range(4):
         data = b"x" * shift + "\U0001f600".encode() * 200_000
         assert jsonrpc.normalized(b"\xef\xbb\xbf" + data + b"\xf0") == data + "\ufffd".encode()
+
+
+def test_a_value_that_only_begins_like_a_remembered_one_is_scanned_anew():
+    filler = b"0," * 200_000
+    honest, disguised = (
+        b'[%bNaN,"aaaaaaaaaaaaaaaa"]' % filler,
+        b'[%bNaN],"name":"x","b":[1]' % filler,
+    )
+    assert len(honest) == len(disguised)
+    for arguments, name in [(honest, b'"a"'), (disguised, b'"x"'), (honest, b'"a"')]:
+        line = b'{"id":1,"method":"m","params":{"name":"a","arguments":%b}}' % arguments
+        assert bytes(jsonrpc.parse(line).params["name"]) == name
