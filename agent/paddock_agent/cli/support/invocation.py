@@ -131,7 +131,7 @@ def confirm(consequence: str, yes: bool) -> None:
 def guess(word: str, known: Collection[str]) -> str:
     """A question that names the nearest of `known`, or "" if none is near."""
     by_folded = {name.casefold(): name for name in known}
-    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    nearest = difflib.get_close_matches(word.casefold(), by_folded, n=1, cutoff=0.7)
     return f"did you mean `{by_folded[nearest[0]]}`?" if nearest else ""
 
 
