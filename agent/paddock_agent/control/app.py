@@ -58,8 +58,9 @@ async def serve(handlers: Handlers, listener: int) -> None:
     config.h11_max_incomplete_size = 2 * HEAD_BYTES
     # A full queue would block for ever once the app has answered. The app reads without pause.
     config.max_app_queue_size = sys.maxsize
+    app = await trio.to_thread.run_sync(_control_app, handlers)
     async with trio.open_nursery() as nursery:
-        await nursery.start(hypercorn_trio.serve, _control_app(handlers), config)
+        await nursery.start(hypercorn_trio.serve, app, config)
         os.set_inheritable(listener, False)
 
 

@@ -15,9 +15,9 @@ class Alarms:
         self._idle = trio.lowlevel.ParkingLot()
 
     def set(self, callback: Callable[[], None]) -> None:
-        """It must not be set already."""
         self._due[callback] = trio.current_time() + self._seconds
-        if self._idle:
+        self._due.move_to_end(callback)
+        if len(self._due) == 1:
             self._idle.unpark()
 
     def clear(self, callback: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from msgspec import Raw
 from paddock_protocol import eras, jsonrpc, limits
 from paddock_protocol.errors import INVALID_REQUEST, RpcError
 from paddock_protocol.jsonrpc import Malformed, Message, Reply, Request
-from paddock_supervisor.base.budget import Share, no_room, too_large
+from paddock_supervisor.base.budget import ALWAYS_BYTES, Share, no_room, too_large
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import Session
 from paddock_supervisor.pipeline.exchange import Channel, Exchange
@@ -59,18 +59,23 @@ class Submission:
     def needs_answer(self) -> bool:
         return bool(self._exchanges or self.answers)
 
+    @property
+    def is_tiny(self) -> bool:
+        """Whether its answer is one that any peer may hold, so that it need not be counted."""
+        return not self._gathered and _size_of(*self.answers[0]) <= ALWAYS_BYTES
+
     def cancel(self) -> None:
         for exchange in self._exchanges:
             exchange.cancel()
 
     def post(self, outbox: Outbox) -> None:
         """Queue the answers; or refusals in their place, if there is no room for them."""
-        if self.answers and not outbox.offer(self._encoded()):
+        if self.answers and not outbox.offer(self.encoded()):
             refusal = Reply.failure(no_room("the server's reply"))
             self.answers = [(request_id, refusal) for request_id, _ in self.answers]
-            outbox.insist(self._encoded())
+            outbox.insist(self.encoded())
 
-    def _encoded(self) -> bytes:
+    def encoded(self) -> bytes:
         if not self._gathered:
             return jsonrpc.encode_response(*self.answers[0])
         return jsonrpc.encode_batch(self.answers)
@@ -107,9 +112,13 @@ class Submission:
             self._on_done(self)
 
 
+def _size_of(request_id: Raw, reply: Reply) -> int:
+    return len(request_id) + len(reply.result) + len(reply.error)
+
+
 def _kept(gathered: Share, request_id: Raw, reply: Reply) -> Reply:
     """An answer that waits for the rest of its batch, or a refusal if there is no room for it."""
-    size = len(request_id) + len(reply.result) + len(reply.error)
+    size = _size_of(request_id, reply)
     if gathered.size + size > limits.MESSAGE_BYTES:
         return Reply.failure(too_large("the answer to the batch"))
     if not gathered.take(size):

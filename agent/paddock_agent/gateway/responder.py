@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Final
 
 import trio
@@ -38,7 +39,7 @@ class Responder:
         self._outbox = Outbox(budget, http.seat.leave)
         self._may_stream = http.accepts("text/event-stream")
         self._done = False
-        self._only_answers = False
+        self._as_json = False
 
     def offer(self, data: bytes) -> bool:
         return self._may_stream and not self._done and self._outbox.offer(data)
@@ -63,24 +64,27 @@ class Responder:
             if not self._done:
                 self._quick.set(self._outbox.nudge)
                 await self._outbox.wait_for_news()
+                self._quick.clear(self._outbox.nudge)
             if self._done:
                 await self._write(submission, before_whole)
                 return
-            self._quick.clear(self._outbox.nudge)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._leave_at_hangup)
                 await self._wait_for_news(_JSON_SECONDS if self._may_stream else math.inf)
                 await self._write(submission, before_whole)
                 nursery.cancel_scope.cancel()
         finally:
-            self._quick.clear(self._outbox.nudge)
-            submission.cancel()
+            if not self._done:
+                submission.cancel()
             self._outbox.close()
 
     def _post(self, submission: Submission) -> None:
         self._done = True
-        self._only_answers = bool(submission.answers) and not self._outbox.has_messages
-        submission.post(self._outbox)
+        is_alone = bool(submission.answers) and not (self._outbox.has_messages or self._http.begun)
+        takes_json = not self._may_stream or self._http.accepts("application/json")
+        self._as_json = is_alone and takes_json
+        if not (self._as_json and submission.is_tiny):
+            submission.post(self._outbox)
         self._outbox.nudge()
 
     async def _wait_for_news(self, seconds: float) -> None:
@@ -91,10 +95,13 @@ class Responder:
     async def _write(self, submission: Submission, before_whole: Callable[[], None]) -> None:
         if self._done:
             before_whole()
-        if self._only_answers and (self._http.accepts("application/json") or not self._may_stream):
+        if self._as_json:
             code = submission.answers[0][1].error_code if self._modern else None
             status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
-            await self._outbox.write_some(lambda body: self._http.respond(status, body), b"", b"")
+            if self._outbox.has_messages:
+                await self._outbox.write_some(partial(self._http.respond, status), b"", b"")
+            else:
+                await self._http.respond(status, submission.encoded())
         else:
             await bodies.open_stream(self._http)
             await bodies.stream(self._http, self._outbox, lambda: self._done)

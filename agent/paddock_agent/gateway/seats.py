@@ -54,6 +54,7 @@ class Seat:
         self._seats = seats
         self.scope = trio.CancelScope(deadline=trio.current_time() + GREETING_SECONDS)
         self.owes_answer = False
+        self.has_left = False
         seats.taken.add(self)
         seats.strangers[self] = None
 
@@ -85,11 +86,11 @@ class Seat:
             self.leave()
         elif self in self._seats.strangers:
             self.scope.deadline = trio.current_time() + GREETING_SECONDS
-        elif self in self._seats.taken:
-            self._seats.resting.clear(self.leave)
+        elif not self.has_left:
             self._seats.resting.set(self.leave)
 
     def leave(self) -> None:
+        self.has_left = True
         self._seats.taken.discard(self)
         self._seats.strangers.pop(self, None)
         self._seats.resting.clear(self.leave)

@@ -112,7 +112,7 @@ class Http:
         try:
             for part in parts:
                 rest: bytes | memoryview = part
-                while rest and not self.seat.scope.cancel_called:
+                while rest and not self.seat.has_left:
                     try:
                         written = os.write(socket.fileno(), rest)
                         rest = memoryview(rest)[written:] if written < len(rest) else b""
@@ -124,7 +124,7 @@ class Http:
         except trio.Cancelled:
             self.seat.leave()
             raise
-        if self.seat.scope.cancel_called:
+        if self.seat.has_left:
             await trio.lowlevel.checkpoint()
 
 

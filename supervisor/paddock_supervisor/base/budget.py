@@ -17,11 +17,11 @@ import trio
 from paddock_protocol import limits
 from paddock_protocol.errors import LimitExceeded, Unavailable
 
+ALWAYS_BYTES: Final = 4096
 SMALL_BYTES: Final = 64 * 1024
 MUCH_BYTES: Final = 8 * limits.MIB
 
 _RESERVE: Final = 16 * limits.MIB
-_ALWAYS_BYTES: Final = 4096
 _LEFT_BY_HOARDERS: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
 
 _OVERDUE_SECONDS: Final = 2.0
@@ -55,7 +55,7 @@ class Budget:
         """
         if self.used + size > self._carefree:
             self.strain.set()
-            is_owed = held is not None and held + size <= _ALWAYS_BYTES
+            is_owed = held is not None and held + size <= ALWAYS_BYTES
             if not (self._make_room(size, of_message, held or 0) or is_owed):
                 return False
         self.used += size

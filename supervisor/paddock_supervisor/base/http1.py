@@ -46,17 +46,24 @@ class Head:
     `length` is that of the body: None if it is `chunked`, or lasts until the connection ends.
     """
 
+    version = ""
+    keep_alive = False
+    chunked = False
+    length: int | None = 0
+    complete = False
+
     def __init__(self) -> None:
         self.fields: Fields = []
         self.headers: dict[str, str] = {}
-        self.version = ""
-        self.keep_alive = False
-        self.chunked = False
-        self.length: int | None = 0
-        self.complete = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.fields.append((name, value.rstrip(b" \t")))
+        self.fields.append((name, value := value.rstrip(b" \t")))
+        key, text = name.lower().decode(), value.decode("latin-1")
+        if key in self.headers:
+            if len(self.fields) > _MOST_FIELDS:
+                return
+            text = f"{self.headers[key]}, {text}"
+        self.headers[key] = text
 
     def on_headers_complete(self) -> None:
         self.complete = True
@@ -69,9 +76,6 @@ class Head:
             raise BadMessage(f"there are more than {_MOST_FIELDS} headers", 431)
         self.version = version
         headers = self.headers
-        for name, value in self.fields:
-            key, text = name.decode("latin-1").lower(), value.decode("latin-1")
-            headers[key] = f"{headers[key]}, {text}" if key in headers else text
         coding, length = headers.get("transfer-encoding"), headers.get("content-length")
         if coding is not None:
             if coding.lower() != "chunked" or length is not None or version == "1.0":

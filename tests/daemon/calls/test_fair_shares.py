@@ -5,9 +5,11 @@ import hashlib
 import json
 import resource
 import socket
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import pytest
 
 from paddock_protocol.limits import MIB
@@ -186,3 +188,19 @@ def test_at_sigterm_every_http_call_gets_its_answer(daemon, sockets):
     for connection in connections:
         with connection.makefile("rb") as answer:
             assert b"the daemon is stopping" in answer.read()
+
+
+def test_the_web_framework_loads_for_control_alone_and_beside_the_calls(daemon):
+    def has_loaded():
+        return "markupsafe" in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+
+    daemon.add_scripted()
+    daemon.stop()
+    daemon.start()
+    assert "result" in daemon.harness(face="http").call("echo")
+    assert not has_loaded()
+    before = sum(psutil.Process(daemon.process.pid).cpu_times()[:2])
+    with StallWatch(daemon, "scripted") as watch:
+        daemon.status()
+    loading = sum(psutil.Process(daemon.process.pid).cpu_times()[:2]) - before
+    assert has_loaded() and watch.cpu_seconds < loading / 3

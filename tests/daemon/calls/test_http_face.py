@@ -1,4 +1,6 @@
 import contextlib
+import json
+import re
 import socket
 
 import httpx
@@ -137,3 +139,31 @@ def test_one_connections_nonsense_harms_no_other(http, nonsense):
             while connection.recv(4096):
                 pass
     assert http.post("scripted", json=INITIALIZE).status_code == 200
+
+
+@pytest.mark.parametrize("listener", ["mcpUrl", "controlUrl"])
+def test_both_listeners_take_expect_chunks_and_pipelines_but_no_smuggling(start_daemon, listener):
+    daemon = start_daemon("--control-listen=127.0.0.1:0")
+    daemon.add_scripted()
+    path, token, body = {
+        "mcpUrl": ("/mcp/scripted", "harness", json.dumps(INITIALIZE)),
+        "controlUrl": ("/v1/environments/local/runs", "control", "{}"),
+    }[listener]
+    post = (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        f"Accept: application/json\r\nAuthorization: Bearer {daemon.token(token)}\r\n"
+    )
+    chunks = "".join(f"1\r\n{character}\r\n" for character in body) + "0\r\n\r\n"
+    whole = f"{post}Content-Length: {len(body)}\r\n\r\n{body}"
+    url = httpx.URL(daemon.endpoints[listener])
+    with socket.create_connection((url.host, url.port), 30) as connection:
+        connection.sendall(
+            f"{post}Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+        )
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        smuggling = f"{post}Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n"
+        connection.sendall((chunks + whole + smuggling + whole).encode())
+        with connection.makefile("rb") as answers:
+            statuses = re.findall(rb"HTTP/1.1 (\d+)", answers.read())
+    served = b"200" if listener == "mcpUrl" else b"201"
+    assert statuses == [served, served, b"400"]
