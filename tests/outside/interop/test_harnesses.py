@@ -1,8 +1,14 @@
 """The four real harnesses, set up by `paddock harness` alone."""
 
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from tests.support.daemon import deny
+from tests.support.daemon import SERVERS, data, deny
+from tests.support.harness_files import write
 from tests.support.home import home as scratch_home  # noqa: F401
 from tests.support.real_harnesses import HARNESSES, converse
 
@@ -46,3 +52,57 @@ def test_a_call_outlasts_the_minute_that_opencode_would_give_it(daemon, scratch)
     home = set_up(daemon, scratch / "home", "opencode")
     _, (result,) = converse("opencode", home, [("echo", {"text": "worth-the-wait", "delay": 65})])
     assert "worth-the-wait" in result
+
+
+def converse_while_held(daemon, home, seconds, env):
+    """Claude Code makes a call, which is approved after so long if it is still waiting then."""
+    with ThreadPoolExecutor() as pool:
+        talk = pool.submit(converse, "claude", home, [("echo", {"text": "worth-the-wait"})], env)
+        while not talk.done() and not data(daemon.api.get("approvals")):
+            time.sleep(0.2)
+        time.sleep(seconds)
+        for held in data(daemon.api.get("approvals")):
+            data(daemon.api.put(f"approvals/{held['id']}", json={"decision": "allow"}))
+        _, (result,) = talk.result()
+    return result
+
+
+def test_a_held_call_outlasts_claude_codes_limit_and_completes(daemon, scratch):
+    server = daemon.add_scripted()
+    rules = {"version": 0, "rules": [{"tools": ["echo"], "ask": True}]}
+    data(daemon.api.put(f"mcp-servers/{server['id']}/rules", json=rules))
+    home = set_up(daemon, scratch / "home", "claude")
+    short_limit = {"MCP_TOOL_TIMEOUT": "2000"}
+    assert "worth-the-wait" in converse_while_held(daemon, home, 7, short_limit)
+
+    # It is the key in the entry that lifts the limit.
+    config = json.loads((home / ".claude.json").read_text())
+    del config["mcpServers"]["scripted"]["timeout"]
+    write(home / ".claude.json", config)
+    assert "timed out" in converse_while_held(daemon, home, 7, short_limit)
+    assert len(daemon.received(method="tools/call")) == 1
+
+
+@pytest.mark.parametrize("name", HARNESSES)
+def test_a_harness_starts_no_server_until_its_first_call(daemon, scratch, name):
+    listing = write(scratch / "tools.json", [{"name": "spare", "inputSchema": {"type": "object"}}])
+    # With no --record: what is remembered is forgotten when a file among the arguments changes.
+    script = ["-S", str(SERVERS / "scripted.py"), "--tools-only"]
+    for called, flags in (("scripted", []), ("other", ["--tools-file", str(listing)])):
+        server = daemon.add(called, command=sys.executable, args=script + flags)
+        assert daemon.check(server)["status"] == "connected"
+    assert daemon.stop() == 0
+    daemon.start()
+    home = set_up(daemon, scratch / "home", name)
+
+    def running():
+        """One that had only been asked for its tools would still run, for a minute."""
+        return [server["name"] for server in daemon.status()["servers"] if server.get("pid")]
+
+    tools, _ = converse(name, home, [])
+    assert all(any(tool.endswith(ending) for tool in tools) for ending in ("echo", "spare"))
+    assert running() == []
+
+    _, (result,) = converse(name, home, [("echo", {"text": "woken"})])
+    assert "woken" in result
+    assert running() == ["scripted"]

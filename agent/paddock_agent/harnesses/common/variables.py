@@ -1,6 +1,7 @@
 """References such as `${NAME}`, and the values that fill them in."""
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ def expand_home(path: str) -> Path:
 
 def read_env_file(path: Path, *, strict: bool = True) -> dict[str, str]:
     """No harness fills references in such a file. If `strict`, no line of it may be lost."""
-    text = read_text(path).removeprefix(BOM)
+    text = _referred_text(path)
     variables = {}
     for line in parse_stream(io.StringIO(text, newline=None)):
         if line.error and strict:
@@ -88,6 +89,13 @@ def editor_variables(place: Place) -> dict[str, str]:
         "pathSeparator": "/",
         "/": "/",
     }
+
+
+def _referred_text(path: Path) -> str:
+    """A device or a pipe might never end."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ConfigError(f"cannot read {path}: it is no regular file")
+    return read_text(path).removeprefix(BOM)
 
 
 def _named(found: re.Match[str], variables: Variables) -> str:
@@ -117,7 +125,7 @@ def _editor_state(found: re.Match[str], variables: Variables) -> NoReturn:
 
 
 def _file_text(found: re.Match[str], variables: Variables) -> str:
-    return read_text(variables.folder / expand_home(found[1])).removeprefix(BOM).strip()
+    return _referred_text(variables.folder / expand_home(found[1])).strip()
 
 
 # `${NAME}`, `${env:NAME}` and `${NAME:-default}`.

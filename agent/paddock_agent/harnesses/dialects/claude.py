@@ -163,7 +163,7 @@ class _Restrictions(Restrictions):
             settings
             for data in setup.settings
             for directory, settings in members(data.get("projects"))
-            if isinstance(settings, dict) and Path(directory) in here
+            if isinstance(settings, dict) and Path(str(directory)) in here
         ]
         for settings in [*setup.settings, *own]:
             denied = Fields({"permissions.deny": value_at(settings, "permissions", "deny")})

@@ -1,5 +1,6 @@
 """Gemini CLI. Its servers and most of its rules share one file, `settings.json`."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ from paddock_agent.harnesses.common.setup import (
 )
 from paddock_agent.harnesses.common.variables import BARE, PLAIN_BRACED, read_env_file
 from paddock_agent.harnesses.formats.documents import JsonList
+from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, GrantStore, Harness, Spellings
 from paddock_protocol.servers import ToolPolicy
 
@@ -106,8 +108,11 @@ class GeminiCli(Harness):
         place = setup.place
         folders = [*reversed(place.down_from(None)), _home(place)]
         paths = (folder / name for folder in folders for name in (f"{_FOLDER}/.env", ".env"))
-        nearest = next(filter(os.path.isfile, paths), None)
-        return {**(read_env_file(nearest, strict=False) if nearest else {}), **place.environ}
+        if nearest := next(filter(os.path.isfile, paths), None):
+            # Gemini CLI passes over one that it cannot read.
+            with contextlib.suppress(ConfigError):
+                return {**read_env_file(nearest, strict=False), **place.environ}
+        return place.environ
 
     def launch_fields(self, argv: list[str]) -> dict[str, Any]:
         return {"command": argv[0], "args": argv[1:]}

@@ -95,7 +95,10 @@ def remove(text: str, path: Keys) -> str:
     line_start = _line_start(text, start)
     if (rest := _REST_OF_LINE.match(text, end)) and not text[line_start:start].strip():
         start, end = line_start, rest.end()
-    return text[:start] + text[end:]
+    shorter = text[:start] + text[end:]
+    # The removal would uncover an earlier member of the same name.
+    is_repeated = sum(each.key == path[-1] for each in members) > 1
+    return remove(shorter, path) if is_repeated else shorter
 
 
 def _plain(text: str) -> str:

@@ -1,5 +1,7 @@
 """References, and what the user is told of them."""
 
+import os
+
 import pytest
 
 from paddock_agent.harnesses.formats.files import ConfigError
@@ -68,3 +70,10 @@ def test_an_env_file_that_cannot_be_read_stops_the_entry(read, tmp_path, text, c
     with pytest.raises(ConfigError, match=cause) as caught:
         read({"command": "x", "envFile": ".env"})
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_pipe_is_not_waited_for(read, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for fields in ({"envFile": "pipe"}, {"args": ["{file:pipe}"]}):
+        with pytest.raises(ConfigError, match="no regular file"):
+            read({"command": "x", **fields})

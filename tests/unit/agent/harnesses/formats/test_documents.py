@@ -71,3 +71,9 @@ def test_every_layout_of_toml_can_be_edited(text):
     document.remove(["mcp_servers", "old"])
     assert toml_edits.loads(document.text) == expected
     assert "# kept" in document.text
+
+
+def test_a_repeated_entry_is_removed_each_time_that_it_is_given():
+    document = JsonDocument(PATH, '{"servers": {"a": 1, "b": 2, "a": 3}}')
+    document.remove(["servers", "a"])
+    assert document.reread().data == {"servers": {"b": 2}}
