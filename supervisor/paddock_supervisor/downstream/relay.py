@@ -21,7 +21,7 @@ from paddock_protocol.eras import Era
 from paddock_protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, RpcError
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
-from paddock_supervisor.base.budget import Budget
+from paddock_supervisor.base.budget import Budget, no_room
 from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.downstream.questions import OpenQuestions, gather_answers
 from paddock_supervisor.downstream.route import Route
@@ -166,7 +166,10 @@ class Relay:
             result = rawjson.members_or_none(reply.result)
             if not eras.needs_input(result):
                 return reply
-            answered = await gather_answers(exchange.request.params, result, self._ask)
+            with self._route.revision.budget.holding() as holding:
+                if not holding.resize(len(reply.result)):
+                    raise no_room("the server's questions")
+                answered = await gather_answers(exchange.request.params, result, self._ask)
             if isinstance(answered, Reply):
                 return answered
             params = answered
@@ -246,7 +249,7 @@ class Relay:
 
     def _ask(self, question: Question) -> None:
         if self._suits(question):
-            self._asked.append(question)
+            self._asked = [*(each for each in self._asked if each.is_open), question]
             question.params = self._exchange.rewrite_message(question.method, question.params)
             self._questions.put(question, self._exchange.channel)
 

@@ -13,7 +13,8 @@ from paddock_protocol import eras, limits, rawjson
 from paddock_protocol.errors import INVALID_PARAMS, Refusal, RpcError
 from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.rawjson import Members
-from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.base.budget import Holding, no_room
+from paddock_supervisor.base.tasks import StartSoon, do_nothing
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.quota import Quota
 from paddock_supervisor.upstream.calls import Call, Question
@@ -83,10 +84,12 @@ class Parking:
         except Refusal:
             pass
         else:
-            with parked.waiting:
+            with parked.waiting, self._quota.budget.holding() as holding:
+                parked.count_reply_in(holding)
                 await trio.sleep(limits.INPUT_SECONDS)
             self._quota.give()
         if self._parked.pop(state, None):
+            parked.call.on_change = do_nothing
             parked.call.questions += parked.questions.values()
             parked.call.cancel()
 
@@ -104,8 +107,20 @@ class _Parked:
     def notify(self, method: str, params: Members) -> None:
         """There is no stream to put it on."""
 
-    def hear_log(self, params: Members) -> None:
-        """There is no stream to put it on."""
+    def count_reply_in(self, holding: Holding) -> None:
+        """A server may answer without waiting, and the reply is then kept for the harness."""
+        call = self.call
+
+        def count() -> None:
+            reply = call.outcome
+            if call.caller is self and isinstance(reply, Reply) and not self.waiting.cancel_called:
+                call.on_change = do_nothing
+                if not holding.resize(len(reply.result) + len(reply.error)):
+                    call.outcome = no_room("the server's reply")
+
+        if call.caller is self:
+            call.on_change = count
+            count()
 
 
 def _subject(request: Request) -> tuple[str, object]:

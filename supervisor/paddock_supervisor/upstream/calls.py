@@ -44,9 +44,6 @@ class Caller(Protocol):
 
     def notify(self, method: str, params: Members) -> None: ...
 
-    def hear_log(self, params: Members) -> None:
-        """Take a log message that is for every session."""
-
 
 class Question:
     """A request from a legacy server: sampling, elicitation or roots."""

@@ -198,9 +198,6 @@ class _Stream:
             self._connection.tools.forget()
         self.decided.set()
 
-    def hear_log(self, params: Members) -> None:
-        """Log messages have no place on this stream."""
-
     async def _run(self) -> None:
         delay = _FIRST_RETRY_SECONDS
         params = {"notifications": rawjson.raw(self._wanted)}

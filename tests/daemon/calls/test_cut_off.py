@@ -115,3 +115,31 @@ def test_the_question_of_a_session_that_left_reaches_no_other(daemon, paddock, j
     eventually(lambda: "refused" in journal.read_text())
     assert b.inbox == []
     assert any("private" in line["text"] for line in daemon.get(server, "logs"))
+
+
+@pytest.mark.parametrize("denied", ["work", "another_tool"])
+def test_a_rule_binds_the_calls_in_the_pipe_and_keeps_the_rest_in_order(
+    daemon, paddock, journal, denied
+):
+    server = add_sequential(paddock, journal)
+    harness = paddock.harness(server, "bridge")
+    harness.call("work", {"n": 0, "seconds": 0})
+    calls = [harness.send_call("work", {"n": n, "seconds": 2 * (n == 1)}) for n in range(1, 50)]
+    assert "result" in harness.request("ping")
+    eventually(lambda: "1" in journal.read_text())
+
+    rules = {"version": 0, "rules": [{"tools": [denied], "deny": True}]}
+    data(daemon.api.put(f"mcp-servers/{server['id']}/rules", json=rules))
+
+    begun, *queued = [harness.response(call) for call in calls]
+    assert "result" in begun
+    if denied == "work":
+        assert {refusal_of(each) for each in queued} == {"mcp_tool_denied"}
+    assert journal.read_text().split() == [str(n) for n in range(2 if denied == "work" else 50)]
+
+
+def test_an_error_with_a_null_id_is_the_answer_to_the_only_call(paddock):
+    server = paddock.add(command=sys.executable, args=["-S", str(SERVERS / "scripted.py")])
+    line = '{"jsonrpc":"2.0","id":null,"error":{"code":-32603,"message":"boom"}}\n'
+    response = paddock.harness(server).call("raw", {"line": line})
+    assert response["error"] == {"code": -32603, "message": "boom"}
