@@ -214,14 +214,9 @@ class Link:
         listeners: set[Listener] = set(self.members)
         if method == eras.RESOURCE_UPDATED:
             listeners = self.subscriptions.listeners_of(rawjson.get_text(params, "uri") or "")
-        # A modern harness is no member: it gets log messages only as part of a request.
-        is_log = method == eras.LOG_MESSAGE
-        callers = self._connection.callers() if is_log and self._connection else []
-        screened = self._destination.screen(method, params) if listeners or callers else None
+        screened = self._destination.screen(method, params) if listeners else None
         if screened is None:
             return
-        for caller in {caller.session: caller for caller in callers}.values():
-            caller.hear_log(screened)
         for listener in listeners:
             listener.hear(method, screened)
 
