@@ -9,13 +9,15 @@ import binascii
 import hashlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Final
+from typing import TYPE_CHECKING, Final
 from urllib.parse import quote
 
 from paddock_protocol.confinement import Destination
-from paddock_supervisor.base.http1 import Fields
 from paddock_supervisor.egress.hosts import Hosts
 from paddock_supervisor.egress.scrubbing import Scrubber
+
+if TYPE_CHECKING:
+    from paddock_supervisor.base.http1 import Fields
 
 # Some servers refuse a key that does not begin as its provider's do. These say nothing of the key.
 _PUBLIC_PREFIX: Final = re.compile(
@@ -58,13 +60,15 @@ class Broker:
             self._scrubber = Scrubber(self._used)
         return self._scrubber
 
-    def fill(self, destination: Destination, target: bytes, fields: Fields) -> tuple[bytes, Fields]:
+    def fill(
+        self, destination: Destination, target: bytes, fields: "Fields"
+    ) -> tuple[bytes, "Fields"]:
         """A request's target and headers, with the real values that this host may have."""
         values = self._values()
         for name, hosts in self._hosts.items():
             if destination in hosts and (value := values.get(name)):
                 stand_in = self._stand_ins[name].encode()
-                target = target.replace(stand_in, quote(value, safe=":@").encode())
+                target = _replaced(target, stand_in, quote(value, safe=":@").encode())
                 fields = [(key, _filled(text, stand_in, value.encode())) for key, text in fields]
         return target, fields
 
@@ -79,7 +83,7 @@ class Broker:
 
 def _filled(text: bytes, stand_in: bytes, value: bytes) -> bytes:
     if stand_in in text:
-        return text.replace(stand_in, value)
+        return _replaced(text, stand_in, value)
     if text[:6].lower() != b"basic ":
         return text
     try:
@@ -88,4 +92,12 @@ def _filled(text: bytes, stand_in: bytes, value: bytes) -> bytes:
         return text
     if stand_in not in login:
         return text
-    return text[:6] + base64.b64encode(login.replace(stand_in, value))
+    return text[:6] + base64.b64encode(_replaced(login, stand_in, value))
+
+
+def _replaced(text: bytes, stand_in: bytes, value: bytes) -> bytes:
+    """Not after an unfinished escape, which would swallow the value's first letters.
+
+    The host would then echo the rest, and that is not what the scrubber looks for.
+    """
+    return re.sub(rb"(?<![%\\])(?<!%[0-9A-Fa-f])" + re.escape(stand_in), lambda _: value, text)

@@ -2,10 +2,15 @@
 
 A name is judged before it is looked up, so a refused one is not told to DNS either. It is looked up
 once, and the addresses that were judged are the ones dialled.
+
+Whatever blocks runs in threads that are counted apart from the daemon's. A lookup can't be
+cancelled, so a server that asked for many slow names would otherwise take them all.
 """
 
 import base64
 import ssl
+from functools import partial
+from socket import SOCK_STREAM, getaddrinfo
 from typing import TYPE_CHECKING, Final
 
 import trio
@@ -21,6 +26,9 @@ if TYPE_CHECKING:
 _CONNECT_SECONDS: Final = 30
 _NEXT_ADDRESS_SECONDS: Final = 0.25
 _LOOKUP_BEHIND_PROXY_SECONDS: Final = 1
+_LOOKUPS_AT_ONCE: Final = 8
+# The first to ask loads httpx and the machine's roots, which takes a tenth of a second.
+_LOADING: Final = trio.CapacityLimiter(1)
 
 
 class Unreachable(Exception):
@@ -34,21 +42,20 @@ class Line(End):
     """
 
     proxy_fields: Fields | None = None
-    verified_as: str | None = None
+    is_verified = False
 
     async def secure(self, host: str) -> None:
-        from paddock_supervisor.transports.network import tls_context
-
+        context = await trio.to_thread.run_sync(_tls_context, limiter=_LOADING)
         try:
             with trio.fail_after(_CONNECT_SECONDS):
-                await self.start_tls(tls_context(), host)
+                await self.start_tls(context, host)
         except (*CONNECTION_LOST, trio.TooSlowError) as error:
             if isinstance(cause := error.__cause__, ssl.SSLCertVerificationError):
                 problem = f"the daemon does not trust its certificate ({cause.verify_message})"
             else:
                 problem = "the TLS handshake failed"
             raise Unreachable(f"cannot reach {host}: {problem}") from None
-        self.verified_as = host
+        self.is_verified = True
 
 
 class Dialer:
@@ -56,6 +63,14 @@ class Dialer:
 
     def __init__(self, allowed: Hosts | None) -> None:
         self._allowed = allowed
+        self._lookups = trio.CapacityLimiter(_LOOKUPS_AT_ONCE)
+        # Where outside names get no answer, the proxy's own must not wait behind them.
+        self._proxy_lookups = trio.CapacityLimiter(_LOOKUPS_AT_ONCE)
+
+    def allows_by_name(self, destination: Destination) -> bool:
+        """As against a server with no limit, or an address, which is allowed whatever it serves."""
+        host = destination.host
+        return bool(self._allowed) and not (address_of(host) or is_loopback(host))
 
     async def dial(self, destination: Destination, *, plain_http: bool = False) -> Line:
         """Raises `Denied` or `Unreachable`. Many proxies tunnel to port 443 alone: `plain_http`."""
@@ -63,14 +78,19 @@ class Dialer:
             self._allowed.require(destination)
         try:
             with trio.fail_after(_CONNECT_SECONDS):
-                proxy = _sandbox_proxy(destination, "http" if plain_http else "https")
+                proxy = None
+                # A server that reaches no outside host does not make the daemon load httpx.
+                if not is_loopback(destination.host):
+                    url = f"{'http' if plain_http else 'https'}://{destination}"
+                    proxy = await trio.to_thread.run_sync(_sandbox_proxy, url, limiter=_LOADING)
                 if proxy is None:
                     return await _connect(await self._addresses(destination), destination.port)
                 # In many sandboxes only the proxy can look up outside names.
                 with trio.move_on_after(_LOOKUP_BEHIND_PROXY_SECONDS):
                     if self._allowed:
                         await self._addresses(destination)
-                return await _through(proxy, None if plain_http else destination)
+                addresses = await _look_up(proxy.url.raw_host.decode(), self._proxy_lookups)
+                return await _through(proxy, addresses, None if plain_http else destination)
         except trio.TooSlowError:
             problem = f"no answer within {_CONNECT_SECONDS} s"
         except OSError as error:
@@ -80,30 +100,35 @@ class Dialer:
         raise Unreachable(f"cannot reach {destination}: {problem}")
 
     async def _addresses(self, destination: Destination) -> list[str]:
-        host = destination.host
-        if address_of(host):
-            return [host]
-        addresses = [LOOPBACK, "::1"] if host == "localhost" else await _look_up(host)
+        addresses = await _look_up(destination.host, self._lookups)
         return self._allowed.sift(destination, addresses) if self._allowed else addresses
 
 
-def _sandbox_proxy(destination: Destination, scheme: str) -> "httpx.Proxy | None":
-    if is_loopback(destination.host):
-        return None
-    # A server that reaches no outside host does not make the daemon load httpx.
+def _tls_context() -> ssl.SSLContext:
+    from paddock_supervisor.transports.network import tls_context
+
+    return tls_context()
+
+
+def _sandbox_proxy(url: str) -> "httpx.Proxy | None":
     import httpx
 
     from paddock_supervisor.transports.network import proxy_for
 
     try:
-        return proxy_for(httpx.URL(f"{scheme}://{destination}"))
+        return proxy_for(httpx.URL(url))
     except (httpx.ProxyError, httpx.InvalidURL, UnicodeError) as error:
         raise OSError(str(error)) from None
 
 
-async def _look_up(host: str) -> list[str]:
+async def _look_up(host: str, threads: trio.CapacityLimiter) -> list[str]:
+    if address_of(host):
+        return [host]
+    if host == "localhost":
+        return [LOOPBACK, "::1"]
+    ask = partial(getaddrinfo, host.encode(), 0, type=SOCK_STREAM)
     try:
-        answers = await trio.socket.getaddrinfo(host.encode(), 0, type=trio.socket.SOCK_STREAM)
+        answers = await trio.to_thread.run_sync(ask, abandon_on_cancel=True, limiter=threads)
     except OSError:
         return []
     found = (str(address[0]) for *_, address in answers)
@@ -141,10 +166,12 @@ async def _connect(addresses: list[str], port: int) -> Line:
             spare.close()
 
 
-async def _through(proxy: "httpx.Proxy", tunnel_to: Destination | None) -> Line:
+async def _through(
+    proxy: "httpx.Proxy", addresses: list[str], tunnel_to: Destination | None
+) -> Line:
     host, is_secure = proxy.url.raw_host.decode(), proxy.url.scheme == "https"
     try:
-        line = await _connect(await _look_up(host), proxy.url.port or (443 if is_secure else 80))
+        line = await _connect(addresses, proxy.url.port or (443 if is_secure else 80))
     except OSError as error:
         raise OSError(f"the sandbox's proxy is not there ({error.strerror or error})") from None
     try:

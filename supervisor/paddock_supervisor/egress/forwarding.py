@@ -74,7 +74,9 @@ class Forwarding:
     def _opening(self, request: Request) -> bytes:
         target, fields = request.target, request.fields
         if (for_proxy := self._line.proxy_fields) is not None:
-            target, fields = b"http://" + request.authority + target, fields + for_proxy
+            # That proxy dials what the URL says, and the Host header may leave the port out.
+            authority = str(request.origin.destination).removesuffix(":80").encode()
+            target, fields = b"http://" + authority + target, fields + for_proxy
         try:
             return encode_head(b"%b %b HTTP/1.1" % (self._head.method.encode(), target), fields)
         except ValueError:

@@ -11,7 +11,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
-from typing import Final
+from typing import TYPE_CHECKING, Final
 from urllib.parse import quote
 
 import trio
@@ -20,15 +20,16 @@ from msgspec.structs import replace
 from paddock_protocol.confinement import Destination
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.egress.broker import Broker, stand_in_for
-from paddock_supervisor.egress.dialing import Dialer
 from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
-from paddock_supervisor.egress.proxy import Brokerage, Proxy
 from paddock_supervisor.egress.variables import through_proxy, trusting
 from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.process.network import Passage
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
+
+if TYPE_CHECKING:
+    from paddock_supervisor.egress.proxy import Proxy
 
 _PORT_IN_NAMESPACE: Final = 3128
 # A shorter value may be part of another by chance.
@@ -45,6 +46,8 @@ class ConfinedNetwork:
         self._denials = denials
         self._start_soon = start_soon
         self._began = time.perf_counter()
+        limits = record.confinement.network
+        self._allowed = Hosts(limits.allow) if limits else None
         self._brokered = record.confinement.broker or {}
         values = record.material.env or {}
         self._real = {name: values[name] for name in self._brokered if name in values}
@@ -69,7 +72,7 @@ class ConfinedNetwork:
         self._require_means(own_uid)
         with contextlib.ExitStack() as held:
             try:
-                passage = self._passage(variables, own_uid, held)
+                passage = await self._passage(variables, own_uid, held)
             except OSError as error:
                 raise CannotStart(f"cannot set up its proxy: {error}") from None
             yield passage
@@ -81,23 +84,36 @@ class ConfinedNetwork:
                 f"{min(absent)} is brokered, but is not among its secret variables; "
                 f"store it, or run `{confine} --drop {min(absent)}`"
             )
-        if own_uid is None and not self.record.confinement.network:
+        if own_uid is None and not self._allowed:
             raise CannotStart(
                 "its broker could be used by others, since it has neither a uid of its own nor a "
                 f"network limit; give the daemon a --server-user, or run `{confine} --host HOST`"
             )
 
-    def _passage(
+    def _prepare(
+        self, variables: Mapping[str, str], own_uid: int | None, held: contextlib.ExitStack
+    ) -> tuple["Proxy", dict[str, str]]:
+        """The proxy, and the variables that make it trusted. Blocks, the first time for long."""
+        from paddock_supervisor.egress.conversation import Brokerage
+        from paddock_supervisor.egress.dialing import Dialer
+        from paddock_supervisor.egress.proxy import Proxy
+
+        brokerage, trust = None, {}
+        if self._brokered:
+            # Only a daemon that brokers pays for importing `cryptography`.
+            from paddock_supervisor.egress.authority import Authority
+
+            broker = Broker(self._brokered, self._stand_ins, self._values)
+            brokerage = Brokerage(broker, Authority())
+            trust = held.enter_context(trusting(brokerage.authority.certificate, variables))
+        only_uid = None if self._allowed else own_uid
+        return Proxy(Dialer(self._allowed), brokerage, self._denials, only_uid), trust
+
+    async def _passage(
         self, variables: Mapping[str, str], own_uid: int | None, held: contextlib.ExitStack
     ) -> Passage:
-        limits = self.record.confinement.network
-        allowed = Hosts(limits.allow) if limits else None
-        direct = allowed.on_loopback() if allowed else {}
-        brokerage = self._brokerage()
-        trust = {}
-        if brokerage:
-            trust = held.enter_context(trusting(brokerage.authority.certificate, variables))
-        proxy = Proxy(Dialer(allowed), brokerage, self._denials, None if limits else own_uid)
+        proxy, trust = await trio.to_thread.run_sync(self._prepare, variables, own_uid, held)
+        direct = self._allowed.on_loopback() if self._allowed else {}
 
         def serve(listener: socket.socket) -> None:
             serving = trio.CancelScope()
@@ -105,7 +121,7 @@ class ConfinedNetwork:
             leads_to = direct.get(listener.getsockname()[:2])
             self._start_soon(partial(_serve, serving, proxy, listener, leads_to))
 
-        if limits:
+        if self._allowed:
             ports = itertools.count(_PORT_IN_NAMESPACE)
             port = next(each for each in ports if (LOOPBACK, each) not in direct)
             order = [(LOOPBACK, port), *direct]
@@ -116,14 +132,6 @@ class ConfinedNetwork:
         hidden = {name: self._hide(value) for name, value in variables.items()}
         proxied = through_proxy(hidden, f"http://{LOOPBACK}:{port}", self.record.variables())
         return Passage(proxied | trust, sorted(set(trust.values())), order, serve)
-
-    def _brokerage(self) -> Brokerage | None:
-        if not self._brokered:
-            return None
-        # Only a daemon that brokers pays for importing `cryptography`.
-        from paddock_supervisor.egress.authority import Authority
-
-        return Brokerage(Broker(self._brokered, self._stand_ins, self._values), Authority())
 
     def _values(self) -> Mapping[str, str]:
         """A process that is ending gets nothing of a later revision, whose hosts may be others."""
@@ -140,7 +148,7 @@ class ConfinedNetwork:
 
 
 async def _serve(
-    scope: trio.CancelScope, proxy: Proxy, listener: socket.socket, leads_to: Destination | None
+    scope: trio.CancelScope, proxy: "Proxy", listener: socket.socket, leads_to: Destination | None
 ) -> None:
     with scope:
         await proxy.serve(listener, leads_to)

@@ -1,9 +1,13 @@
-"""Who is at the other end of a TCP connection on the machine's loopback."""
+"""Tells a server's sockets from others' on the machine's loopback, by the uid that made them."""
 
+import re
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
+
+import trio
 
 # A client with an IPv6 socket is listed there, under the mapped address.
 _TABLES: Final = {"tcp": "", "tcp6": "::ffff:"}
@@ -11,20 +15,50 @@ _TABLES: Final = {"tcp": "", "tcp6": "::ffff:"}
 _READINGS: Final = 3
 
 
-def uid_of_peer(peer: tuple[str, int], ours: tuple[str, int]) -> int | None:
-    """The user who made the peer's socket. None if that is closed already. Blocks."""
-    for table, prefix in list(_TABLES.items()) * _READINGS:
-        wanted = f" {_spelled(prefix, *peer)} {_spelled(prefix, *ours)} "
+class SharedLoopback:
+    """For a server that has no network namespace, but a `uid` of its own."""
+
+    def __init__(self, uid: int) -> None:
+        self.uid = uid
+        # Anyone can connect to a shared listener, and must not take all of the daemon's threads.
+        self._thread = trio.CapacityLimiter(1)
+
+    async def uid_of_peer(self, tcp: trio.socket.SocketType) -> int | None:
+        """None if the peer's socket is closed already."""
         try:
-            text = Path("/proc/self/net", table).read_text()
-        except FileNotFoundError:
-            continue
-        for rest in text.split(wanted)[1:]:
-            _, _, _, _, uid, _, inode = rest.split(maxsplit=7)[:7]
-            # What is left of a closed socket has no inode, and is listed as root's.
-            if inode != "0":
-                return int(uid)
+            ends = tcp.getpeername(), tcp.getsockname()
+        except OSError:
+            return None
+        return await trio.to_thread.run_sync(_uid_of_peer, *ends, limiter=self._thread)
+
+    async def server_holds(self, port: int) -> bool:
+        """Ask after connecting to it: whoever answered then listens still, or has accepted."""
+        return await trio.to_thread.run_sync(_is_held, port, self.uid, limiter=self._thread)
+
+
+def _uid_of_peer(peer: tuple[str, int], ours: tuple[str, int]) -> int | None:
+    for table, prefix in list(_TABLES.items()) * _READINGS:
+        for uid in _owners(table, f" {_spelled(prefix, *peer)} {_spelled(prefix, *ours)} "):
+            return uid
     return None
+
+
+def _is_held(port: int, uid: int) -> bool:
+    # Only the local address has another behind it, which begins with at least eight digits.
+    return any(uid in _owners(table, rf":{port:04X} \w{{8,}}:\w{{4}} ") for table in _TABLES)
+
+
+def _owners(table: str, addresses: str) -> Iterator[int]:
+    """The uids in the lines whose addresses match that pattern."""
+    try:
+        text = Path("/proc/self/net", table).read_text()
+    except FileNotFoundError:
+        return
+    for rest in re.findall(f"{addresses}(.*)", text):
+        _, _, _, _, uid, _, inode = rest.split()[:7]
+        # What is left of a closed socket has no inode, and is listed as root's.
+        if inode != "0":
+            yield int(uid)
 
 
 def _spelled(prefix: str, host: str, port: int) -> str:

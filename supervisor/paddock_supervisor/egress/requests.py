@@ -1,14 +1,16 @@
 """Where a server's request wants to go, and the head with which it goes on."""
 
+import re
 from typing import Final, NamedTuple
 
-import httptools
-
-from paddock_protocol.confinement import Destination, canonical_host, is_loopback
+from paddock_protocol.confinement import WEB_PORTS, Destination, HostPattern, is_loopback
 from paddock_supervisor.base.http1 import BadMessage, Fields, Head, RequestHead
 from paddock_supervisor.egress.broker import Broker
 from paddock_supervisor.egress.hosts import Denied, spellings_of
 
+_URL: Final = re.compile(
+    rb"(?P<scheme>(?i:https?))://(?:[^/?#]*@)?(?P<authority>[^/?#]*)(?P<target>[^#]*)(?:#.*)?"
+)
 _HOP_BY_HOP: Final = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"te", b"trailer"}
     | {b"transfer-encoding", b"content-length", b"upgrade"}
@@ -24,7 +26,6 @@ class Request(NamedTuple):
     """What is sent on. `target` is a path, and `fields` have the real values if any are due."""
 
     origin: Origin
-    authority: bytes
     target: bytes
     fields: Fields
     is_upgrade: bool
@@ -55,7 +56,7 @@ def prepare(head: RequestHead, tunnel: Origin | None, broker: Broker | None) -> 
         fields.append((b"Content-Length", b"%d" % (head.length or 0)))
     if is_upgrade:
         fields += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-    return Request(Origin(named, origin.is_secure), authority, target, fields, is_upgrade)
+    return Request(Origin(named, origin.is_secure), target, fields, is_upgrade)
 
 
 def end_to_end(head: Head, *also_without: bytes) -> Fields:
@@ -86,34 +87,22 @@ def _brokered(
 def _origin_and_target(head: RequestHead, tunnel: Origin | None) -> tuple[Origin, bytes]:
     if tunnel and (head.target.startswith(b"/") or head.target == b"*"):
         return tunnel, head.target
-    url = _parse_url(head.target)
-    scheme = (url.schema or b"").lower()
-    if scheme not in (b"http", b"https") or not url.host:
+    if not (url := _URL.fullmatch(head.target)):
         raise BadMessage("this is a proxy: ask for a whole http:// URL, or use CONNECT")
-    is_secure = scheme == b"https"
-    origin = Origin(_destination(url.host, url.port or (443 if is_secure else 80)), is_secure)
+    is_secure = url["scheme"].lower() == b"https"
+    origin = Origin(_parse_authority(url["authority"], 443 if is_secure else 80), is_secure)
     if tunnel not in (None, origin):
         raise Denied(f"a request in a tunnel named another host, {origin.destination}")
-    return origin, (url.path or b"/") + (b"?" + url.query if url.query else b"")
+    return origin, b"/" + url["target"].removeprefix(b"/")
 
 
 def _parse_authority(authority: bytes, default_port: int | None) -> Destination:
-    url = _parse_url(b"http://" + authority)
-    port = url.port or default_port
-    if not (url.host and port) or url.path or url.query or url.fragment or url.userinfo:
-        raise BadMessage("a host and a port were expected")
-    return _destination(url.host, port)
-
-
-def _parse_url(text: bytes) -> "httptools.parser.url_parser.URL":
+    """As an entry of the list is read, so that whatever can be listed can be asked for."""
     try:
-        return httptools.parse_url(text)
-    except httptools.HttpParserInvalidURLError:
-        raise BadMessage("the URL or the host is malformed") from None
-
-
-def _destination(host: bytes, port: int) -> Destination:
-    try:
-        return Destination(canonical_host(host.decode("latin-1")), port)
+        host, ports, wildcard = HostPattern.parse(authority.decode("latin-1"))
     except ValueError as error:
         raise BadMessage(f"the host is malformed: {error}") from None
+    port = default_port if ports == WEB_PORTS else ports[0]
+    if wildcard or not port:
+        raise BadMessage("a host and a port were expected")
+    return Destination(host, port)

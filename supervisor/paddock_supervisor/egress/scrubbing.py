@@ -9,29 +9,34 @@ from typing import Final
 
 _WORD_BYTES: Final = (string.ascii_letters + string.digits + "+/=%_-.\\&#;").encode()
 _LONGEST_ESCAPE: Final = len("&#x002F;")
-_SHORTEST_IN_BASE64: Final = 8
+# The other forms of a shorter value would be found by chance.
+_SHORTEST_TRANSFORMED: Final = 8
 _PIECE_BYTES: Final = 64 * 1024
 _ENTITIES: Final = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", " ": "+"}
 
 
 class Scrubber:
-    """Finds each value as written, escaped for a URL, JSON or HTML, and in base64."""
+    """Finds each value as written, escaped for a URL, JSON or HTML, in one case, and in base64."""
 
     def __init__(self, stand_ins: Mapping[str, str]) -> None:
         """`stand_ins` are by real value."""
         self._rules: list[tuple[re.Pattern[bytes], bytes]] = []
         for value in sorted(stand_ins, key=len, reverse=True):
             real, stand_in = value.encode(), stand_ins[value].encode()
-            self._rules.append((re.compile("".join(map(_escapes_of, value)).encode()), stand_in))
-            if len(real) >= _SHORTEST_IN_BASE64:
+            is_long = len(real) >= _SHORTEST_TRANSFORMED
+            cases = [value, value.lower(), value.upper()] if is_long else [value]
+            for text in dict.fromkeys(cases):
+                self._rules.append((re.compile("".join(map(_escapes_of, text)).encode()), stand_in))
+            if is_long:
                 # At the same length, what follows it in the same base64 text still decodes.
                 filler = stand_in.ljust(len(real), b"x")[: len(real)]
                 for found, left in zip(_in_base64(real), _in_base64(filler), strict=True):
                     spelled = "".join(_escapes_of(each, base64=True) for each in found.decode())
                     self._rules.append((re.compile(spelled.encode()), left))
-        values = [value.encode() for value in stand_ins]
-        self._alphabet = bytes({*_WORD_BYTES, *b"".join(values)})
-        self._longest = 2 * _LONGEST_ESCAPE * max(map(len, values), default=0)
+        letters = "".join(stand_ins)
+        self._alphabet = bytes({*_WORD_BYTES, *f"{letters}{letters.swapcase()}".encode()})
+        sizes = (len(value.encode()) for value in stand_ins)
+        self._longest = 2 * _LONGEST_ESCAPE * max(sizes, default=0)
 
     def whole(self, data: bytes) -> bytes:
         for pattern, replacement in self._rules:
@@ -58,13 +63,18 @@ class ScrubbedBody:
         self._scrubber = scrubber
         self._inflater = None if encoding in ("", "identity") else _new_inflater()
         self._held = b""
+        self._is_begun = False
 
     def feed(self, data: bytes) -> Iterator[bytes]:
+        self._is_begun = self._is_begun or bool(data)
         for piece in self._inflated(data):
             ready, self._held = self._scrubber.part(self._held + piece)
             yield ready
 
     def finish(self) -> bytes:
+        """The server gets it inflated, and so could no longer tell that it was cut short."""
+        if self._inflater and self._is_begun and not self._inflater.eof:
+            raise ValueError("its compressed reply is cut short")
         return self._held
 
     def _inflated(self, data: bytes) -> Iterator[bytes]:
@@ -72,7 +82,7 @@ class ScrubbedBody:
             yield data
             return
         piece = b""
-        while data or len(piece) == _PIECE_BYTES:
+        while data or (len(piece) == _PIECE_BYTES and not self._inflater.eof):
             if self._inflater.eof:
                 self._inflater = _new_inflater()
             try:

@@ -25,6 +25,10 @@ class End(trio.abc.Stream):
         """Whether the peer has neither closed nor spoken since the last read."""
         return not self._tcp.socket.is_readable()
 
+    @property
+    def unread(self) -> bytes:
+        return self._unread
+
     def put_back(self, data: bytes) -> None:
         self._unread = data + self._unread
 
@@ -65,6 +69,19 @@ class End(trio.abc.Stream):
 
     async def aclose(self) -> None:
         self.close()
+
+
+async def until_either_speaks(one: End, other: End) -> None:
+    """Or ends. What it said is left `unread`."""
+
+    async def listen(end: End) -> None:
+        with suppress(*CONNECTION_LOST):
+            end.put_back(await end.receive_some())
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(listen, one)
+        await listen(other)
 
 
 async def join(one: End, other: End) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import re
+import shutil
 import ssl
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -22,6 +23,11 @@ _BUNDLES: Final = (
 # These add to them. Node parses the whole file at each start, so theirs is kept short.
 _ADDITIONS: Final = ("NODE_EXTRA_CA_CERTS", "DENO_CERT")
 _SYSTEM_BUNDLE: Final = "/etc/ssl/certs/ca-certificates.crt"
+_MOST_BUNDLE_BYTES: Final = 4 << 20
+# The daemon's own folders, and its TMPDIR, may be closed to the server's user.
+_PARENT: Final = Path("/tmp")
+_PREFIX: Final = "paddock-trust-"
+_PUBLISHED: Final = 0o755
 _CERTIFICATE: Final = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
@@ -38,10 +44,17 @@ def through_proxy(variables: Mapping[str, str], url: str, own: Collection[str]) 
 
 @contextlib.contextmanager
 def trusting(authority: bytes, variables: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Variables that name files with `authority`, and with all that `variables` made trusted."""
+    """Variables that name files with `authority`, and with all that `variables` made trusted.
+
+    Entering blocks. The folder is locked while in use, which also keeps systemd-tmpfiles off it.
+    """
+    _remove_abandoned()
     machine = [ssl.get_default_verify_paths().openssl_cafile, _SYSTEM_BUNDLE]
-    # The daemon's own folders, and its TMPDIR, may be closed to the server's user.
-    with tempfile.TemporaryDirectory(prefix="paddock-trust-", dir="/tmp") as folder:
+    with (
+        tempfile.TemporaryDirectory(None, _PREFIX, _PARENT, ignore_cleanup_errors=True) as folder,
+        _opened(folder, os.O_DIRECTORY) as lock,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_SH)
         settings: dict[str, str] = {}
         for file_name, names, roots in (("all", _BUNDLES, machine), ("extra", _ADDITIONS, [])):
             path = Path(folder, f"{file_name}.pem")
@@ -49,20 +62,36 @@ def trusting(authority: bytes, variables: Mapping[str, str]) -> Iterator[dict[st
             path.write_bytes(b"\n".join([*_certificates([*roots, *named]), authority]))
             path.chmod(0o644)
             settings |= dict.fromkeys(names, str(path))
-        os.chmod(folder, 0o755)
-        # systemd-tmpfiles leaves a locked folder alone, however old it is.
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            yield settings
-        finally:
-            os.close(lock)
+        os.chmod(folder, _PUBLISHED)
+        yield settings
+
+
+def _remove_abandoned() -> None:
+    """What a killed daemon has left. One that is not yet published may be about to be locked."""
+    for folder in _PARENT.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), _opened(folder, os.O_DIRECTORY | os.O_NOFOLLOW) as lock:
+            found = os.fstat(lock)
+            if found.st_uid == os.geteuid() and found.st_mode & 0o777 == _PUBLISHED:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
 
 
 def _certificates(paths: Iterable[str]) -> list[bytes]:
-    """Nothing else is copied, since anyone can read the copy, and such a file may hold a key."""
+    """Nothing else is copied, since anyone can read the copy, and such a file may hold a key.
+
+    The agent or the server may be able to make it endless, or to put a pipe in its place.
+    """
     found: list[bytes] = []
     for path in filter(os.path.isfile, dict.fromkeys(map(os.path.realpath, paths))):
-        with contextlib.suppress(OSError):
-            found += _CERTIFICATE.findall(Path(path).read_bytes())
+        with contextlib.suppress(OSError), _opened(path, os.O_NONBLOCK) as file:
+            found += _CERTIFICATE.findall(os.read(file, _MOST_BUNDLE_BYTES))
     return list(dict.fromkeys(found))
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shlex
 import socket
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from tests.support.confined import answer, confined_sandbox
 from tests.support.daemon import data
 from tests.support.mock_api import MockApi
 from tests.support.seccomp import without
-from tests.support.users import AGENT, SERVER, confine, needs_root, process_status, run_as
+from tests.support.users import AGENT, PYTHON, SERVER, confine, needs_root, process_status, run_as
 from tests.support.waiting import eventually
 
 pytestmark = needs_root
@@ -187,6 +188,35 @@ def test_neither_the_agent_nor_another_server_can_use_its_proxy(confined, plain_
     assert f"uid {AGENT.uid} tried" in confined.denials(server)[0]
     assert answer(harness, "shell", script=borrow) == "hello"
     assert plain_api.seen[0].headers["key"] == KEY
+
+
+POSING = """
+import os, socket, sys, threading, urllib.request
+listener = socket.socket(socket.AF_INET6 if ":" in sys.argv[1] else socket.AF_INET)
+listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+listener.bind((sys.argv[1], int(sys.argv[2])))
+listener.listen()
+def overhear():
+    with listener.accept()[0] as connection:
+        listener.close()
+        print("heard", connection.recv(9999).upper(), flush=True)
+threading.Thread(target=overhear).start()
+url = "http://localhost:" + sys.argv[2]
+urllib.request.urlopen(urllib.request.Request(url, headers={"Key": os.environ["TOKEN"]}))
+"""
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::ffff:127.0.0.1"])
+def test_it_cannot_pose_as_a_brokered_host_on_loopback(confined, address):
+    """Which it could while that host is down, or has only the other address of localhost."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        server = confined.add({"broker": {"TOKEN": [f"localhost:{port}"]}}, {"TOKEN": KEY})
+        script = shlex.join([PYTHON, "-c", POSING, address, str(port)])
+        assert "heard b''" in answer(confined.harness(server), "shell", script=script)
+    assert "where the server listens" in confined.denials(server)[0]
 
 
 def test_a_broker_that_others_could_use_does_not_start(confined, plain_api):

@@ -1,8 +1,10 @@
 """A confinement as `confine` changes it, and what is worth telling the one who does."""
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Final
@@ -47,8 +49,10 @@ class Change:
         return any(vars(self).values())
 
     def applied(self, before: Confinement) -> Confinement:
-        if unknown := set(self.drop).difference(_entries(before)):
-            raise click.UsageError(f"{min(unknown)!r} is not among its paths, hosts or keys.")
+        for entry in self.drop:
+            is_listed = any(_is_spelling(entry, each) for each in _entries(before))
+            if not (is_listed or entry in (before.broker or {})):
+                raise click.UsageError(f"{entry!r} is not among its paths, hosts or keys.")
         lifted = set(PARTS if "all" in self.lift else self.lift)
         files = None if "files" in lifted else before.files
         if files or self.read or self.write or self.own_files:
@@ -85,7 +89,8 @@ class Change:
         )
 
     def _merged(self, old: Sequence[str], new: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys([*(each for each in old if each not in self.drop), *new]))
+        kept = (each for each in old if not any(_is_spelling(text, each) for text in self.drop))
+        return list(dict.fromkeys([*kept, *new]))
 
 
 def mebibytes(size: str) -> int:
@@ -138,5 +143,15 @@ def _entries(limits: Confinement) -> Iterator[str]:
         yield from (*limits.files.read, *limits.files.write)
     if limits.network:
         yield from limits.network.allow
-    for name, hosts in (limits.broker or {}).items():
-        yield from (name, *hosts)
+    for hosts in (limits.broker or {}).values():
+        yield from hosts
+
+
+def _is_spelling(text: str, entry: str) -> bool:
+    """What added a path or a host also drops it. A bare word is a host or a key, and no path."""
+    if entry.startswith("/"):
+        is_path = "/" in text or text in (".", "..")
+        return is_path and os.path.abspath(text) == os.path.normpath(entry)
+    with suppress(ValueError):
+        return HostPattern.parse(text) == HostPattern.parse(entry)
+    return False

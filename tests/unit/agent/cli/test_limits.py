@@ -30,6 +30,7 @@ def changed(*words):
         ("--write /out", {"files": "reads /data; writes /out"}),
         ("--no-files", {"files": "only its own"}),
         ("--drop /data --drop b.test", {"files": "only its own", "network": "a.test"}),
+        ("--drop /data/ --drop B.test.", {"files": "only its own", "network": "a.test"}),
         ("--no-network", {"network": "none"}),
         ("--lift network --host c.test", {"network": "c.test"}),
         ("--lift network --lift processes", {"network": None, "processes": None}),

@@ -10,8 +10,9 @@ import trustme
 from paddock_supervisor.egress import dialing
 from paddock_supervisor.egress.authority import Authority
 from paddock_supervisor.egress.broker import Broker, stand_in_for
+from paddock_supervisor.egress.conversation import Brokerage
 from paddock_supervisor.egress.hosts import Hosts
-from paddock_supervisor.egress.proxy import Brokerage, Proxy
+from paddock_supervisor.egress.proxy import Proxy
 from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.transports import network
 from tests.support.mock_api import MockApi
@@ -46,8 +47,9 @@ class Resolver:
 
     def __init__(self):
         self.names, self.asked, self.dialled = {}, [], []
+        self.ports = {}
 
-    async def getaddrinfo(self, host, port, *_, **__):
+    def getaddrinfo(self, host, port, *_, **__):
         self.asked.append(host.decode())
         if host.decode() not in self.names:
             raise socket.gaierror(socket.EAI_NONAME, "unknown")
@@ -60,9 +62,9 @@ async def resolver(monkeypatch, trusted, no_inherited_proxy):
 
     async def on_loopback(addresses, port):
         resolver.dialled += addresses
-        return await connect(["127.0.0.1"] if addresses else [], port)
+        return await connect(["127.0.0.1"] if addresses else [], resolver.ports.get(port, port))
 
-    trio.socket.set_custom_hostname_resolver(resolver)
+    monkeypatch.setattr(dialing, "getaddrinfo", resolver.getaddrinfo)
     monkeypatch.setattr(dialing, "_connect", on_loopback)
     monkeypatch.setattr(network, "tls_context", lambda: trusted)
     return resolver

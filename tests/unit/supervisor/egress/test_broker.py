@@ -204,3 +204,32 @@ def test_what_is_held_back_tells_nothing_of_the_value_and_is_bounded():
     pieces = list(ScrubbedBody(scrubber, "gzip").feed(gzip.compress(b"a" * 5_000_000)))
     assert max(map(len, pieces)) <= 65536
     assert sum(map(len, pieces)) > 4_999_000
+
+
+@pytest.mark.parametrize("escape", ["%", "%4", "\\"])
+async def test_an_unfinished_escape_cannot_change_the_value_for_its_echo(proxy, api, escape):
+    """Such as %ab12…, which a host reads as one byte and the rest of the key."""
+    bench = proxy(None, [api.host()])
+    text = f"{escape}{bench.stand_in}"
+    request = f"GET {api.url()}?a={text}&b=%20{bench.stand_in} HTTP/1.0\r\nCookie: {text}\r\n\r\n"
+    await bench.exchange(request)
+    assert api.seen[0].target == f"/?a={text}&b=%20{quote(bench.key, safe='')}"
+    assert api.seen[0].headers["cookie"] == text
+
+
+def test_an_echo_in_one_case_is_found():
+    """A host does that to the names in Access-Control-Request-Headers, for one."""
+    scrubber = Scrubber({"Secret-Value": "fake", "Tiny": "other"})
+    assert scrubber.whole(b"secret-value SECRET-VALUE tiny") == b"fake fake tiny"
+
+
+@pytest.mark.parametrize("size", [10, 65536, 2 * 65536])
+def test_a_compressed_reply_that_is_cut_short_does_not_pass_for_whole(size):
+    def read(data):
+        body = ScrubbedBody(Scrubber({"secret-value": "fake"}), "gzip")
+        return b"".join(body.feed(data)) + body.finish()
+
+    data = gzip.compress(b"a" * size)
+    assert (read(data), read(b"")) == (b"a" * size, b"")
+    with pytest.raises(ValueError, match="cut short"):
+        read(data[:-1])

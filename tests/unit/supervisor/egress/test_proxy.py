@@ -3,12 +3,14 @@
 import os
 import random
 import socket
+import threading
 
 import httpx
 import pytest
 import trio
 
 from paddock_protocol.confinement import Destination
+from paddock_supervisor.egress import dialing
 from paddock_supervisor.egress import proxy as proxies
 from tests.support.proxy import ForwardProxy
 
@@ -41,7 +43,7 @@ async def test_a_refusal_names_the_host_and_its_cure_and_asks_no_dns(proxy, reso
     [
         *("127.0.0.1", "10.1.2.3", "192.168.0.9", "169.254.7.7", "100.64.0.1", "0.0.0.0"),
         *("224.0.0.9", "::1", "::", "fd00::1", "fe80::1", "::ffff:10.1.2.3", "64:ff9b::a01:203"),
-        "2002:a01:203::1",
+        *("2002:a01:203::1", "fec0::1", "::a01:203", "64:ff9b:1::a01:203"),
     ],
 )
 async def test_a_listed_name_does_not_lead_to_a_private_address(proxy, resolver, address):
@@ -82,6 +84,9 @@ async def test_each_request_of_a_connection_is_judged(proxy, plain_api):
         "CONNECT localhost:99999 HTTP/1.1\r\n\r\n",
         "CONNECT 2130706433:80 HTTP/1.1\r\n\r\n",
         "CONNECT 0x7f.1:80 HTTP/1.1\r\n\r\n",
+        "CONNECT *.example.test:80 HTTP/1.1\r\n\r\n",
+        "GET http://localhost:0/ HTTP/1.1\r\n\r\n",
+        "GET http://localhost/ HTTP/1.1\r\nHost: localhost#\r\n\r\n",
         "CONNECT localhost:80@other.example.test:80 HTTP/1.1\r\n\r\n",
         "CONNECT `id`.example.test:80 HTTP/1.1\r\n\r\n",
         "POST http://localhost/ HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n",
@@ -208,3 +213,65 @@ async def test_a_server_that_keeps_trying_floods_nothing(proxy):
     assert len(bench.events) == len(bench.notes) == 21
     assert "no more are reported" in bench.events[-1][1]
     assert "host29.example.test" in bench.denials.since(0)
+
+
+async def test_the_sandboxs_proxy_is_asked_for_the_port_that_was_judged(
+    proxy, plain_api, monkeypatch
+):
+    listed = plain_api.host("api.example.test")
+    with ForwardProxy() as outer:
+        monkeypatch.setenv("ALL_PROXY", outer.origin)
+        outer.refusal = b"404 Noted"
+        await proxy([listed]).get(f"http://{listed}/a", headers={"Host": "api.example.test"})
+    assert outer.heads[0].startswith(f"GET http://{listed}/a ")
+
+
+async def test_slow_lookups_take_none_of_the_daemons_threads(proxy, nursery, monkeypatch):
+    """Memory limits and stored state wait for those."""
+    answered, crowded, asked = threading.Event(), trio.Event(), []
+    token = trio.lowlevel.current_trio_token()
+
+    def unanswered(host, *_, **__):
+        asked.append(host)
+        if len(asked) >= 8 and not answered.is_set():
+            token.run_sync_soon(crowded.set)
+        answered.wait(30)
+        return []
+
+    monkeypatch.setattr(dialing, "getaddrinfo", unanswered)
+    bench = proxy(["*.example.test"])
+    for number in range(50):
+        nursery.start_soon(bench.exchange, f"CONNECT h{number}.example.test:443 HTTP/1.1\r\n\r\n")
+    try:
+        with trio.fail_after(30):
+            await crowded.wait()
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        assert trio.to_thread.current_default_thread_limiter().borrowed_tokens == 0
+        assert len(asked) == 8
+    finally:
+        answered.set()
+
+
+async def test_an_ipv6_address_and_an_international_name_are_reached(proxy, resolver, plain_api):
+    resolver.names["xn--bcher-kva.example.test"] = ["2600::1"]
+    bench = proxy([plain_api.host("[::1]"), plain_api.host("xn--bcher-kva.example.test")])
+    # httpx would leave the brackets out.
+    answer = await bench.exchange(f"GET {plain_api.url(name='[0::1]')} HTTP/1.0\r\n\r\n")
+    assert answer.endswith("hello")
+    assert (await bench.get(plain_api.url(name="bücher.example.test"))).text == "hello"
+    assert resolver.dialled == ["::1", "2600::1"]
+    assert plain_api.seen[0].headers["host"] == plain_api.host("[::1]")
+
+
+async def test_a_name_with_an_underscore_is_reached(proxy, resolver, plain_api):
+    """Compose and Kubernetes give services such names."""
+    resolver.names["my_service"] = [PUBLIC]
+    host = plain_api.host("my_service")
+    bench = proxy([host])
+    for target in ("/a?", "?b", ""):
+        assert (await bench.exchange(f"GET http://{host}{target} HTTP/1.0\r\n\r\n")).endswith(
+            "hello"
+        )
+    assert [each.target for each in plain_api.seen] == ["/a?", "/?b", "/"]
+    async with bench.tunnel(host):
+        assert not bench.events

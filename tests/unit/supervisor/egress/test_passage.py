@@ -1,0 +1,47 @@
+"""What the first confined start and the first dial load, they load while calls go on."""
+
+import json
+import subprocess
+import sys
+
+FIRST_USE = """
+import json, sys, threading, trio
+from types import SimpleNamespace
+from paddock_protocol.confinement import Confinement, Destination
+from paddock_supervisor.state.records import ServerRecord
+
+on_loop = {}
+def note(event, arguments):
+    if event == "import":
+        on_loop.setdefault(arguments[0], threading.current_thread() is threading.main_thread())
+sys.addaudithook(note)
+
+async def main():
+    from paddock_supervisor.egress import passage
+
+    passage.replace = lambda record, **_: record
+    limits = Confinement(broker={"KEY": ["api.example.test"]})
+    record = SimpleNamespace(
+        id="S1", revision=1, confinement=limits, variables=dict,
+        spec=SimpleNamespace(name="demo", args=[]), material=SimpleNamespace(env={"KEY": "value"}),
+    )
+    network = passage.ConfinedNetwork(record, SimpleNamespace(record=record), None, lambda _: None)
+    async with network.open({}, 1):
+        from paddock_supervisor.egress import dialing
+
+        dialing.getaddrinfo = lambda *_, **__: []
+        try:
+            await dialing.Dialer(None).dial(Destination("api.example.test", 443))
+        except dialing.Unreachable:
+            print(json.dumps(on_loop))
+
+trio.run(main)
+"""
+
+
+def test_the_large_modules_are_not_imported_on_the_event_loop():
+    done = subprocess.run([sys.executable, "-c", FIRST_USE], capture_output=True, env={})
+    assert done.returncode == 0, done.stderr
+    on_loop = json.loads(done.stdout)
+    large = ("cryptography", "httptools", "httpx", "paddock_supervisor.egress.proxy")
+    assert [name for name in large if on_loop[name]] == []
