@@ -71,6 +71,8 @@ class Question:
 
     def suits(self, client: Client, *, roots: bool) -> bool:
         """Whether it may be put to this harness. If not, it is refused."""
+        if not self.is_open:
+            return False
         if self.method == "roots/list" and not roots:
             self.refuse("a shared server is offered no roots")
         elif not client.can_answer(self.method, self.params):

@@ -246,7 +246,9 @@ class Router:
                     ending = failure.anew()
             self._end(call, ending)
         elif self._was_sent(request_id):
-            self._receive_late(request_id)
+            # If a cancelled call has become a task, the server is not done with it.
+            if b'"taskId"' not in data:
+                self._receive_late(request_id)
         else:
             self._monitor.log.noise(data)
             self._receive_stray(response, cause)
@@ -304,6 +306,8 @@ class Router:
         """The suspicion may be wrong and the server still at work, so it is told to stop."""
         if call := self.calls.get(request_id):
             self._give_up(call)
+            if isinstance(ending, Reply):
+                self._attribution.note_late_reply(call.id)
             self._end(call, ending)
 
     def _receive_unasked(self, message: Request | Notification, cause: int | None) -> None:

@@ -175,3 +175,12 @@ def test_input_required_with_state_alone_is_repeated_for_a_legacy_harness(paddoc
             exchange.succeed({"resultType": "input_required", "requestState": "later"})
 
     assert text_of(paddock.connect(url=modern.url).call("echo")) == "later"
+
+
+@pytest.mark.parametrize("version", [LEGACY, MODERN])
+def test_too_many_questions_at_once_fail_the_call(paddock, modern, version):
+    questions = {str(n): {"method": "roots/list"} for n in range(1025)}
+    result = {"resultType": "input_required", "inputRequests": questions}
+    modern.on("tools/call")(lambda exchange: exchange.succeed(result))
+    response = paddock.connect(version, url=modern.url).call("echo")
+    assert refusal_of(response) == "mcp_limit_exceeded"

@@ -154,3 +154,10 @@ def test_long_subscriptions_are_counted_and_given_back(paddock, stand_in):
     assert buffered(paddock.daemon) > 64 * 1024
     harness.close()
     eventually(lambda: buffered(paddock.daemon) == 0)
+
+
+def test_a_listing_past_its_limits_is_refused_and_a_huge_tool_left_out(harness, stand_in):
+    stand_in.tools.append(tool("huge", description="x" * 4 * MIB))
+    assert harness.tool_names() == ["echo"]
+    stand_in.on("tools/list")(lambda e: e.succeed({"tools": [0] * 40_000, "nextCursor": str(e.id)}))
+    assert refusal_of(harness.request("tools/list")) == "mcp_limit_exceeded"

@@ -433,3 +433,18 @@ async def test_a_modern_task_outlasts_its_session(router, wire, connection, a, b
     start(router, Session(stateless=True), method="tasks/get", taskId="anonymous")
     a.closed = True
     start(router, b, method="tasks/get", taskId="a's")
+
+
+async def test_a_cancelled_call_that_became_a_task_still_counts(router, wire, a, b):
+    cancelled, _ = start(router, a, b)
+    cancelled.cancel()
+    wire.say(id=cancelled.id, result={"task": {"taskId": "t"}})
+    assert is_refused(wire, **about("t"))
+
+
+async def test_one_session_after_another_gets_its_error_with_no_id(router, wire, autojump_clock):
+    for session in "ab":
+        (call,) = start(router, session)
+        wire.say(id=None, error={"code": -32603})
+        await trio.sleep(7)
+        assert call.outcome.error_code == -32603
