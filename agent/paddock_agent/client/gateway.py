@@ -107,7 +107,7 @@ class Session:
         cursors: set[str] = set()
         while True:
             page = rawjson.members_or_none(await self.request("tools/list", params))
-            tools += rawjson.get(page, "tools") or []
+            tools += rawjson.get(page, "tools", rawjson.ANY_NUMBER) or []
             cursor = rawjson.get_text(page, "nextCursor")
             if not cursor or cursor in cursors:
                 return tools
