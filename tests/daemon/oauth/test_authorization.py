@@ -201,3 +201,14 @@ def test_the_flow_obeys_the_sandboxes_proxy_and_ca(start_daemon, scratch):
         assert daemon.check(server)["status"] == "connected"
         tunnels = [head for head in proxy.heads if provider.origin.removeprefix("https://") in head]
         assert len(tunnels) == len(provider.requests) - len(provider.authorizations) == 4
+
+
+def test_a_key_in_the_url_goes_to_the_server_alone(daemon, site, provider):
+    key = "hunter2hunter2"
+    site.metadata["resource"] = f"{site.url}?key={key}"
+    url = f"{site.url}?key=$%7Bsecret:KEY%7D"
+    server = daemon.add("keyed", url=url, authentication="oauth", material={"env": {"KEY": key}})
+    login(daemon, server)
+    assert daemon.check(server)["status"] == "connected"
+    assert all(r.query == {"key": key} for r in site.requests if r.path == "/mcp")
+    assert key not in f"{provider.requests} {daemon.events()} {daemon.log}"

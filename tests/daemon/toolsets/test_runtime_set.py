@@ -6,7 +6,7 @@ import pytest
 import trio
 from mcp import MCPError
 
-from tests.support.daemon import BIN, deny
+from tests.support.daemon import BIN, data, deny
 from tests.support.toolsets import open_toolset
 from tests.support.waiting import eventually
 
@@ -214,3 +214,29 @@ async def test_a_refusal_advises_only_what_an_agent_can_do(daemon, site):
     for message in others:
         assert "`paddock" not in message
         assert message.endswith("so tell the user")
+
+
+async def test_a_new_rule_binds_a_session_that_has_already_seen_the_tool(daemon):
+    server = daemon.add_scripted()
+    rules = [
+        {"tools": ["dang*"], "deny": True},
+        {"tools": ["echo"], "arguments": {"properties": {"text": {"const": "fine"}}}},
+        {"tools": ["whoami"], "ask": True},
+    ]
+    async with open_toolset(daemon.runtime_dir, "runtime") as tools:
+        assert (await tools.ok("search_tools", query="danger"))["total"] == 1
+        path = f"mcp-servers/{server['id']}/rules"
+        data(daemon.api.put(path, json={"version": 0, "rules": rules}))
+        for scope in ({}, {"server": "scripted"}):
+            assert (await tools.ok("search_tools", query="danger", **scope))["total"] == 0
+        await tools.refused("mcp_tool_denied", "call_tool", server="scripted", tool="danger")
+        call = {"server": "scripted", "tool": "echo", "arguments": {"text": "other"}}
+        await tools.refused("mcp_arguments_denied", "call_tool", **call)
+
+        held = await tools.ok("call_tool", server="scripted", tool="whoami", yield_time_ms=0)
+        (approval,) = await trio.to_thread.run_sync(
+            eventually, lambda: data(daemon.api.get("approvals"))
+        )
+        data(daemon.api.put(f"approvals/{approval['id']}", json={"decision": "deny"}))
+        await tools.refused("mcp_call_rejected", "wait_call", call_id=held["call_id"])
+    assert daemon.received(method="tools/call") == []

@@ -1,0 +1,158 @@
+"""Managing servers from the keyboard, against a real daemon."""
+
+import json
+import shlex
+import socket
+import sys
+
+import httpx
+import pytest
+
+from tests.support.daemon import SERVERS, data
+from tests.support.harness import text_of
+from tests.support.oauth_provider import consent
+from tests.support.tui import operating, under_asyncio
+
+COMMAND = shlex.join([sys.executable, "-S", str(SERVERS / "scripted.py")])
+KEY_FILE = "-----BEGIN KEY-----\nhunter2hunter2\n-----END KEY-----"
+
+
+def only_server(daemon):
+    (server,) = data(daemon.api.get("mcp-servers"))
+    return server
+
+
+def variables_of(daemon, server):
+    daemon.put_settings(server, maskResults=False)
+    return json.loads(text_of(daemon.harness(server["name"]).call("whoami")))["env"]
+
+
+@under_asyncio
+async def test_a_server_is_added_checked_stopped_and_removed(daemon):
+    async with operating(daemon) as user:
+        await user.sees("No servers yet")
+        await user.open("a", "Add a server")
+        await user.press("N", "o")
+        await user.fill("Command or URL", COMMAND)
+        await user.fill("Secret", "API_KEY")
+        await user.press("down")
+        await user.paste(KEY_FILE.replace("\n", "\r") + "\r")
+        await user.fill("Plain variables", "LEVEL='very loud'")
+        await user.press("enter")
+        await user.sees("name: must be a-z", "API_KEY ••••", gone=["hunter2"])
+        await user.fill("Name", "mine")
+        await user.press("enter")
+        await user.sees("Added mine", "mine idle")
+        variables = variables_of(daemon, only_server(daemon))
+        assert (variables["API_KEY"], variables["LEVEL"]) == (KEY_FILE, "very loud")
+
+        await user.press("c")
+        await user.sees("mine answers", "mine running", "MiB 1 -")
+        pid = daemon.status(only_server(daemon))["pid"]
+        await user.agree("r")
+        await user.sees("Restarted mine")
+        assert daemon.status(only_server(daemon))["pid"] != pid
+        for key, state in ["s", "suspended"], ["s", "idle"], ["x", "disabled"], ["x", "idle"]:
+            await user.press(key)
+            await user.sees(f"mine {state}")
+        await user.open("d", "Remove mine,")
+        await user.press("enter", "n")
+        assert only_server(daemon)
+        await user.agree("d")
+        await user.sees("Removed mine", "No servers yet")
+
+
+@under_asyncio
+async def test_a_conflict_is_explained_and_loses_neither_change(daemon):
+    server = daemon.add_scripted()
+    daemon.put_settings(server, env={"OLD": "1"})
+    async with operating(daemon) as user:
+        await user.open("e", "Edit scripted")
+        await user.fill("Name", "renamed")
+        await user.fill("Plain variables", "MINE=2")
+        daemon.put(server, command="/theirs", args=[])
+        daemon.put_settings(server, env={"OLD": "1", "THEIRS": "3"})
+        await user.press("enter")
+        await user.sees("someone else changed this", "revision 4: /theirs")
+        assert only_server(daemon)["name"] == "scripted"
+        await user.press("enter")
+        await user.sees("Saved renamed")
+    assert only_server(daemon)["command"] == "/theirs"
+    assert daemon.get(server, "settings")["env"] == {"MINE": "2", "THEIRS": "3"}
+
+
+@under_asyncio
+async def test_a_run_is_explained_and_leaves_rotation_open(daemon):
+    server = daemon.add_scripted(material={"env": {"API_TOKEN": "the-first-token"}})
+    async with operating(daemon) as user:
+        run = data(daemon.api.post("runs", json={}), 201)
+        await user.sees("A Run (a stretch of agent work) locks")
+        await user.press("x")
+        await user.sees("Nothing was changed", "paddock release")
+        await user.open("k", "Rotate the secrets of scripted")
+        await user.fill("API_TOKEN", "the-second-token")
+        await user.sees("••••", gone=["second"])
+        await user.press("enter")
+        await user.sees("scripted has the new API_TOKEN")
+        daemon.api.delete(f"runs/{run['id']}")
+        await user.sees(gone=["A Run"])
+    assert only_server(daemon)["revision"] == 1
+    assert variables_of(daemon, server)["API_TOKEN"] == "the-second-token"
+
+
+@under_asyncio
+async def test_an_edit_asks_before_it_drops_secrets_and_sends_nothing_for_no_change(daemon):
+    server = daemon.add_scripted(material={"env": {"API_TOKEN": "the-first-token"}})
+    async with operating(daemon) as user:
+        await user.open("e", "Edit scripted")
+        await user.press("enter")
+        await user.sees("scripted is unchanged")
+        await user.open("e", "Edit scripted")
+        await user.fill("Command or URL", "other")
+        await user.press("enter")
+        await user.sees("drops the stored secrets of scripted")
+        await user.press("n")
+        assert daemon.get(server)["revision"] == 1
+        await user.sees(gone=["Saving"])
+        await user.press("enter")
+        await user.sees("Go on?")
+        await user.press("y")
+        await user.sees("needs secrets", "Press k to give it API_TOKEN")
+
+
+@pytest.fixture
+def listening_daemon(start_daemon):
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield start_daemon("--oauth-redirect-uri", f"http://127.0.0.1:{holder.getsockname()[1]}/")
+
+
+@under_asyncio
+async def test_a_remote_server_is_added_and_logged_in_to(listening_daemon, site):
+    daemon = listening_daemon
+
+    async def redirect():
+        await user.open("l", "Open this address")
+        await user.press("ctrl+y")
+        assert user.app.clipboard in "".join(user.screen.split())
+        return consent(user.app.clipboard)
+
+    async with operating(daemon) as user:
+        await user.open("a", "Add a server")
+        await user.press("n")
+        await user.fill("Command or URL", site.url)
+        await user.choose("Authentication", 2)
+        await user.press("enter")
+        await user.sees("Press l to log in", "l Log in")
+        pasted = await redirect()
+        await user.paste(pasted.replace("state=", "state=x"))
+        await user.press("enter")
+        await user.sees("not this login's redirect")
+        await user.fill("Last page", pasted)
+        await user.press("enter")
+        await user.sees("Logged in to n", "revision 2")
+
+        httpx.get(await redirect(), trust_env=False).raise_for_status()
+        await user.sees("Logged in to n", "revision 3")
+    assert daemon.check(only_server(daemon))["status"] == "connected"
