@@ -222,6 +222,7 @@ async def test_a_new_rule_binds_a_session_that_has_already_seen_the_tool(daemon)
         {"tools": ["dang*"], "deny": True},
         {"tools": ["echo"], "arguments": {"properties": {"text": {"const": "fine"}}}},
         {"tools": ["whoami"], "ask": True},
+        {"tools": ["echo"], "rate": {"calls": 1, "seconds": 3600}},
     ]
     async with open_toolset(daemon.runtime_dir, "runtime") as tools:
         assert (await tools.ok("search_tools", query="danger"))["total"] == 1
@@ -239,4 +240,9 @@ async def test_a_new_rule_binds_a_session_that_has_already_seen_the_tool(daemon)
         )
         data(daemon.api.put(f"approvals/{approval['id']}", json={"decision": "deny"}))
         await tools.refused("mcp_call_rejected", "wait_call", call_id=held["call_id"])
-    assert daemon.received(method="tools/call") == []
+        assert daemon.received(method="tools/call") == []
+
+        call["arguments"] = {"text": "fine"}
+        await tools.ok("call_tool", **call)
+        refusal = await tools.refused("mcp_rate_limited", "call_tool", **call)
+    assert refusal["details"]["retryAfterMs"] > 0
