@@ -29,7 +29,7 @@ _GREETING: Final = {
     "capabilities": {},
     "clientInfo": {"name": "paddock", "version": __version__},
 }
-_REFUSALS: Final = [(kind.number, {"code": kind.reason}) for kind in Refusal.__subclasses__()]
+_REFUSALS: Final = [(kind.number, kind.reason) for kind in Refusal.__subclasses__()]
 
 OnProgress = Callable[[dict[str, Any]], None]
 
@@ -177,8 +177,9 @@ class Session:
 def _failure(error: Any) -> PaddockError:
     details = error if isinstance(error, dict) else {}
     message = str(details.get("message", error))
-    if (details.get("code"), details.get("data")) in _REFUSALS:
-        return PaddockError(details["data"]["code"], message)
+    data = details.get("data")
+    if isinstance(data, dict) and (details.get("code"), data.get("code")) in _REFUSALS:
+        return PaddockError(data.pop("code"), message, details=data)
     return PaddockError(SERVER_ERROR, message, details=details)
 
 
