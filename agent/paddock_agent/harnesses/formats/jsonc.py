@@ -11,9 +11,12 @@ from typing import Any, Final, NamedTuple
 
 from paddock_agent.harnesses.formats.files import Keys
 
-_STRING: Final = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT: Final = re.compile(_STRING + r"|(//[^\r\n]*|/\*.*?\*/)", re.DOTALL)
-_TRAILING_COMMA: Final = re.compile(_STRING + r"|[{\[]\s*,|(,)(?=\s*[}\]])", re.DOTALL)
+_STRING: Final = r'"(?:[^"\\]++|\\.)*+"?'
+# Each takes all that lies between two finds in one match, since a user's file can have megabytes.
+_COMMENT: Final = re.compile(rf'(?:{_STRING}|[^"/]++)++|(//[^\r\n]*|/\*.*?\*/)', re.DOTALL)
+_TRAILING_COMMA: Final = re.compile(
+    rf'(?:{_STRING}|[^",{{\[]++|[{{\[](?:\s*,)?|,(?!\s*[}}\]]))++|(,)', re.DOTALL
+)
 _SEPARATORS: Final = re.compile(r"[\s,:]*")
 _COMMA: Final = re.compile(r"\s*,")
 _INDENT: Final = re.compile(r'^([ \t]+)"', re.MULTILINE)
