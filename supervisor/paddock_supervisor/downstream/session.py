@@ -131,7 +131,7 @@ class Session:
             question.refuse("it could not be passed on")
             return
         question.params = params
-        self._unasked.append(question)
+        self._unasked = [*(each for each in self._unasked if each.is_open), question]
         self._ask_unasked()
 
     def open_outlet(self, outlet: Channel) -> None:
@@ -174,7 +174,8 @@ class Session:
         for exchange in list(self._exchanges.values()):
             exchange.cancel()
         self.questions.close()
-        self._unasked.clear()
+        while self._unasked:
+            self._unasked.pop().refuse("the harness has gone")
         self._setup.close()
         self._introduction.give(self._introduction.size)
         if not self.stateless:
@@ -239,7 +240,8 @@ class Session:
         if self.initialized and (channel := self._channel()) is not None:
             questions, self._unasked = self._unasked, []
             for question in questions:
-                self.questions.put(question, channel)
+                if question.is_open:
+                    self.questions.put(question, channel)
 
     def _hear(self, method: str, params: Members) -> None:
         # A log message is most likely about a call in flight, and should come before its answer.
