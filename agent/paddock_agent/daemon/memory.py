@@ -6,7 +6,7 @@ from typing import Final
 
 import trio
 
-from paddock_supervisor.base.budget import Budget
+from paddock_supervisor.base.budget import MUCH_BYTES, Budget
 
 _CALM_SECONDS: Final = 1.0
 
@@ -18,9 +18,12 @@ async def give_back(budget: Budget) -> None:
     """After the start, and a moment after each time that much was in use."""
     while True:
         await trio.sleep(_CALM_SECONDS)
-        if budget.strain.is_set():
-            budget.strain = trio.Event()
-            continue
-        gc.collect()
-        _trim(0)
-        await budget.strain.wait()
+        is_calm = budget.used <= MUCH_BYTES and not budget.strain.is_set()
+        budget.strain = trio.Event()
+        if is_calm:
+            gc.collect()
+        if is_calm or budget.peak - budget.used > MUCH_BYTES:
+            _trim(0)
+            budget.peak = budget.used
+        if is_calm:
+            await budget.strain.wait()

@@ -38,13 +38,17 @@ def no_room(what: str) -> LimitExceeded:
 
 
 class Budget:
-    """`overdraft` is what refusals take beyond it. `strain` is set when much is in use."""
+    """`overdraft` is what refusals take beyond it.
+
+    While much is in use, `strain` is set and `peak` is raised. Whoever reads them resets them.
+    """
 
     def __init__(self, total: int = limits.BUFFERED_BYTES) -> None:
         self._total = total
         self._carefree = min(MUCH_BYTES, total - _RESERVE)
         self.used = 0
         self.overdraft = 0
+        self.peak = 0
         self.arriving: dict[Arrival, None] = {}
         self.strain = trio.Event()
 
@@ -55,6 +59,7 @@ class Budget:
         """
         if self.used + size > self._carefree:
             self.strain.set()
+            self.peak = max(self.peak, min(self.used + size, self._total))
             is_owed = held is not None and held + size <= ALWAYS_BYTES
             if not (self._make_room(size, of_message, held or 0) or is_owed):
                 return False

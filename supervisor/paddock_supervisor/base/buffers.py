@@ -19,6 +19,8 @@ from paddock_supervisor.base.tasks import do_nothing
 
 __all__ = ["Budget", "Outbox", "Share", "no_room", "too_large"]
 
+# What a queued message costs beyond its bytes.
+_ENTRY_BYTES: Final = 64
 _BATCH_BYTES: Final = 256 * 1024
 _UNREAD_REFUSAL_BYTES: Final = 4096
 _OVERDRAFT_BYTES: Final = 16 * limits.MIB
@@ -35,7 +37,7 @@ class Outbox:
         self._budget = budget
         self._share = Share(budget)
         self._cut_off = cut_off
-        self._queue: deque[tuple[bytes, bool]] = deque()
+        self._queue: deque[bytes] = deque()
         self._size = 0
         self._insisted = 0
         self.closed = False
@@ -46,22 +48,16 @@ class Outbox:
     def has_messages(self) -> bool:
         return bool(self._queue)
 
-    @property
-    def congested(self) -> bool:
-        return self._size > MUCH_BYTES
-
-    def offer(self, data: bytes, *, withdrawable: bool = False) -> bool:
+    def offer(self, data: bytes) -> bool:
         """Queue a message, unless this peer or all of them have too much queued."""
-        if self.closed or not self._share.take(len(data)):
+        if self.closed or not self._share.take(len(data) + _ENTRY_BYTES):
             return False
-        self._queue.append((data, withdrawable))
-        self._size += len(data)
-        self.nudge()
+        self._append(data)
         return True
 
     def offer_expendable(self, data: bytes) -> bool:
         """Queue a message that is better lost than hoarded for a peer that does not read."""
-        return not self.congested and self.offer(data)
+        return self._size <= MUCH_BYTES and self.offer(data)
 
     def insist(self, data: bytes) -> None:
         """Queue a refusal, even beyond the budget. `wait_for_refusals` keeps them few."""
@@ -75,23 +71,13 @@ class Outbox:
             self.close()
             self._cut_off()
             return
-        self._budget.overdraft += len(data)
-        self._queue.append((data, False))
-        self._size += len(data)
-        self.nudge()
-
-    def withdraw(self) -> None:
-        self._release(sum(len(data) for data, withdrawable in self._queue if withdrawable))
-        self._queue = deque(entry for entry in self._queue if not entry[1])
+        self._budget.overdraft += len(data) + _ENTRY_BYTES
+        self._append(data)
 
     async def wait_for_refusals(self) -> None:
         if self._insisted > SMALL_BYTES:
             await self.wait_until_empty()
             self._insisted = 0
-
-    async def wait_while_congested(self) -> None:
-        while self.congested:
-            await self._drained.park()
 
     async def wait_until_empty(self) -> None:
         while self._size:
@@ -110,10 +96,10 @@ class Outbox:
         self, write: Callable[[bytes], Awaitable[None]], before: bytes = b"", after: bytes = b"\n"
     ) -> None:
         """Write the messages at the head of the queue, each framed by `before` and `after`."""
-        batch = [self._queue.popleft()[0]]
+        batch = [self._queue.popleft()]
         size = len(batch[0])
-        while self._queue and size + len(self._queue[0][0]) <= _BATCH_BYTES:
-            batch.append(self._queue.popleft()[0])
+        while self._queue and size + len(self._queue[0]) <= _BATCH_BYTES:
+            batch.append(self._queue.popleft())
             size += len(batch[-1])
         try:
             if size <= _BATCH_BYTES:
@@ -122,7 +108,7 @@ class Outbox:
                 for part in filter(None, (before, batch[0], after)):
                     await write(part)
         finally:
-            self._release(size)
+            self._release(size + len(batch) * _ENTRY_BYTES)
 
     async def write_lines(self, stream: trio.abc.SendStream) -> None:
         """Drain into `stream` until it breaks."""
@@ -138,8 +124,13 @@ class Outbox:
 
     def close(self) -> None:
         self.closed = True
-        self._release(sum(len(data) for data, _ in self._queue))
+        self._release(sum(map(len, self._queue)) + len(self._queue) * _ENTRY_BYTES)
         self._queue.clear()
+
+    def _append(self, data: bytes) -> None:
+        self._queue.append(data)
+        self._size += len(data) + _ENTRY_BYTES
+        self.nudge()
 
     def _release(self, size: int) -> None:
         repaid = min(size, self._size - self._share.size)

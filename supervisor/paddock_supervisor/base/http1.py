@@ -9,6 +9,7 @@ A reader holds one read's worth of bytes, and sets no deadline: that is for its 
 a body may be cancelled and begun again. After `BadMessage`, the connection is of no more use.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Final, TypeAlias
 
@@ -24,6 +25,8 @@ CONTINUE: Final = b"HTTP/1.1 100 Continue\r\n\r\n"
 _MOST_FIELDS: Final = 256
 _READ_BYTES: Final = 64 * 1024
 _LONG_READ_BYTES: Final = 1024 * 1024
+_PIECES_A_TURN: Final = 32
+_LINE_BREAKS: Final = re.compile(rb"[\r\n]+")
 _CHUNKED_HEAD: Final = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -59,11 +62,9 @@ class Head:
     def on_header(self, name: bytes, value: bytes) -> None:
         self.fields.append((name, value := value.rstrip(b" \t")))
         key, text = name.lower().decode(), value.decode("latin-1")
-        if key in self.headers:
-            if len(self.fields) > _MOST_FIELDS:
-                return
-            text = f"{self.headers[key]}, {text}"
-        self.headers[key] = text
+        self.headers[key] = f"{self.headers[key]}, {text}" if key in self.headers else text
+        if len(self.fields) > _MOST_FIELDS:
+            raise BadMessage(f"there are more than {_MOST_FIELDS} headers", 431)
 
     def on_headers_complete(self) -> None:
         self.complete = True
@@ -72,8 +73,6 @@ class Head:
         """Refuse what two readers could frame differently, beyond what llhttp has refused."""
         if version not in ("1.1", "1.0"):
             raise BadMessage("only HTTP/1.1 and HTTP/1.0 are spoken here", 505)
-        if len(self.fields) > _MOST_FIELDS:
-            raise BadMessage(f"there are more than {_MOST_FIELDS} headers", 431)
         self.version = version
         headers = self.headers
         coding, length = headers.get("transfer-encoding"), headers.get("content-length")
@@ -147,6 +146,8 @@ class Reader:
     async def read_some(self) -> bytes:
         """The next piece of the body, decoded. Empty at its end."""
         while self._remaining != 0:
+            if self._chunked and self.has_unread:
+                await trio.lowlevel.checkpoint()
             is_long = self._remaining is not None and self._remaining > _READ_BYTES
             if not (self.has_unread or await self._receive(is_long)):
                 if self._remaining or self._chunked:
@@ -157,7 +158,7 @@ class Reader:
         return b""
 
     def read_buffered(self) -> bytes:
-        """As much of the body as has arrived, without waiting."""
+        """The next piece of the body, if it has arrived already."""
         if self._chunked:
             return self._decode_chunks(*self._chunked)
         if self._remaining is None:
@@ -212,9 +213,10 @@ class Reader:
                 if begun:
                     raise CutShort
                 return False
-            piece = self._take_to_blank_line()
+            breaks = None if begun else _LINE_BREAKS.match(self._buffer, self._offset)
+            piece = self._take(breaks.end()) if breaks else self._take_to_blank_line()
             size += len(piece)
-            begun = begun or not piece.isspace()
+            begun = not breaks
             if size > HEAD_BYTES:
                 raise BadMessage(f"the head is larger than {HEAD_BYTES // 1024} KiB", 431)
             _feed(parser, piece)
@@ -229,7 +231,9 @@ class Reader:
             self._chunked[0].feed_data(_CHUNKED_HEAD)
 
     def _decode_chunks(self, parser: httptools.HttpResponseParser, chunks: _Chunks) -> bytes:
-        while self.has_unread and not chunks.complete:
+        for _ in range(_PIECES_A_TURN):
+            if chunks.complete or not self.has_unread:
+                break
             piece, count = self._take_to_blank_line(), len(chunks.parts)
             _feed(parser, piece)
             has_data = len(chunks.parts) > count
@@ -303,4 +307,6 @@ def _feed(parser: httptools.HttpRequestParser | httptools.HttpResponseParser, da
     except httptools.HttpParserUpgrade:
         pass
     except httptools.HttpParserError as error:
+        if isinstance(error, httptools.HttpParserCallbackError) and error.__context__:
+            raise error.__context__ from None
         raise BadMessage(f"malformed HTTP: {error}") from None

@@ -17,6 +17,7 @@ _LINES_A_TURN: Final = 8
 _LINES_BETWEEN_PAUSES: Final = 256
 _CHUNK_BYTES: Final = 64 * 1024
 _LONG_LINE_CHUNK_BYTES: Final = limits.MIB
+_CROWDED_SLICE_BYTES: Final = 2048
 
 
 class LineHandler(Protocol):
@@ -32,54 +33,81 @@ async def read_lines(
     handler: LineHandler,
     throttle: Callable[[], Awaitable[None]] | None = None,
 ) -> None:
-    """Hand over each line until the stream ends. `throttle` is awaited between turns."""
-    splitter = LineSplitter()
-    arrival = Arrival(budget, splitter.drop)
-    reported: Refusal | None = None
+    """Hand over each line until the stream ends. `throttle` is awaited before each read."""
+    reader = _Reader(budget, handler)
     try:
-        while (chunk := await _receive(stream, splitter, arrival)) != b"":
-            lines = splitter.feed(chunk or b"")
-            # Before the lines are handled, or a message would count twice.
-            if lines or splitter.dropping:
-                arrival.end()
-            failure, arrival.failure = arrival.failure, None
-            if splitter.buffered:
-                arrival.resize(splitter.buffered)
-            for count, line in enumerate(lines, 1):
-                if isinstance(line, Dropped):
-                    handler.receive_dropped(*line, reported or failure or too_large("the message"))
-                    reported = failure = None
-                else:
-                    handler.receive(line)
-                if count % _LINES_BETWEEN_PAUSES == 0:
-                    await trio.sleep(FLOOD_PAUSE_SECONDS)
-                elif count % _LINES_A_TURN == 0 and count < len(lines):
-                    await trio.lowlevel.checkpoint()
-                    if throttle:
-                        await throttle()
-            # Or an idle peer's last message would stay in memory, where the budget cannot see it.
-            lines, line, chunk = [], b"", None
+        while (chunk := await reader.receive(stream)) != b"":
+            await reader.hand_over(chunk or b"")
+            # Or it would stay in memory while the peer is idle, where the budget cannot see it.
+            del chunk
             if throttle:
                 await throttle()
-            # The line may never end, so whoever waits for it is told now.
-            if splitter.dropping and not reported:
-                reported = arrival.failure or failure or too_large("the message")
-                arrival.failure = None
-                handler.receive_dropped(splitter.dropping.head, b"", reported)
+            reader.report_early()
     finally:
-        arrival.end()
+        reader.arrival.end()
 
 
-async def _receive(
-    stream: trio.abc.ReceiveStream, splitter: LineSplitter, arrival: Arrival
-) -> bytes | None:
-    """The next chunk: empty at the end, and None if the unfinished line has been given up."""
-    try:
-        if not splitter.buffered:
-            return bytes(await stream.receive_some(_CHUNK_BYTES))
-        size = _LONG_LINE_CHUNK_BYTES if splitter.buffered >= _CHUNK_BYTES else _CHUNK_BYTES
-        with arrival.waiting():
-            return bytes(await stream.receive_some(size))
-        return None
-    except (trio.BrokenResourceError, trio.ClosedResourceError):
-        return b""
+class _Reader:
+    def __init__(self, budget: Budget, handler: LineHandler) -> None:
+        self._handler = handler
+        self._splitter = LineSplitter()
+        self._failure: Refusal | None = None
+        self._is_reported = False
+        self.arrival = Arrival(budget, self._drop)
+
+    async def receive(self, stream: trio.abc.ReceiveStream) -> bytes | None:
+        """The next chunk: empty at the end, and None if the unfinished line has been given up."""
+        try:
+            if not (buffered := self._splitter.buffered):
+                return bytes(await stream.receive_some(_CHUNK_BYTES))
+            size = _LONG_LINE_CHUNK_BYTES if buffered >= _CHUNK_BYTES else _CHUNK_BYTES
+            with self.arrival.waiting():
+                return bytes(await stream.receive_some(size))
+            return None
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            return b""
+
+    async def hand_over(self, chunk: bytes) -> None:
+        # Split at once, a chunk of short lines would take many times its size.
+        is_crowded = b"\n" in chunk and chunk.count(b"\n") > _LINES_BETWEEN_PAUSES
+        step = _CROWDED_SLICE_BYTES if is_crowded else len(chunk) or 1
+        count = 0
+        for start in range(0, len(chunk), step):
+            for line in self._split(chunk[start : start + step]):
+                if count and count % _LINES_BETWEEN_PAUSES == 0:
+                    await trio.sleep(FLOOD_PAUSE_SECONDS)
+                elif count and count % _LINES_A_TURN == 0:
+                    await trio.lowlevel.checkpoint()
+                count += 1
+                if isinstance(line, bytes):
+                    self._handler.receive(line)
+                else:
+                    self._handler.receive_dropped(*line)
+
+    def report_early(self) -> None:
+        """A line that is being dropped may never end, so whoever waits for it is told now."""
+        if (dropping := self._splitter.dropping) and not self._is_reported:
+            self._is_reported = True
+            self._handler.receive_dropped(dropping.head, b"", self._cause())
+
+    def _split(self, piece: bytes) -> list[bytes | tuple[bytes, bytes, Refusal]]:
+        lines: list[bytes | tuple[bytes, bytes, Refusal]] = []
+        for line in self._splitter.feed(piece):
+            if isinstance(line, Dropped):
+                lines.append((*line, self._cause()))
+                self._failure, self._is_reported = None, False
+            else:
+                lines.append(line)
+        # Before the lines are handled, or a message would count twice.
+        if lines or self._splitter.dropping:
+            self.arrival.end()
+        if self._splitter.buffered:
+            self.arrival.resize(self._splitter.buffered)
+        return lines
+
+    def _drop(self) -> None:
+        self._failure = self.arrival.failure
+        self._splitter.drop()
+
+    def _cause(self) -> Refusal:
+        return self._failure or too_large("the message")

@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import pytest
 import trio
@@ -131,3 +132,15 @@ async def test_no_session_or_server_takes_the_last_call():
     assert calls_taken(stopped) > 0 and calls_taken(second) > 500
     assert {calls_taken(each) for each in others} == {4}
     assert count.in_flight <= 6144
+
+
+async def test_short_lines_are_split_a_few_at_a_time(nursery, autojump_clock):
+    peer = Peer(nursery, Budget())
+    peer.receive = lambda line: None
+    tracemalloc.start()
+    try:
+        await peer.stream.send_all(b"12\n" * 20_000)
+        await trio.sleep(60)
+        assert tracemalloc.get_traced_memory()[1] < 400_000
+    finally:
+        tracemalloc.stop()

@@ -1,3 +1,4 @@
+import collections
 import random
 
 import pytest
@@ -153,3 +154,26 @@ def test_no_value_can_add_a_header(value):
     assert http1.encode_head(b"GET /", [(b"A", b"b")]) == b"GET /\r\nA: b\r\n\r\n"
     with pytest.raises(ValueError):
         http1.encode_head(b"GET /", [(b"A", value)])
+
+
+@pytest.mark.parametrize(
+    "wire",
+    [
+        b"\r\n" * 30_000 + POST + b"\r\n",
+        CHUNKED + http1.encode_chunk(b"\n\r\n" * 5000) + http1.LAST_CHUNK,
+    ],
+    ids=["before a head", "in a chunk"],
+)
+async def test_blank_lines_do_not_keep_the_event_loop(wire, monkeypatch, nursery):
+    turns, fed = [0], collections.Counter()
+
+    async def count_turns():
+        while True:
+            turns[0] += 1
+            await trio.lowlevel.checkpoint()
+
+    feed = http1._feed
+    monkeypatch.setattr(http1, "_feed", lambda *given: (fed.update(turns), feed(*given)))
+    nursery.start_soon(count_turns)
+    assert len(await requests_in(Pieces(wire))) == 1
+    assert 0 < max(fed.values()) < 100
