@@ -40,7 +40,7 @@ from paddock_supervisor.pipeline.summary import (
     outcome_of_reply,
 )
 from paddock_supervisor.upstream.connection import Connection
-from paddock_supervisor.upstream.listing import Listing, Tool
+from paddock_supervisor.upstream.listing import Tool
 
 if TYPE_CHECKING:
     from paddock_supervisor.pipeline.exchange import Exchange
@@ -104,11 +104,6 @@ class Chain:
             if (verdict := each.judge_tool(tool)) != "allowed":
                 return verdict
         return "allowed"
-
-    def listed(self, listing: Listing) -> Reply:
-        """The answer to `tools/list`: one page, since some harnesses read no further."""
-        tools = [tool.source for tool in listing.tools if self.judge_tool(tool) == "allowed"]
-        return Reply.of({"tools": tools, **listing.fields})
 
     def rewrite_message(self, exchange: "Exchange | None", method: str, params: Members) -> Members:
         for each in self._rewriting_messages:

@@ -169,11 +169,6 @@ class Exchange:
     def notify(self, method: str, params: Members) -> None:
         self.step(lambda _: self.tell(method, self.rewrite_message(method, params)))
 
-    def hear_log(self, params: Members) -> None:
-        # A legacy session hears it as a member of the link.
-        if self.client.era == "modern":
-            self.tell(eras.LOG_MESSAGE, params)
-
     def tell(self, method: str, params: Members) -> None:
         """Send a notification that has passed the filters."""
         if not self.finished:
