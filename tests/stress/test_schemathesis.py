@@ -18,6 +18,8 @@ from schemathesis.specs.openapi import checks
 from paddock_protocol import operations
 from paddock_protocol.operations import CATALOG
 from tests.support.daemon import SERVERS, data, definition, deny
+from tests.support.governing import approvals, held_call, set_rules
+from tests.support.harness import MODERN
 from tests.support.oauth_provider import ProtectedServer, Provider, callback_of, consent
 from tests.support.shared_daemon import shared_daemon
 
@@ -48,6 +50,15 @@ class World:
         self.ids = {"environmentId": daemon.endpoints["environmentId"]}
         if "{leaseId}" in operation.path:
             self.ids["leaseId"] = data(daemon.api.post(operation.path.split("/")[-2]), 201)["id"]
+        if "{approvalId}" in operation.path or "{callId}" in operation.path:
+            self.ids["approvalId"] = self.ids["callId"] = self._held_call()
+
+    def _held_call(self):
+        daemon = self.daemon
+        if not approvals(daemon):
+            set_rules(daemon, self.servers[0], {"tools": ["echo"], "ask": True})
+            daemon.harness("local", "http", MODERN, greet=False).send_call("echo")
+        return held_call(daemon)["id"]
 
     def _populate(self):
         daemon = self.daemon
@@ -125,6 +136,8 @@ def test_generated_requests(world, operation):
             case.path_parameters = {name: real[name] for name in case.path_parameters}
             if isinstance(case.body, dict) and type(case.body.get("revision")) is int:
                 case.body["revision"] = server["revision"]
+            if operation is operations.UPDATE_RULES and isinstance(case.body, dict):
+                case.body["version"] = world.daemon.get(server, "rules")["version"]
         # A stream has no end at which to judge it.
         if isinstance(case.query, dict):
             case.query.pop("follow", None)
@@ -153,6 +166,16 @@ def body_that_works(world, operation, server):
             return server
         case operations.UPDATE_SETTINGS:
             return world.daemon.get(server, "settings")
+        case operations.UPDATE_CONFINEMENT:
+            return world.daemon.get(server, "confinement")
+        case operations.ROTATE_CREDENTIALS:
+            return {"material": {"env": {"KEY": "another value"}}}
+        case operations.UPDATE_RULES:
+            return world.daemon.get(server, "rules") | {"rules": [{"tools": ["*"], "record": True}]}
+        case operations.TRY_RULES:
+            return {"tool": "danger"}
+        case operations.DECIDE_APPROVAL:
+            return {"decision": "deny", "reason": "no"}
         case operations.APPROVE_PINS:
             return {"digest": world.daemon.get(server, "pins")["digest"]}
         case operations.APPLY_CONFIG:
@@ -170,6 +193,7 @@ def test_a_success_of_each_operation(world, operation):
     """Generated input is mostly refused, and would leave some replies unseen."""
     world.prepare(operation)
     name = "remote" if "authorization" in operation.name else "local"
+    name = "broken" if operation is operations.ROTATE_CREDENTIALS else name
     [server] = (each for each in world.servers if each["name"] == name)
     ids = world.ids | {"serverId": server["id"]}
     parts = {"path_parameters": {key: ids[key] for key in ids if key in operation.path}}

@@ -109,9 +109,9 @@ def test_a_filter_that_raises_fails_that_call_alone(daemon, face, step):
 
     assert failed["error"] == {"code": -32603, "message": "the daemon's log has the details"}
     eventually(lambda: "the probe was told to fail" in daemon.log)
-    assert audited(daemon)[-1] == ("tool.called", "progress", "error")
     reached = [m for m in daemon.received(method="tools/call") if m["params"]["name"] == "progress"]
     assert bool(reached) is (step not in ("admit", "hold", "before_send"))
+    assert audited(daemon)[-1] == ("tool.called" if reached else "tool.unsent", "progress", "error")
     bystander.answer(question, {"action": "decline"})
     assert "decline" in text_of(bystander.response(open_call))
     assert json.loads(text_of(victim.call("whoami")))["pid"] == pid
@@ -218,9 +218,9 @@ def test_a_call_that_the_http_face_refuses_leaves_an_event(daemon):
     legacy.write_bytes(json.dumps(DANGER).encode(), {"Mcp-Name": "echo"}).join()
     legacy.write_bytes(json.dumps(DANGER).encode(), {"Mcp-Session-Id": "ended"}).join()
     assert audited(daemon) == [
-        ("tool.called", "echo", "mcp_revision_fenced"),
+        ("tool.unsent", "echo", "mcp_revision_fenced"),
         DENIED_AS_INVALID,
-        ("tool.called", "danger", "mcp_unavailable"),
+        ("tool.unsent", "danger", "mcp_unavailable"),
     ]
 
 

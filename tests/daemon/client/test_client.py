@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from paddock_agent.client import AsyncClient, Client, PaddockError
 from paddock_agent.client.address import Identity, TcpAddress
 from paddock_protocol import operations
+from paddock_protocol.rules import Rule
 from paddock_protocol.status import FeedQuery
 from tests.support.daemon import SERVERS, definition
 from tests.support.oauth_site import Answer, Site
@@ -54,7 +55,7 @@ def test_each_operation_of_the_catalog_has_a_method_that_performs_it(client, mon
     performed = []
     send = Client._send
     monkeypatch.setattr(Client, "_send", lambda c, call: performed.append(call) or send(c, call))
-    server = client.create_server(SCRIPTED)
+    server = client.create_server(SCRIPTED | {"material": {"env": {"A_TOKEN": "first value"}}})
     assert client.list_servers() == [client.get_server(server.id)] == [server]
     assert client.update_server(server.id, replace(server, name="renamed")).revision == 2
     settings = replace(client.get_settings(server.id), pin_tools=True)
@@ -70,7 +71,19 @@ def test_each_operation_of_the_catalog_has_a_method_that_performs_it(client, mon
         client.start_authorization(server.id)
     with failure("mcp_oauth_not_configured"):
         client.complete_authorization(server.id, state="s" * 32, code="c", iss="")
+    rotated = client.rotate_credentials(server.id, {"env": {"A_TOKEN": "second value"}})
+    assert rotated == client.get_credentials(server.id)
     assert client.remove_credentials(server.id).revision == 4
+    assert client.update_confinement(server.id, client.get_confinement(server.id)).revision == 5
+    rules = replace(client.get_rules(server.id), rules=[Rule(["echo"], ask=True)])
+    assert client.update_rules(server.id, rules).version == 1
+    assert client.try_rules(server.id, "echo", {"text": "a"}).verdict == "ask"
+    assert client.list_approvals() == client.list_calls() == []
+    with failure("approval_not_found"):
+        client.decide_approval("call_0", "deny", "no")
+    with failure("call_not_found"):
+        client.cancel_call("call_0")
+    assert [event.type for event in client.get_events(type="rules.*")] == ["rules.updated"]
     assert client.end_run(client.renew_run(client.start_run(60).id).id) is None
     assert client.end_rollback(client.renew_rollback(client.start_rollback().id, 5).id) is None
     assert client.apply_config(client.export_config()).unchanged == ["renamed"]
