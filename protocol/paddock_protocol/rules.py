@@ -11,6 +11,7 @@ from paddock_protocol import rule_schemas
 from paddock_protocol.errors import ControlError
 from paddock_protocol.shapes import ClosedShape, Shape, invalid
 
+_MOST_GLOBS: Final = 1024
 _MOST_SCHEMA_PARTS: Final = 10_000
 _MOST_PATTERNS: Final = 64
 _CHARACTER_CLASS: Final = re.compile(r"\[!?\]?[^\]]*\]")
@@ -84,10 +85,12 @@ def bad_rule(index: int, field: str, problem: str) -> ControlError:
 
 def validate_rules(rules: Sequence[Rule], *, runs_here: bool) -> None:
     """All that can be checked without the schema engine. `runs_here` is true of a stdio server."""
-    parts = patterns = 0
+    globs = parts = patterns = 0
     for index, rule in enumerate(rules):
         if fault := _fault(rule, runs_here):
             raise bad_rule(index, *fault)
+        if (globs := globs + len(rule.tools)) > _MOST_GLOBS:
+            raise bad_rule(index, "tools", f"a server's rules may have {_MOST_GLOBS} globs in all")
         try:
             survey = rule_schemas.survey(rule.arguments or {})
         except ValueError as error:

@@ -5,12 +5,12 @@ from typing import Any
 
 import trio
 
-from paddock_protocol import rawjson
 from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.errors import CallRejected, ControlError
 from paddock_protocol.rules import Rule, RuleSet, Trial, TrialVerdict, bad_rule, validate_rules
 from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.environment.server import ManagedServer
+from paddock_supervisor.pipeline.approvals import arguments_of
 from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.summary import Summary
 from paddock_supervisor.transports.traits import traits_of
@@ -62,8 +62,8 @@ class Governing:
         for server, summary in self._oldest_first():
             if held := server.revision.calls.approvals.held.get(summary):
                 redactor = server.monitor.secrets.redactor
-                given = rawjson.get(held.exchange.request.params, "arguments") or {}
-                arguments, reason = redactor.value(given), redactor.text(held.reason)
+                arguments = redactor.value(arguments_of(held.exchange))
+                reason = redactor.text(held.reason)
                 approvals.append(
                     Approval(**_described(server, summary), arguments=arguments, reason=reason)
                 )

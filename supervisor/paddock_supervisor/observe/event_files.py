@@ -6,6 +6,7 @@ memory for the next try. So only a kill can leave half a line, and a reader pass
 thread writes; others may read meanwhile, and find a segment gone or a line still unfinished.
 """
 
+import json
 import os
 import stat
 from bisect import bisect_right
@@ -24,7 +25,7 @@ _EVENTS_IN_WRITE: Final = 128
 _MOST_UNWRITTEN: Final = 5000
 _APPEND: Final = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
-_encode_lines: Final = msgspec.json.Encoder().encode_lines
+_ENCODER: Final = msgspec.json.Encoder()
 _DECODER: Final = msgspec.json.Decoder(Event)
 
 
@@ -193,6 +194,14 @@ def make_directory(directory: Path) -> None:
     if not directory.is_dir():
         directory.parent.mkdir(0o700, exist_ok=True)
         directory.mkdir(0o700)
+
+
+def _encode_lines(events: list[Event]) -> bytes:
+    try:
+        return _ENCODER.encode_lines(events)
+    except UnicodeError:  # A message may quote a file's name that is not UTF-8.
+        lines = (json.dumps(each, ensure_ascii=False) for each in msgspec.to_builtins(events))
+        return "".join(f"{line}\n" for line in lines).encode(errors="replace")
 
 
 def _write_whole(descriptor: int, data: bytes, *, sync: bool = False) -> None:

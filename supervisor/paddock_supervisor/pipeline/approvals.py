@@ -1,7 +1,7 @@
 """The calls of one server that wait for an operator's decision."""
 
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import trio
 
@@ -14,6 +14,8 @@ from paddock_supervisor.pipeline.summary import Summary
 
 _MOST_HELD: Final = 256
 _LARGEST_REQUEST: Final = limits.MIB
+_MOST_VALUES: Final = 10_000
+_DEEPEST: Final = 64
 _PROGRESS_SECONDS: Final = 5
 # Progress must rise, and the server's own will follow, so that of the wait stays near zero.
 _PROGRESS_STEP: Final = 2**-30
@@ -43,9 +45,10 @@ class Approvals:
             raise obstacle.anew()
         if len(self.held) >= _MOST_HELD:
             raise LimitExceeded(f"{_MOST_HELD} calls to this server wait for approval already")
-        if exchange.request.size > _LARGEST_REQUEST:
+        if exchange.request.size > _LARGEST_REQUEST or not _can_be_shown(arguments_of(exchange)):
             raise LimitExceeded(
-                "a call that needs approval is shown whole, and may be 1 MiB at most"
+                "a call that needs approval is shown whole, so it may have at most 1 MiB, "
+                f"{_MOST_VALUES} values and {_DEEPEST} levels"
             )
         exchange.summary.identify()
         self.held[exchange.summary] = HeldCall(exchange, reason)
@@ -91,3 +94,20 @@ class Approvals:
         self._monitor.metrics.calls_held = len(self.held)
         self._monitor.metrics.approvals[event_type.removeprefix("approval.")] += 1
         self._monitor.report_decision(event_type, summary, message)
+
+
+def arguments_of(exchange: Exchange) -> Any:
+    return rawjson.load(exchange.request.params.get("arguments", b"null")) or {}
+
+
+def _can_be_shown(arguments: object) -> bool:
+    """One call that could not be would spoil the list of all of them."""
+    level, count = [arguments], 0
+    for _ in range(_DEEPEST):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [
+            v for each in containers for v in (each.values() if isinstance(each, dict) else each)
+        ]
+        if not level or (count := count + len(level)) > _MOST_VALUES:
+            break
+    return not level

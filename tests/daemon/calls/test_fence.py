@@ -38,9 +38,10 @@ def test_a_change_fences_its_own_sessions_and_no_others(daemon, face, change):
     (cancelled,) = eventually(lambda: daemon.received(method="notifications/cancelled"))
     assert cancelled["params"]["requestId"] == call["id"]
     assert daemon.received(method="tools/call") == [call]
-    assert [event["outcome"] for event in daemon.events("tool.called")] == [
-        "mcp_revision_fenced"
-    ] * 2
+    for kind, tool in (("tool.called", "hang"), ("tool.unsent", "echo")):
+        assert [(e["tool"], e["outcome"]) for e in daemon.events(kind)] == [
+            (tool, "mcp_revision_fenced")
+        ]
     bystander.answer(bystander.message("x"), {})
     assert "result" in bystander.response(undisturbed)
 

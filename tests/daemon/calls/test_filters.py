@@ -107,7 +107,8 @@ def test_a_filter_that_raises_fails_that_call_alone(daemon, face, step):
 
     failed = victim.call("progress", _meta={"raiseIn": step, "progressToken": 1})
 
-    assert failed["error"] == {"code": -32603, "message": "the daemon's log has the details"}
+    assert failed["error"]["code"] == -32603
+    assert failed["error"]["message"].partition(" (")[0] == "the daemon's log has the details"
     eventually(lambda: "the probe was told to fail" in daemon.log)
     reached = [m for m in daemon.received(method="tools/call") if m["params"]["name"] == "progress"]
     assert bool(reached) is (step not in ("admit", "hold", "before_send"))
@@ -161,8 +162,8 @@ def test_a_message_for_all_that_a_filter_fails_on_goes_to_nobody(daemon):
     harness = daemon.harness()
     daemon.expects_traceback = True
     for data in ("raise", "fine"):
-        log = {"method": "notifications/message", "params": {"level": "error", "data": data}}
-        assert text_of(harness.call("notify", log)) == "sent"
+        change = {"method": "notifications/tools/list_changed", "params": {"data": data}}
+        assert text_of(harness.call("notify", change)) == "sent"
     assert [message["params"]["data"] for message in harness.inbox] == ["fine"]
 
 

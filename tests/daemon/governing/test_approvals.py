@@ -136,7 +136,8 @@ def test_a_path_is_resolved_again_after_its_approval(daemon, server, scratch):
 def test_nobody_is_asked_about_a_call_that_cannot_be_shown_or_sent(daemon, server):
     set_rules(daemon, server, ASK)
     harness = daemon.harness()
-    assert refusal_of(harness.call("echo", {"text": "x" * 2**20})) == "mcp_limit_exceeded"
+    for text in ("x" * 2**20, [0] * 10_001, json.loads("[" * 500 + "]" * 500)):
+        assert refusal_of(harness.call("echo", {"text": text})) == "mcp_limit_exceeded"
     params = b'{"name":"echo","arguments":{"text":"sent","text":"shown"}}'
     harness.write_bytes(b'{"jsonrpc":"2.0","id":77,"method":"tools/call","params":%b}' % params)
     assert refusal_of(harness.response(77)) == "mcp_arguments_denied"

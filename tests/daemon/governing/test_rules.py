@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.daemon import data, error
+from tests.support.daemon import data, definition, error
 from tests.support.eras import ALL_INPUT, converse_with_tool, oblige
 from tests.support.fixture import stdio_fixture
 from tests.support.governing import (
@@ -107,6 +107,10 @@ def test_paths_are_for_servers_on_this_machine(daemon, server):
     in_tmp = {"tools": ["echo"], "paths": {"text": ["/tmp"]}}
     remote = daemon.add("remote", url="http://127.0.0.1:1/mcp")
     assert "stdio" in error(put_rules(daemon, remote, in_tmp), 400, "invalid_request")["message"]
+    set_rules(daemon, server, in_tmp)
+    moved = definition("scripted", url=remote["url"], revision=1)
+    reply = daemon.api.put(f"mcp-servers/{server['id']}", json=moved)
+    assert "rules[0].paths" in error(reply, 400, "invalid_request")["message"]
 
 
 def test_a_rate_spans_sessions_and_tools_and_outlasts_a_change(daemon, server):

@@ -36,5 +36,5 @@ class Rules(Filter):
             self.judge.before_send(exchange)
 
     def judge_tool(self, tool: Tool) -> Verdict:
-        denied = self._stored.record.rules and self.judge.denies(tool.name)
+        denied = self._stored.record.rules and self.judge.hides(tool.name)
         return "denied" if denied else "allowed"

@@ -1,10 +1,12 @@
 """One version of a server's rules, and what they come to for each tool."""
 
+import fnmatch
 import math
+import re
 import subprocess
 import sys
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Final
 
 import msgspec
@@ -51,6 +53,15 @@ class RuleBook:
         # A filesystem that hangs keeps its threads, and only this server's calls wait for them.
         self.threads: trio.CapacityLimiter = earlier.threads if earlier else trio.CapacityLimiter(4)
         self.process: trio.Lock = earlier.process if earlier else trio.Lock()
+
+    def hides(self, tool: str) -> bool:
+        """For each tool of a listing, which may have thousands: so it makes no plan."""
+        return len(tool) > _LONGEST_TOOL_NAME or bool(self._denied.match(tool))
+
+    @cached_property
+    def _denied(self) -> re.Pattern[str]:
+        globs = [glob for rule in self.rules.values() if rule.deny for glob in rule.tools]
+        return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
 
     def plan_for(self, tool: str) -> "Plan":
         if len(tool) > _LONGEST_TOOL_NAME and self.rules:

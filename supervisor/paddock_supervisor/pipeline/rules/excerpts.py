@@ -14,7 +14,6 @@ _EXCERPT_BYTES: Final = 4096
 _MOST_ARGUMENTS: Final = 64
 _LONGEST_NAME: Final = 64
 _MOST_CONTAINERS: Final = 64
-_MOST_KEYS_READ: Final = 100_000
 _CUT: Final = "…"
 
 
@@ -23,7 +22,7 @@ def excerpt(arguments: Raw | None, redactor: Redactor) -> dict[str, Any]:
     data = bytes(arguments or b"null")
     if data == b"null":
         return {}
-    if not data.startswith(b"{") or data.count(b":") > _MOST_KEYS_READ:
+    if not data.startswith(b"{"):
         return {_CUT: _beginning(data, _EXCERPT_BYTES, redactor)}
     if len(data) <= _EXCERPT_BYTES and isinstance(whole := _whole(data, redactor), dict):
         return whole

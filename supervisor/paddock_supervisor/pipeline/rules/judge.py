@@ -49,11 +49,8 @@ class Judge:
         self._redactor = redactor
         self._book = RuleBook(stored.record)
 
-    def denies(self, tool: str) -> bool:
-        try:
-            return self._current().plan_for(tool).denied_by > 0
-        except Refusal:
-            return True
+    def hides(self, tool: str) -> bool:
+        return self._current().hides(tool)
 
     def admit(self, exchange: Exchange) -> Hold | None:
         summary = exchange.summary

@@ -130,3 +130,11 @@ async def test_a_disk_that_hangs_costs_bounded_memory_and_a_fork_leaves_no_file(
     released.set()
     assert [event.seq for event in await read_events(trail, EventQuery())] == [1]
     assert [path.name for path in scratch.rglob("*.jsonl")] == ["others-000000000001.jsonl"]
+
+
+async def test_a_message_that_is_not_utf_8_is_written_all_the_same(scratch, nursery):
+    trail = opened(scratch, nursery)
+    trail.record("server.failed", os.fsdecode(b"cannot run caf\xe9"))
+    assert [event.message for event in await read_events(trail, EventQuery())] == [
+        "cannot run caf?"
+    ]
