@@ -12,7 +12,7 @@ from paddock_protocol.confinement import Confinement, validate_confinement
 from paddock_protocol.credentials import Credential, declared
 from paddock_protocol.lifecycle import ConfiguredServer, Tenancy
 from paddock_protocol.pins import Pin
-from paddock_protocol.rules import Rule
+from paddock_protocol.rules import Rule, validate_rules
 from paddock_protocol.servers import (
     Check,
     CredentialNames,
@@ -132,6 +132,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def housed(self, without_material: RunAs) -> Self:
         """With someone chosen to run it. A server that has material is never the agent's."""
         if self.spec.transport != "stdio":
+            validate_rules(self.rules, runs_here=False)
             return replace(self, tenancy=None, confinement=Confinement())
         tenancy = self.tenancy or Tenancy(without_material, secrets.token_hex(8))
         if self.material_names:
