@@ -123,7 +123,7 @@ def _setup(options: Options) -> Setup:
         uid=os.geteuid(),
         state_dir=str(options.state_dir),
         state_in_root_filesystem=is_in_root_filesystem(options.state_dir),
-        control_token_file=options.control_token_file and str(options.control_token_file),
+        control_token_file=str(options.control_token_file or "") or None,
         workdir=options.workdir,
         search_path=os.environ.get("PATH", os.defpath),
     )
