@@ -10,7 +10,6 @@ no further request, and is closed when its calls have ended. A process that nobo
 stopped, and the link is then asleep: its `Recollection` answers what it can.
 """
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -26,6 +25,7 @@ from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.pauses import Pauses
 from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.state.remembered import Ticket
+from paddock_supervisor.upstream import resting
 from paddock_supervisor.upstream.calls import Question
 from paddock_supervisor.upstream.connection import Connection, Unresponsive
 from paddock_supervisor.upstream.destination import Destination, Greeting
@@ -37,7 +37,6 @@ from paddock_supervisor.upstream.subscriptions import Listener, Subscriptions
 
 _DRAIN_SECONDS: Final = 30.0
 _SLOW_START_SECONDS: Final = 5.0
-_LISTINGS_ONLY_SECONDS: Final = 60.0
 _LONGEST_UNASKED_PAUSE_SECONDS: Final = 60.0
 
 
@@ -271,30 +270,19 @@ class Link:
         return connection
 
     async def _stop_when_idle(self, connection: Connection) -> None:
-        while (seconds := self._idle_seconds(connection)) < math.inf:
-            with trio.move_on_after(seconds) as quiet:
-                await connection.wait_for_request()
-            # From here to the close nothing is awaited, so a request has this process or the next.
-            still_due = quiet.cancelled_caught and self._idle_seconds(connection) <= seconds
-            if still_due and not connection.is_in_use() and not self._is_listened_to(connection):
-                self._monitor.log.note(f"stopped after {seconds:g} s without a request")
-                connection.close(Unavailable("the server was stopped while it was idle"))
-                self._next_is_restart = False
-                return
-            await connection.wait_until_unused()
+        def allowed() -> float:
+            if self.greeting.private and not self._claimed:
+                return resting.LISTINGS_ONLY_SECONDS
+            return resting.idle_seconds(self._destination.settings, connection)
 
-    def _idle_seconds(self, connection: Connection) -> float:
-        settings = self._destination.settings
-        if settings.keep_running and (self._claimed or not self.greeting.private):
-            return math.inf
-        seconds = settings.idle_stop_seconds or math.inf
-        if self.greeting.private and not self._claimed:
-            return _LISTINGS_ONLY_SECONDS
-        return seconds if connection.has_served else min(seconds, _LISTINGS_ONLY_SECONDS)
+        def is_listened_to() -> bool:
+            speaks = connection.peer is not None and speaks_unasked(connection.peer, self.greeting)
+            return bool(self.subscriptions or (speaks and (self.members or self.ask_owner)))
 
-    def _is_listened_to(self, connection: Connection) -> bool:
-        speaks = connection.peer is not None and speaks_unasked(connection.peer, self.greeting)
-        return bool(self.subscriptions or (speaks and (self.members or self.ask_owner)))
+        if await resting.wait_until_idle(connection, allowed, is_listened_to):
+            self._monitor.log.note(f"stopped after {allowed():g} s without a request")
+            connection.close(Unavailable("the server was stopped while it was idle"))
+            self._next_is_restart = False
 
     def _start_unasked(self) -> None:
         if not self._closed and not self._destination.obstacle():

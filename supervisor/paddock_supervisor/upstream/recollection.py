@@ -199,7 +199,7 @@ class Recollection:
         with suppress(Refusal):
             calls = {method: start(method, {}) for method in _ITEMS if _offers(peer, method)}
             findings.pending, findings.asked_at = trio.Event(), trio.current_time()
-            is_fresh = not connection.has_served
+            is_fresh = at_start or not connection.has_served
 
             async def collect(done: trio.Event) -> None:
                 try:
@@ -240,6 +240,8 @@ class Recollection:
             self._memory.doubt()
         elif findings.when_fresh == hash(frozenset(lists.items())):
             self._memory.keep(ticket, key, view)
+        elif self._memory.view(key) not in (None, view):
+            self._memory.doubt()
 
 
 def _offers(peer: Peer, method: str) -> bool:

@@ -32,6 +32,23 @@ def test_waking_is_no_restart_and_a_subscriber_keeps_its_server_awake(sleeper):
     watched.wait_until_stopped()
 
 
+def test_a_process_that_is_started_for_a_subscriber_corrects_the_memory(sleeper):
+    server = sleeper(capabilities=SUBSCRIBABLE)
+    watcher = server.harness()
+    watcher.request("resources/subscribe", {"uri": "file:///a"})
+    server.plan(capabilities=SUBSCRIBABLE, tools=["new"])
+    os.kill(server.status["pid"], signal.SIGKILL)
+    watcher.message("notifications/tools/list_changed")
+    watcher.request("resources/unsubscribe", {"uri": "file:///a"})
+    server.put_to_sleep()
+    assert (server.harness().tool_names(), server.starts) == (["new"], 2)
+
+
+def test_a_server_keeps_its_state_between_calls_and_sessions(sleeper):
+    server = sleeper().check().put_to_sleep()
+    assert [text_of(server.harness().call("count")) for _ in range(3)] == ["1", "2", "3"]
+
+
 def test_a_call_that_races_an_idle_stop_is_answered_once(sleeper):
     servers = [sleeper(settings={"idleStopSeconds": 1}) for _ in range(3)]
     harnesses = [server.harness() for server in servers]
