@@ -47,8 +47,7 @@ def confine(
                 rules.allow(place, rights)
         for places, rights in (read, landlock.READ), (write, landlock.WRITE):
             for place in places:
-                _require_steady(place, writable)
-                rules.allow(place, rights)
+                rules.allow(place, rights, _steady_target(place, writable))
         rules.enforce()
     except OSError as error:
         about = error.filename or "Landlock"
@@ -63,11 +62,13 @@ def _around(folder: str, closed: str) -> list[str]:
     return [part for entry in entries if entry != closed for part in _around(entry, closed)]
 
 
-def _require_steady(place: str, writable: list[str]) -> None:
+def _steady_target(place: str, writable: list[str]) -> str:
     """Whoever can point a link elsewhere could widen the limit with it."""
-    for link in program.links_to(place):
+    links, target = program.walk(place)
+    for link in links:
         if os.lstat(link).st_uid != 0 or program.is_within(link, writable):
             raise Refused(
                 f"its file limit lists {place}, which leads through the link {link}, and others "
                 f"than root can change that; if {os.path.realpath(place)} is meant, list that"
             )
+    return target

@@ -45,10 +45,12 @@ class Ruleset:
         attributes = struct.pack("=QQQ", self._known, 0, scopes)
         self._handle = _call(_CREATE_RULESET, attributes, len(attributes), 0)
 
-    def allow(self, path: str, rights: int) -> None:
-        """The file, or all beneath the folder, that `path` leads to now."""
+    def allow(self, path: str, rights: int, judged: str | None = None) -> None:
+        """The file, or all beneath the folder, that `path` leads to now, which must be `judged`."""
         target = os.open(path, os.O_PATH)
         try:
+            if judged and os.readlink(f"/proc/self/fd/{target}") != judged:
+                raise OSError(errno.ESTALE, "it was replaced while the server started", path)
             if not stat.S_ISDIR(os.fstat(target).st_mode):
                 rights &= _OF_FILES
             rule = struct.pack("=Qi", rights & self._known, target)

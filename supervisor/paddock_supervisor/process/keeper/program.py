@@ -40,6 +40,11 @@ def parts(argv: list[str], path: str, untrusted: list[str]) -> list[str]:
 
 def links_to(path: str) -> list[str]:
     """Where each link lies that is followed on the way to `path`."""
+    return walk(path)[0]
+
+
+def walk(path: str) -> tuple[list[str], str]:
+    """Those links, and where they led in the same pass."""
     links: list[str] = []
     here = "/" if os.path.isabs(path) else os.getcwd()
     names = path.split("/")
@@ -52,7 +57,7 @@ def links_to(path: str) -> list[str]:
             names[:0] = target.split("/")
         else:
             here = step
-    return links
+    return links, here
 
 
 def is_within(path: str, folders: list[str]) -> bool:

@@ -2,9 +2,11 @@
 
 import os
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddock_supervisor.process.keeper import Refused, files, landlock, program
 from paddock_supervisor.process.keeper.program import is_within, links_to, parts
 
 
@@ -79,3 +81,21 @@ def test_the_links_on_the_way_are_those_that_the_kernel_follows(tmp_path_factory
             (root / name).rename(root / "aside")
             assert os.path.exists(path) == (str(root / name) not in found)
             (root / "aside").rename(root / name)
+
+
+def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(scratch, monkeypatch):
+    """Another process of the server can swap what is listed within a folder that it writes."""
+    listed, walk = scratch / "listed", program.walk
+    listed.mkdir()
+
+    def walk_then_swap(path):
+        found = walk(path)
+        if path == str(listed):
+            listed.rmdir()
+            listed.symlink_to("/")
+        return found
+
+    monkeypatch.setattr(program, "walk", walk_then_swap)
+    monkeypatch.setattr(landlock.Ruleset, "enforce", lambda _: None)
+    with pytest.raises(Refused, match="listed: it was replaced"):
+        files.confine(["true"], "/bin", [str(listed)], [str(scratch)], str(scratch), "/none", [])
