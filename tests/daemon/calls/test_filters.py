@@ -162,9 +162,12 @@ def test_a_message_for_all_that_a_filter_fails_on_goes_to_nobody(daemon):
     harness = daemon.harness()
     daemon.expects_traceback = True
     for data in ("raise", "fine"):
-        change = {"method": "notifications/tools/list_changed", "params": {"data": data}}
-        assert text_of(harness.call("notify", change)) == "sent"
-    assert [message["params"]["data"] for message in harness.inbox] == ["fine"]
+        # It comes after the reply, so that it belongs to no call.
+        log = {"method": "notifications/message", "params": {"level": "error", "data": data}}
+        lines = '{"jsonrpc":"2.0","id":$ID,"result":{}}', json.dumps({"jsonrpc": "2.0", **log}), ""
+        assert "result" in harness.call("raw", {"line": "\n".join(lines)})
+        eventually(lambda: "the probe was told to fail" in daemon.log)
+    assert harness.message("notifications/message")["params"]["data"] == "fine"
 
 
 DANGER = call(900, "danger")
