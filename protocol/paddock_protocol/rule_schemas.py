@@ -15,20 +15,26 @@ from collections import defaultdict
 from typing import Any, Final
 from urllib.parse import unquote
 
+from paddock_protocol import rawjson
+
+_MOST_BYTES: Final = 64 * 1024
 _MOST_PARTS: Final = 4096
 _DEEPEST: Final = 32
 # In parts. The engine's worst case grows with the states of a pattern's automaton.
 _WEIGHT_OF_STATE: Final = 20
 _MOST_STATES: Final = 10_000
+# The engine explains each failure of each alternative, and divides fractions exactly.
+_WEIGHT_OF_ALTERNATIVE: Final = 32
+_WEIGHT_OF_DIVISION: Final = 1000
 
-_ABOUT_SAME_VALUE: Final = frozenset({"allOf", "anyOf", "oneOf", "not", "if", "then", "else"})
+_ABOUT_SAME_VALUE: Final = frozenset({"allOf", "not", "if", "then", "else"})
 _ABOUT_MEMBERS: Final = frozenset(
     {"items", "prefixItems", "additionalItems", "contains", "unevaluatedItems"}
     | {"additionalProperties", "propertyNames", "unevaluatedProperties"}
 )
 _BY_NAME: Final = frozenset({"properties", "dependentSchemas", "dependentRequired", "dependencies"})
 _PLAIN: Final = frozenset(
-    {"type", "enum", "const", "required", "pattern", "format", "uniqueItems", "multipleOf"}
+    {"type", "enum", "const", "required", "pattern", "format", "uniqueItems"}
     | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
     | {end + what for end in ("min", "max") for what in ("Length", "Items", "Contains")}
     | {"minProperties", "maxProperties", "contentEncoding", "contentMediaType"}
@@ -77,6 +83,10 @@ class Survey:
     ) -> None:
         if keyword == "$ref":
             self.visit(self._referenced(value), depth, above, times)
+        elif keyword in ("anyOf", "oneOf"):
+            self.visit(value, depth, above, max(times, _WEIGHT_OF_ALTERNATIVE))
+        elif keyword == "multipleOf":
+            self._count(times + _WEIGHT_OF_DIVISION)
         elif keyword in _ABOUT_SAME_VALUE or keyword in _ABOUT_MEMBERS:
             self.visit(value, depth + (keyword in _ABOUT_MEMBERS), above, times)
         elif keyword in _BY_NAME or keyword == "patternProperties":
@@ -115,7 +125,7 @@ class Survey:
         repeats = re.findall(r"\{(?:\d*,)?(\d{1,9}),?\}", pattern)[:16]
         states = len(pattern) * math.prod(max(1, int(count)) for count in repeats)
         self.patterns += 1
-        self._count(times * _WEIGHT_OF_STATE * min(states, _MOST_STATES))
+        self._count(times + _WEIGHT_OF_STATE * min(states, _MOST_STATES))
 
     def _referenced(self, reference: object) -> object:
         if not isinstance(reference, str) or not re.match(r"#(/|\Z)", reference):
@@ -136,6 +146,21 @@ class Survey:
 
 def survey(schema: dict[str, Any]) -> Survey:
     """Raises `ValueError` with the reason why a rule cannot have this schema."""
+    if len(rawjson.encode(schema)) > _MOST_BYTES:
+        raise ValueError(f"is larger than {_MOST_BYTES // 1024} KiB")
+    if not is_within(schema, levels=3 * _DEEPEST, values=_MOST_BYTES):
+        raise ValueError("is nested too deeply")
     found = Survey(schema)
     found.visit(schema, 0, (), 1)
     return found
+
+
+def is_within(value: object, *, levels: int, values: int) -> bool:
+    """Whether decoded JSON is nested no deeper, and has no more values, than that."""
+    level = [value]
+    for _ in range(levels):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [v for c in containers for v in (c.values() if isinstance(c, dict) else c)]
+        if not level or (values := values - len(level)) < 0:
+            break
+    return not level

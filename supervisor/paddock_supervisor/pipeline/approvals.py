@@ -8,6 +8,7 @@ import trio
 from paddock_protocol import eras, limits, rawjson
 from paddock_protocol.calls import Decision
 from paddock_protocol.errors import CallRejected, LimitExceeded, Refusal
+from paddock_protocol.rule_schemas import is_within
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.summary import Summary
@@ -45,7 +46,7 @@ class Approvals:
             raise obstacle.anew()
         if len(self.held) >= _MOST_HELD:
             raise LimitExceeded(f"{_MOST_HELD} calls to this server wait for approval already")
-        if exchange.request.size > _LARGEST_REQUEST or not _can_be_shown(arguments_of(exchange)):
+        if not _can_be_shown(exchange):
             raise LimitExceeded(
                 "a call that needs approval is shown whole, so it may have at most 1 MiB, "
                 f"{_MOST_VALUES} values and {_DEEPEST} levels"
@@ -100,14 +101,7 @@ def arguments_of(exchange: Exchange) -> Any:
     return rawjson.load(exchange.request.params.get("arguments", b"null")) or {}
 
 
-def _can_be_shown(arguments: object) -> bool:
+def _can_be_shown(exchange: Exchange) -> bool:
     """One call that could not be would spoil the list of all of them."""
-    level, count = [arguments], 0
-    for _ in range(_DEEPEST):
-        containers = (each for each in level if isinstance(each, dict | list))
-        level = [
-            v for each in containers for v in (each.values() if isinstance(each, dict) else each)
-        ]
-        if not level or (count := count + len(level)) > _MOST_VALUES:
-            break
-    return not level
+    is_small = exchange.request.size <= _LARGEST_REQUEST
+    return is_small and is_within(arguments_of(exchange), levels=_DEEPEST, values=_MOST_VALUES)

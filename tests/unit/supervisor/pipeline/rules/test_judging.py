@@ -171,6 +171,8 @@ def test_only_work_with_a_small_bound_is_done_on_the_loop():
 
     assert is_quick(CAUTIOUS, {"content": "x" * 200_000})
     assert not is_quick(CAUTIOUS, {"steps": [{}] * 10_000})
+    assert not is_quick({"items": {"multipleOf": 1e-300}}, [1e300] * 1000)
+    assert not is_quick({"anyOf": [{"items": {"type": "string"}}] * 5}, [{}] * 1000)
     assert not is_quick({"pattern": "[ab]*a[ab]{500}$"}, {"text": "ab" * 500})
 
 
