@@ -11,7 +11,7 @@ call pass.
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, Final
 from urllib.parse import unquote
 
@@ -48,14 +48,15 @@ _REMARKS: Final = frozenset(
 class Survey:
     """`names` are the keys that it speaks of, by their depth in the arguments, from 0.
 
-    `weight` is the work for one part of the arguments, at worst.
+    `weights` are the work for one part of an argument, at worst. That under None is for all of them.
     """
 
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
         self.parts = 0
         self.patterns = 0
-        self.weight = 0
+        self.weights: Counter[str | None] = Counter()
+        self._argument: str | None = None
         self.names: defaultdict[int, set[str]] = defaultdict(set)
 
     def visit(self, schema: object, depth: int, above: tuple[int, ...], times: int) -> None:
@@ -96,7 +97,10 @@ class Survey:
                     self.names[depth].add(name)
                 else:
                     self._count_pattern(name, times)
+                outer = self._argument
+                self._argument = name if (depth, keyword) == (0, "properties") else outer
                 self.visit(each, inner, above, times)
+                self._argument = outer
         elif keyword == "pattern":
             self._count_pattern(str(value), times)
         elif keyword == "required":
@@ -117,7 +121,7 @@ class Survey:
 
     def _count(self, weight: int) -> None:
         self.parts += 1
-        self.weight += weight
+        self.weights[self._argument] += weight
         if self.parts > _MOST_PARTS:
             raise ValueError(f"has more than {_MOST_PARTS} parts, with each $ref written out")
 

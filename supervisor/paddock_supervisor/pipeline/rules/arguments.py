@@ -7,13 +7,13 @@ take for one that a rule names.
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, TypeAlias
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
-from paddock_protocol import rule_schemas
+from paddock_protocol import rawjson, rule_schemas
 from paddock_protocol.policy import skeleton
 from paddock_protocol.rules import Rule
 
@@ -81,26 +81,31 @@ class Examiner:
     def __init__(self, rules: Numbered, validator_of: Callable[[int], Any] | None = None) -> None:
         self._validators = []
         self._paths = [(number, rule.paths) for number, rule in rules if rule.paths]
-        self._weight = _WEIGHT_OF_READING
+        self._weights: Counter[str | None] = Counter({None: _WEIGHT_OF_READING})
         names = defaultdict(set, {0: {name for _, paths in self._paths for name in paths}})
         for number, rule in rules:
             if rule.arguments is not None:
                 survey = rule_schemas.survey(rule.arguments)
-                self._weight += survey.weight
+                self._weights += survey.weights
                 for depth, named in survey.names.items():
                     names[depth] |= named
                 validator = validator_of(number) if validator_of else compile_schema(rule.arguments)
                 self._validators.append((number, validator))
         deepest = max((depth for depth in names if names[depth]), default=0)
         self._levels = [_Level(names[depth]) for depth in range(deepest + 1)]
-        self._most_parts = _WORK_AT_ONCE // self._weight
+        self._surely_quick = _WORK_AT_ONCE // self._weights.total()
 
     def is_quick(self, data: bytes) -> bool:
         """Whether `examine` is sure to take no more than some milliseconds."""
-        if len(data) < (most_parts := self._most_parts):
+        if len(data) < self._surely_quick:
             return True
-        parts = 1 + len(data) // _BYTES_IN_PART
-        return parts < most_parts and parts + sum(map(data.count, b",[{")) < most_parts
+        if len(data) > _WORK_AT_ONCE // _WEIGHT_OF_READING * _BYTES_IN_PART:
+            return False
+        if (work := self._weights[None] * _parts_in(data)) > _WORK_AT_ONCE:
+            return False
+        for name, value in rawjson.members_or_none(Raw(data)).items():
+            work += name in self._weights and self._weights[name] * _parts_in(bytes(value))
+        return work <= _WORK_AT_ONCE
 
     def examine(self, data: bytes) -> Findings:
         """Raises `CannotJudge`."""
@@ -152,6 +157,11 @@ class _Level:
             raise ValueError(f"the key {key!r:.80} could be read as `{name}`")
         if len(self.harmless) < _KEYS_REMEMBERED and len(key) <= _KEYS_REMEMBERED:
             self.harmless.add(key)
+
+
+def _parts_in(data: bytes) -> int:
+    """At most: each value counts as one, and so does each stretch of a long string."""
+    return 1 + len(data) // _BYTES_IN_PART + sum(map(data.count, b",[{"))
 
 
 def _first_problem(validator: Any, arguments: dict[str, Any]) -> str:

@@ -173,7 +173,9 @@ def test_only_work_with_a_small_bound_is_done_on_the_loop():
     assert not is_quick(CAUTIOUS, {"steps": [{}] * 10_000})
     assert not is_quick({"items": {"multipleOf": 1e-300}}, [1e300] * 1000)
     assert not is_quick({"anyOf": [{"items": {"type": "string"}}] * 5}, [{}] * 1000)
-    assert not is_quick({"pattern": "[ab]*a[ab]{500}$"}, {"text": "ab" * 500})
+    costly = {"properties": {"name": {"pattern": "[ab]*a[ab]{100}$"}}}
+    assert is_quick(costly, {"name": "ab", "body": "ab" * 50_000})
+    assert not is_quick(costly, {"name": "ab" * 500})
 
 
 @seeded
