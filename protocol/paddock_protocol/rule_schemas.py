@@ -48,7 +48,7 @@ _REMARKS: Final = frozenset(
 class Survey:
     """`names` are the keys that it speaks of, by their depth in the arguments, from 0.
 
-    `weights` are the work for one part of an argument, at worst. That under None is for all of them.
+    `weights` are the work for one part of an argument, at worst; under None, of any.
     """
 
     def __init__(self, root: dict[str, Any]) -> None:
