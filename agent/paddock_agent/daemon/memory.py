@@ -27,3 +27,4 @@ async def give_back(budget: Budget) -> None:
             budget.peak = budget.used
         if is_calm:
             await budget.strain.wait()
+            budget.strain = trio.Event()
