@@ -30,21 +30,16 @@ def confine(
             "allow that, or lift the limit with `paddock confine SERVER --lift files`"
         )
     writable = [os.path.realpath(each) for each in (home, *write)]
-    # What the server can change must not decide what it may read at its next start.
-    implied = [
-        each
-        for each in (*provided, *program.parts(argv, path, writable))
-        if not any(program.is_within(link, writable) for link in program.links_to(each))
-    ]
     try:
         system = [part for each in _SYSTEM for part in _around(each, os.path.realpath(workspace))]
         rules = landlock.Ruleset()
-        for places, rights in (
-            (system + implied, landlock.READ),
-            ([*_DEVICES, home], landlock.WRITE),
-        ):
-            for place in filter(os.path.exists, places):
-                rules.allow(place, rights)
+        for place in (*system, *provided, *program.parts(argv, path, writable)):
+            links, target = program.walk(place)
+            # What the server can change must not decide what it may read at its next start.
+            if os.path.exists(target) and not any(program.is_within(at, writable) for at in links):
+                rules.allow(place, landlock.READ, target)
+        for place in filter(os.path.exists, (*_DEVICES, home)):
+            rules.allow(place, landlock.WRITE)
         for places, rights in (read, landlock.READ), (write, landlock.WRITE):
             for place in places:
                 rules.allow(place, rights, _steady_target(place, writable))

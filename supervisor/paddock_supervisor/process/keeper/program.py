@@ -29,7 +29,8 @@ def parts(argv: list[str], path: str, untrusted: list[str]) -> list[str]:
         # Scripts can name each other as their interpreter.
         if not file or not os.path.isfile(file) or len(files) > _MOST_LINKS:
             continue
-        steps = [*links_to(file), real := os.path.realpath(file)]
+        links, real = walk(file)
+        steps = [*links, real]
         if any(is_within(step, untrusted) for step in steps):
             continue
         for step in filter(os.path.isfile, steps):
@@ -38,13 +39,11 @@ def parts(argv: list[str], path: str, untrusted: list[str]) -> list[str]:
     return found
 
 
-def links_to(path: str) -> list[str]:
-    """Where each link lies that is followed on the way to `path`."""
-    return walk(path)[0]
-
-
 def walk(path: str) -> tuple[list[str], str]:
-    """Those links, and where they led in the same pass."""
+    """Where each link lies that is followed on the way to `path`, and where they lead.
+
+    Both come from one pass, since a link can be put in place between two.
+    """
     links: list[str] = []
     here = "/" if os.path.isabs(path) else os.getcwd()
     names = path.split("/")

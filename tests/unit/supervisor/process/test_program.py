@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddock_supervisor.process.keeper import Refused, files, landlock, program
-from paddock_supervisor.process.keeper.program import is_within, links_to, parts
+from paddock_supervisor.process.keeper.program import is_within, parts, walk
 
 
 def lay_out(root, files):
@@ -61,7 +61,7 @@ def test_nothing_is_taken_from_what_the_server_can_rewrite(scratch):
 def test_circles_end(scratch):
     files = {"a": f"#!{scratch}/b\n", "b": f"#!{scratch}/a\n", "loop": "-> loop"}
     assert readable(scratch, files, [f"{scratch}/a"]) == {"a", "b"}
-    assert set(links_to(f"{scratch}/loop")) == {f"{scratch}/loop"}
+    assert set(walk(f"{scratch}/loop")[0]) == {f"{scratch}/loop"}
 
 
 STEPS = st.lists(st.sampled_from(["folder", "..", ".", "up", "down", "chain"]), max_size=6)
@@ -76,16 +76,21 @@ def test_the_links_on_the_way_are_those_that_the_kernel_follows(tmp_path_factory
     lay_out(root, links)
     path = "/".join([str(root), *steps])
     if os.path.exists(path):
-        found = links_to(path)
+        found, target = walk(path)
+        assert target == os.path.realpath(path)
         for name in links:
             (root / name).rename(root / "aside")
             assert os.path.exists(path) == (str(root / name) not in found)
             (root / "aside").rename(root / name)
 
 
-def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(scratch, monkeypatch):
+@pytest.mark.parametrize("kind", ["read", "provided"])
+def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(
+    scratch, monkeypatch, kind
+):
     """Another process of the server can swap what is listed within a folder that it writes."""
-    listed, walk = scratch / "listed", program.walk
+    listed = scratch / "listed"
+    places = {"read": [], "write": [str(scratch)], "provided": [], kind: [str(listed)]}
     listed.mkdir()
 
     def walk_then_swap(path):
@@ -98,4 +103,17 @@ def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(scratch
     monkeypatch.setattr(program, "walk", walk_then_swap)
     monkeypatch.setattr(landlock.Ruleset, "enforce", lambda _: None)
     with pytest.raises(Refused, match="listed: it was replaced"):
-        files.confine(["true"], "/bin", [str(listed)], [str(scratch)], str(scratch), "/none", [])
+        files.confine(["true"], "/bin", home=str(scratch), workspace="/none", **places)
+
+
+def test_a_script_that_becomes_a_link_after_it_was_judged_leads_nowhere(scratch, monkeypatch):
+    lay_out(scratch, {"out/script": "", "secret": ""})
+
+    def is_a_link_only_later(path):
+        if path == f"{scratch}/out/script":
+            os.remove(path)
+            os.symlink("../secret", path)
+        return False
+
+    monkeypatch.setattr(os.path, "islink", is_a_link_only_later)
+    assert parts([f"{scratch}/out/script"], "", [f"{scratch}/out"]) == []
