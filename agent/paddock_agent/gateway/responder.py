@@ -30,22 +30,27 @@ _MODERN_STATUS: Final[dict[object, int]] = {
 
 
 class Responder:
-    """Is the `Channel` of the POST's requests. `quick` rings after `QUICK_SECONDS`."""
+    """Is the `Channel` of the POST's requests. `quick` rings after `QUICK_SECONDS`.
+
+    Most calls get a small answer so soon that an outbox, a cancel scope and a task to watch the
+    client would be most of their cost. So each is made only when it turns out to be needed.
+    """
 
     def __init__(self, http: Http, budget: Budget, quick: Alarms, *, modern: bool) -> None:
-        self._quick = quick
         self._http = http
+        self._budget = budget
+        self._quick = quick
         self._modern = modern
-        self._outbox = Outbox(budget, http.seat.leave)
-        self._may_stream = http.accepts("text/event-stream")
+        self._outbox: Outbox | None = None
+        self._waiting: trio.lowlevel.Task | None = None
         self._done = False
         self._as_json = False
 
     def offer(self, data: bytes) -> bool:
-        return self._may_stream and not self._done and self._outbox.offer(data)
+        return self._may_stream and not self._done and self._open_outbox().offer(data)
 
     def offer_expendable(self, data: bytes) -> bool:
-        return self._may_stream and not self._done and self._outbox.offer_expendable(data)
+        return self._may_stream and not self._done and self._open_outbox().offer_expendable(data)
 
     async def respond(
         self,
@@ -60,37 +65,56 @@ class Responder:
             if not submission.needs_answer:
                 await self._http.respond(202)
                 return
-            # Most are answered so soon that a task to watch the client would be most of their cost.
-            if not self._done:
-                self._quick.set(self._outbox.nudge)
-                await self._outbox.wait_for_news()
-                self._quick.clear(self._outbox.nudge)
+            if not (self._done or self._outbox):
+                self._waiting = trio.lowlevel.current_task()
+                self._quick.set(self._wake)
+                await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
             if self._done:
                 await self._write(submission, before_whole)
                 return
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._leave_at_hangup)
-                await self._wait_for_news(_JSON_SECONDS if self._may_stream else math.inf)
+                with trio.move_on_after(_JSON_SECONDS if self._may_stream else math.inf):
+                    await self._open_outbox().wait_for_news()
                 await self._write(submission, before_whole)
                 nursery.cancel_scope.cancel()
         finally:
             if not self._done:
                 submission.cancel()
-            self._outbox.close()
+            if self._outbox:
+                self._outbox.close()
+
+    @property
+    def _may_stream(self) -> bool:
+        return self._http.accepts("text/event-stream")
+
+    def _open_outbox(self) -> Outbox:
+        if self._outbox is None:
+            self._outbox = Outbox(self._budget, self._http.seat.leave)
+            self._wake()
+        return self._outbox
+
+    def _wake(self) -> None:
+        if task := self._waiting:
+            self._stop_waiting()
+            trio.lowlevel.reschedule(task)
+
+    def _stop_waiting(self, _: object = None) -> trio.lowlevel.Abort:
+        self._waiting = None
+        self._quick.clear(self._wake)
+        return trio.lowlevel.Abort.SUCCEEDED
 
     def _post(self, submission: Submission) -> None:
         self._done = True
-        is_alone = bool(submission.answers) and not (self._outbox.has_messages or self._http.begun)
-        takes_json = not self._may_stream or self._http.accepts("application/json")
-        self._as_json = is_alone and takes_json
-        if not (self._as_json and submission.is_tiny):
-            submission.post(self._outbox)
-        self._outbox.nudge()
-
-    async def _wait_for_news(self, seconds: float) -> None:
-        if not self._done and not self._outbox.has_messages:
-            with trio.move_on_after(seconds):
-                await self._outbox.wait_for_news()
+        if submission.answers:
+            has_said_more = self._http.begun or (self._outbox and self._outbox.has_messages)
+            takes_json = self._http.accepts("application/json") or not self._may_stream
+            self._as_json = takes_json and not has_said_more
+            if not (self._as_json and submission.is_tiny):
+                submission.post(self._open_outbox())
+        if self._outbox:
+            self._outbox.nudge()
+        self._wake()
 
     async def _write(self, submission: Submission, before_whole: Callable[[], None]) -> None:
         if self._done:
@@ -98,13 +122,13 @@ class Responder:
         if self._as_json:
             code = submission.answers[0][1].error_code if self._modern else None
             status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
-            if self._outbox.has_messages:
+            if self._outbox and self._outbox.has_messages:
                 await self._outbox.write_some(partial(self._http.respond, status), b"", b"")
             else:
                 await self._http.respond(status, submission.encoded())
         else:
             await bodies.open_stream(self._http)
-            await bodies.stream(self._http, self._outbox, lambda: self._done)
+            await bodies.stream(self._http, self._open_outbox(), lambda: self._done)
 
     async def _leave_at_hangup(self) -> None:
         # No stream can be resumed, so nobody could ever get the answer.

@@ -4,6 +4,7 @@ Theory of operation. llhttp judges every head and every chunk. It cannot be paus
 where a message ended, so it is never given a byte past a blank line: only there can a head or a
 chunked body end. Whatever follows stays in the buffer, whether it is the next request of a pipeline
 or the first bytes of a tunnel. Each head gets a new parser, so nothing of one message carries over.
+Only a head that repeats the last one, but for the digits of its length, is not judged anew.
 
 A reader holds one read's worth of bytes, and sets no deadline: that is for its caller. A wait for
 a body may be cancelled and begun again. After `BadMessage`, the connection is of no more use.
@@ -27,6 +28,9 @@ _READ_BYTES: Final = 64 * 1024
 _LONG_READ_BYTES: Final = 1024 * 1024
 _PIECES_A_TURN: Final = 32
 _LINE_BREAKS: Final = re.compile(rb"[\r\n]+")
+_TEMPLATE_BYTES: Final = 2048
+_LENGTH: Final = re.compile(rb"(?i)\r\ncontent-length: ([0-9]+)")
+_DIGITS: Final = re.compile(rb"[0-9]{1,15}")
 _CHUNKED_HEAD: Final = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
 
 
@@ -94,6 +98,11 @@ class RequestHead(Head):
 
     def on_url(self, part: bytes) -> None:
         self.target += part
+
+    def copy(self) -> "RequestHead":
+        other = RequestHead.__new__(RequestHead)
+        other.__dict__ = {**vars(self), "fields": [*self.fields], "headers": {**self.headers}}
+        return other
 
     @property
     def expects_continue(self) -> bool:
@@ -247,13 +256,46 @@ class Reader:
         return data
 
 
+class _Template:
+    """A head that llhttp has judged. A client's next is most often the same but for its length."""
+
+    def __init__(self, head: RequestHead, before: bytes, after: bytes) -> None:
+        self._before = before
+        self._after = after
+        self._head = head.copy()
+        self._index = [name.lower() for name, _ in head.fields].index(b"content-length")
+
+    def match(self, data: bytes) -> tuple[RequestHead, int] | None:
+        """The head with which `data` begins, and its size."""
+        if not data.startswith(self._before):
+            return None
+        digits = _DIGITS.match(data, len(self._before))
+        if not (digits and data.startswith(self._after, digits.end())):
+            return None
+        head = self._head.copy()
+        head.length = int(digits[0])
+        head.headers["content-length"] = digits[0].decode()
+        head.fields[self._index] = head.fields[self._index][0], digits[0]
+        return head, digits.end() + len(self._after)
+
+
 class RequestReader(Reader):
+    _template: _Template | None = None
+
     async def next_head(self) -> RequestHead | None:
         """None if the client has left. The body before must have been read to its end.
 
         To accept an upgrade or a CONNECT, go on with `take_unread`; to decline, just read on.
         A wait that is cancelled within a head loses it.
         """
+        assert not self.within_body
+        if not (self.has_unread or await self._receive()):
+            return None
+        first_bytes = self._buffer if self._offset == 0 else b""
+        if self._template and (found := self._template.match(first_bytes)):
+            self._take(found[1])
+            self._remaining = found[0].length
+            return found[0]
         head = RequestHead()
         parser = httptools.HttpRequestParser(head)
         if not await self._read_head(parser, head):
@@ -263,6 +305,13 @@ class RequestReader(Reader):
             raise BadMessage("there must be one Host header")
         if head.method == "CONNECT" and head.length != 0:
             raise BadMessage("CONNECT has no body")
+        if head.length:
+            whole, blank, _ = first_bytes[:_TEMPLATE_BYTES].partition(b"\r\n\r\n")
+            length = _LENGTH.search(whole) if blank and whole[:1].isalpha() else None
+            if length:
+                self._template = _Template(
+                    head, whole[: length.start(1)], whole[length.end() :] + blank
+                )
         self._begin_body(head)
         return head
 

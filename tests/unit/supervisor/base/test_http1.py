@@ -1,4 +1,5 @@
 import collections
+import copy
 import random
 
 import pytest
@@ -120,6 +121,28 @@ async def test_all_but_the_body_is_bounded(start, filler):
 async def test_a_message_that_is_cut_short_is_not_taken_for_whole(wire):
     with pytest.raises(CutShort):
         await requests_in(Pieces(wire))
+
+
+async def test_a_head_that_is_like_the_last_is_read_as_if_it_were_the_first():
+    async def read(reader):
+        try:
+            head = await reader.next_head()
+            found = copy.deepcopy(vars(head)), await body_of(reader)
+        except BadMessage as error:
+            return str(error)
+        head.fields.clear()
+        head.headers.clear()
+        return found
+
+    lengths = [b"2", b"12", b"0", b"02", b"2 ", b"2a", b"", b"-2", b"9" * 30, b"2\r\nA: b"]
+    lengths += [b"2\r\nContent-Length: 3", b"2\r\nTransfer-Encoding: chunked"]
+    for layout in (b"Content-Length: %b\r\n\r\n", b"content-length: %b\r\nB: c\r\n\r\n"):
+        for length in lengths:
+            first, second = POST + layout % b"2" + b"ab", POST + layout % length + b"x" * 12
+            sizes = iter([len(first), len(first), 999, 999])
+            reader = RequestReader(Pieces(first + first + second, sizes.__next__))
+            assert await read(reader) == await read(reader)
+            assert await read(reader) == await read(RequestReader(Pieces(second)))
 
 
 async def test_a_tunnel_gets_the_bytes_that_came_with_its_head():
