@@ -23,11 +23,18 @@ class ListedServer(Shape, frozen=True):
 
 
 class Destination(Shape, frozen=True):
-    """By this, `paddock harness` knows a harness's own entry for a server, enabled or not."""
+    """By this, `paddock harness` knows a harness's own entry for a server, enabled or not.
+
+    `held` names the variables, headers and client secret that have a value, and `missing` those
+    that lack one. So the command can tell whether an entry has the only copy of a credential.
+    """
 
     name: str
     enabled: bool
     digest: str
+    held: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    logged_in: bool = False
 
 
 class Welcome(Shape, frozen=True):
