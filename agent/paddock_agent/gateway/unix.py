@@ -114,9 +114,18 @@ class _Peer:
                 INVALID_REQUEST, f"this daemon takes greetings of version {HELLO_VERSION}"
             )
         if hello.server is None and hello.destinations:
-            specs = (record.spec for record in self._environment.registry.records())
             return Welcome(
-                destinations=[Destination(s.name, s.enabled, destination_of(s)) for s in specs]
+                destinations=[
+                    Destination(
+                        record.spec.name,
+                        record.spec.enabled,
+                        destination_of(record.spec),
+                        held=(*record.credential_names().stored, *(record.settings.env or ())),
+                        missing=tuple(record.missing.flat()),
+                        logged_in=record.oauth.grant is not None,
+                    )
+                    for record in self._environment.registry.records()
+                ]
             )
         if hello.server is None:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
