@@ -1,9 +1,13 @@
+import json
 import random
 import subprocess
 import sys
 
+import pytest
+
 from paddock_agent.connect import bridge
 from paddock_agent.connect.arguments import parse_any, parse_plain
+from paddock_agent.connect.ledger import Ledger
 from paddock_protocol.errors import Fenced, LimitExceeded, Unavailable
 
 WORDS = [
@@ -36,3 +40,13 @@ def test_it_loads_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = {"typing", "argparse", "socket", "threading", "signal", "sysconfig", "contextlib"}
     assert "json" in loaded and not heavy.intersection(loaded)
+
+
+@pytest.mark.parametrize("link_lost", [True, False])
+def test_a_failed_tool_call_says_whether_it_may_have_run(link_lost):
+    ledger, error = Ledger(), Unavailable("gone").as_json()
+    ledger.note_from_harness(b'[{"id":1,"method":"tools/call"},{"id":2,"method":"tools/list"}]')
+    call, listing = (json.loads(line) for line in ledger.fail_all(error, link_lost=link_lost))
+    assert call["error"]["data"] == {"code": "mcp_unavailable", "mayHaveRun": link_lost}
+    assert ("may have run" in call["error"]["message"]) == link_lost
+    assert listing["error"] == error
