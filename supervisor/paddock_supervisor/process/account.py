@@ -4,6 +4,7 @@ import grp
 import os
 import pwd
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -79,19 +80,25 @@ class Users:
         return account
 
     def known_account_of(self, record: ServerRecord) -> Account | None:
-        """None for a remote server, and for one whose start would say why it has no account."""
-        try:
-            return self.account_of(record) if record.tenancy else None
-        except CannotStart:
+        """Gives out no uid. None for a remote server, and for one that has no account yet."""
+        if not record.tenancy:
             return None
+        if self.apart and record.run_as == "private" and not self.homes.known_uid_of(record.key):
+            return None
+        with suppress(CannotStart):
+            return self.account_of(record)
+        return None
 
     def describe_move(self, old: ServerRecord | None, new: ServerRecord) -> str:
         """For a server that has become private. With no `old`, it ran as the shared user."""
         before = ((old and self.known_account_of(old)) or self.shared).home
         if not self.apart:
             return f"it is private now, but one user runs all servers here: its HOME stays {before}"
-        after = self.known_account_of(new)
-        place = f"uid {after.uid}, with the HOME {after.home}" if after else "a uid of its own"
+        try:
+            after = self.account_of(new)
+            place = f"uid {after.uid}, with the HOME {after.home}"
+        except CannotStart:
+            place = "a uid of its own"
         return f"it now runs under {place}; what it kept in its old HOME, {before}, stays there"
 
     def _find_agent(self, user: str, closed_groups: Collection[int | None]) -> Account:

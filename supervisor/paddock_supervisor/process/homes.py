@@ -31,7 +31,7 @@ class Homes:
         self._root = root
         self._template = template
         self._range = uids
-        self._uids: dict[str, int] = {}
+        self._uids: dict[str, int] | None = None
         self._processes: Counter[str] = Counter()
 
     def of_uid(self, uid: int) -> str:
@@ -40,15 +40,21 @@ class Homes:
     def of_shared_uid(self, key: str, uid: int) -> str:
         return f"{self._root}/{key}-{uid}/home"
 
+    def known_uid_of(self, key: str) -> int | None:
+        """The uid that this key has been given, if any. It changes nothing."""
+        if self._uids is None:
+            with suppress(OSError):
+                self._uids = self._read_uids()
+        uid = (self._uids or {}).get(key)
+        return uid if uid is not None and self._key_of(uid) == key else None
+
     def uid_of(self, key: str, is_unused: Callable[[int], bool]) -> int:
         """The uid that this key has, or else the first free one."""
-        known = self._uids.get(key)
-        if known is not None and self._key_of(known) == key:
+        if (known := self.known_uid_of(key)) is not None:
             return known
         with self._explained():
             self._open_root()
-            taken = [int(name) for name in os.listdir(self._root) if name.isdecimal()]
-            self._uids = {owner: uid for uid in taken if (owner := self._key_of(uid))}
+            self._uids = self._read_uids()
             if key not in self._uids:
                 self._uids[key] = self._claim(key, is_unused)
         return self._uids[key]
@@ -77,12 +83,20 @@ class Homes:
             if self.of_uid(uid) in self._processes or not is_unused(uid):
                 continue
             if _make(folder := self._root / str(uid)):
-                write_atomically(folder / "key", key.encode(), 0o600)
+                try:
+                    write_atomically(folder / "key", key.encode(), 0o600)
+                except OSError:
+                    folder.rmdir()
+                    raise
                 return uid
         raise CannotStart(
             f"no uid from {self._range[0]} to {self._range[-1]} is free; widen --server-uids, "
             f"or remove the folders of deleted servers from {self._root}"
         )
+
+    def _read_uids(self) -> dict[str, int]:
+        taken = [int(name) for name in os.listdir(self._root) if name.isdecimal()]
+        return {key: uid for uid in taken if (key := self._key_of(uid))}
 
     def _key_of(self, uid: int) -> str | None:
         with suppress(OSError):

@@ -179,6 +179,9 @@ def test_uid_and_home_outlast_a_rename_and_a_reboot_and_are_not_inherited():
         mirror = sandbox.root / "daemon/mirror.json"
         with sandbox.daemon("--mirror", mirror, "--server-uids", uids) as daemon:
             gone = daemon.add("gone", **sandbox.server("scripted", key=KEY))
+            assert daemon.status(gone)["runAs"] == "private"
+            assert not list(sandbox.homes.iterdir())
+            daemon.check(gone)
             assert daemon.status(gone)["uid"] == AGENT.uid + 3
             assert daemon.api.delete(f"mcp-servers/{gone['id']}").is_success
             server = daemon.add("first", **sandbox.server("prying", key=KEY))
@@ -190,6 +193,7 @@ def test_uid_and_home_outlast_a_rename_and_a_reboot_and_are_not_inherited():
             shutil.rmtree(daemon.state_dir)
             daemon.start()
             (server,) = data(daemon.api.get("mcp-servers"))
+            assert daemon.status(server)["uid"] == AGENT.uid + 4
             daemon.put(server, material={"env": {"API_KEY": KEY}})
             harness = daemon.harness("second")
             assert pry(harness, code) == before

@@ -1,5 +1,6 @@
 """Which uid a server gets, and which folders are fit to hold HOMEs."""
 
+import errno
 import os
 import shutil
 
@@ -41,6 +42,19 @@ def test_a_uid_is_free_again_only_without_its_folder_and_its_process(scratch):
     assert homes.uid_of("new", any_uid) == uid
     with pytest.raises(CannotStart, match="--server-uids"):
         homes.uid_of("old", any_uid)
+
+
+def test_a_full_disk_uses_up_no_uid(scratch, monkeypatch):
+    def no_room(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    homes = Homes(scratch, UIDS)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", no_room)
+        for _ in range(len(UIDS) + 1):
+            with pytest.raises(CannotStart, match="No space left"):
+                homes.uid_of("key", any_uid)
+    assert homes.uid_of("key", any_uid) == UIDS[0]
 
 
 def test_two_daemons_with_one_root_give_out_different_uids(scratch):
