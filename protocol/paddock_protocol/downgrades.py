@@ -38,7 +38,9 @@ def legacy_result(method: str, result: Raw, version: str) -> Raw:
     fields = rawjson.members_or_none(result) if method in ("tools/call", "prompts/get") else {}
     restated = dict(fields)
     if "structuredContent" in fields and memoryview(fields["structuredContent"])[0] != ord("{"):
-        value = restated.pop("structuredContent")
+        value = fields["structuredContent"]
+        # Wrapped, not left out: Gemini CLI would fill it in from the text, and then reject it.
+        restated["structuredContent"] = rawjson.raw({"result": value})
         blocks = eras.array_in(fields, "content")
         # A server is to give the value as text too, but it may have given only a summary.
         if not any(_is_text_of(value, block) for block in blocks[:8]):

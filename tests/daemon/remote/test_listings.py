@@ -107,7 +107,7 @@ def test_a_legacy_harness_gets_schemas_and_results_that_its_revision_allows(padd
         tool("b", outputSchema={"type": "object", "properties": {"any": {}}}),
     ]
     response = old.call("echo")
-    assert "structuredContent" not in response["result"]
+    assert response["result"]["structuredContent"] == {"result": [1, 2]}
     assert json.loads(text_of(response)) == [1, 2]
 
     new = paddock.connect(MODERN, url=modern.url)

@@ -38,11 +38,11 @@ def test_what_is_allowed_keeps_its_bytes():
 
 @pytest.mark.parametrize("value", [[1, 2], "words", 0, False, None])
 @pytest.mark.parametrize("given", ["nothing", "a summary", "the same"])
-def test_structured_content_that_is_no_object_is_given_once_as_text(value, given):
+def test_structured_content_that_is_no_object_is_wrapped_and_given_once_as_text(value, given):
     texts = {"nothing": [], "a summary": ["done"], "the same": [json.dumps(value, indent=1)]}[given]
     blocks = [{"type": "text", "text": text} for text in texts]
     result = restated({"content": blocks, "structuredContent": value})
-    assert list(result) == ["content"]
+    assert result["structuredContent"] == {"result": value}
     assert json.loads(result["content"][-1]["text"]) == value
     assert len(result["content"]) == 1 + (given == "a summary")
 
