@@ -20,7 +20,7 @@ from paddock_protocol.rawjson import Members
 from paddock_supervisor.upstream.calls import Addressee, Call, fingerprint
 from paddock_supervisor.upstream.tasks import Tasks
 
-_DOUBT_SECONDS: Final = 600.0
+DOUBT_SECONDS: Final = 600.0
 _MOST_VISITS: Final = 1024
 
 
@@ -69,11 +69,11 @@ class Attribution:
         if len(self._given_up) >= limits.CALLS_IN_FLIGHT:
             self._crowded_until = self._given_up.pop(next(iter(self._given_up))).until
             self._lost_track = True
-        self._given_up[call.id] = _GivenUp(session, trio.current_time() + _DOUBT_SECONDS)
+        self._given_up[call.id] = _GivenUp(session, trio.current_time() + DOUBT_SECONDS)
 
     def note_progress(self, call_id: int) -> None:
         if given_up := self._given_up.pop(call_id, None):
-            self._given_up[call_id] = given_up._replace(until=trio.current_time() + _DOUBT_SECONDS)
+            self._given_up[call_id] = given_up._replace(until=trio.current_time() + DOUBT_SECONDS)
 
     def note_late_reply(self, call_id: int) -> bool:
         """Whether it is the reply to a call that was given up."""

@@ -93,6 +93,7 @@ class Call:
     """
 
     task_id: str | None = None
+    is_probe = False
 
     def __init__(
         self,

@@ -28,7 +28,8 @@ from paddock_supervisor.upstream.tasks import Tasks
 
 _OPEN_QUESTIONS: Final = 1024
 _NO_OWNER: Final = (
-    "the request belongs to no one session of this shared connection; "
+    "the request belongs to no one session of this shared connection, where another may have "
+    "a call, a task, or a cancelled call that is still unanswered; "
     "`isolation: session` gives each session its own"
 )
 
@@ -101,6 +102,7 @@ class Inbound:
         question = Question(request.method, request.params, partial(self._answer, key, request.id))
         self._questions[key] = question, request.size
         if not self._put(question, cause) and not self._audience.take_question(question):
+            self._log.note(f"a question of the server is refused: {_NO_OWNER}")
             question.refuse(_NO_OWNER)
 
     def withdraw(self, request_id: Raw | None) -> bool:

@@ -3,16 +3,16 @@
 Theory of operation. Many sessions share a connection, so the router sends each request under an id
 of its own, which is the progress token too. It is the transport's `Receiver`, and neither blocks
 nor raises. Notifications and questions go to `Inbound`, and a reply that names no call is left to
-`UnmatchedReplies`.
+`UnmatchedReplies`, once `NullIdErrors` has ruled out that it answers a notification.
 
 A request that has been sent may still wait: in the transport, or in a queue inside the server. When
 the router closes, it takes back what the server has not read. If the server has read a call that it
 has not answered, the transport is told to halt it, since the call could yet begin.
 """
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Final, Protocol
 
 import trio
@@ -20,26 +20,24 @@ from msgspec import Raw
 
 from paddock_protocol import conversions, eras, jsonrpc
 from paddock_protocol.eras import Era
-from paddock_protocol.errors import (
-    METHOD_NOT_FOUND,
-    URL_ELICITATION_REQUIRED,
-    LimitExceeded,
-    Refusal,
-    Unavailable,
-)
+from paddock_protocol.errors import URL_ELICITATION_REQUIRED, LimitExceeded, Refusal, Unavailable
 from paddock_protocol.framing import Dropped
 from paddock_protocol.jsonrpc import Malformed, Notification, Reply, Request, Response
 from paddock_supervisor.base.buffers import no_room
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.transports.base import Outgoing, Transport
 from paddock_supervisor.transports.traits import Traits
-from paddock_supervisor.upstream.attribution import Attribution
+from paddock_supervisor.upstream.attribution import DOUBT_SECONDS, Attribution
 from paddock_supervisor.upstream.calls import Addressee, Call, Caller, Recalled, our_id
 from paddock_supervisor.upstream.inbound import Audience, Inbound
+from paddock_supervisor.upstream.null_ids import NullIdErrors
 from paddock_supervisor.upstream.tasks import Tasks, task_id_of
-from paddock_supervisor.upstream.unmatched import GRACE_SECONDS, UnmatchedReplies
+from paddock_supervisor.upstream.unmatched import UnmatchedReplies
 
-_INITIALIZED: Final = "notifications/initialized"
+_UNCLAIMED: Final = (
+    "the server sent an error that names no call, and has not answered this one since; "
+    "`paddock logs` has the error"
+)
 
 
 class RouterListener(Audience, Protocol):
@@ -76,7 +74,9 @@ class Router:
             self._respond,
         )
         self._unmatched = UnmatchedReplies(self._fail_on_suspicion)
-        self._last_notice = -math.inf
+        # Errors that may well have another cause: the call gets long to prove healthy.
+        self._doubtful = UnmatchedReplies(self._fail_on_suspicion, DOUBT_SECONDS)
+        self._null_ids = NullIdErrors(self._send_if_possible, self._probe)
         self.next_id = 1
         self.headers: Mapping[str, str] = {}
         # A modern HTTP server takes the end of a request's stream as its cancellation.
@@ -91,7 +91,9 @@ class Router:
 
     async def run(self) -> None:
         """Keep the deadlines, until cancelled."""
-        await self._unmatched.run()
+        async with trio.open_nursery() as nursery:
+            for part in (self._unmatched, self._doubtful, self._null_ids):
+                nursery.start_soon(part.run)
 
     def start(
         self,
@@ -119,13 +121,14 @@ class Router:
         return call
 
     def notify(self, method: str, params: Mapping[str, object] | None = None) -> None:
-        self._send_if_possible(jsonrpc.encode_notification(method, params), method)
+        if self._send_if_possible(jsonrpc.encode_notification(method, params), method):
+            self._null_ids.note_notice(method, self.next_id)
 
     def recall(self) -> None:
         """Take back the tool calls that the server has not read, for their callers to send anew."""
         ids = [call.id for call in self.calls.values() if call.method == "tools/call"]
-        for call in [self.calls.pop(each) for each in self._transport.take_back(ids)]:
-            self._unmatched.answered(call.id)
+        for call in [self.calls.pop(each) for each in self._take_back(ids)]:
+            self._acquit(call.id)
             call.on_unsent()
             call.settle(Recalled("the call was taken back"))
 
@@ -136,7 +139,7 @@ class Router:
     def close(self, failure: Refusal, *, announce: bool = False) -> None:
         if self.failure:
             return
-        unread = set(self._transport.take_back(list(self.calls)))
+        unread = set(self._take_back(list(self.calls)))
         for call in self.calls.values():
             if call.id in unread:
                 call.on_unsent()
@@ -216,6 +219,14 @@ class Router:
     def _was_sent(self, request_id: int) -> bool:
         return 0 < request_id < self.next_id
 
+    def _take_back(self, ids: list[int]) -> list[int]:
+        """Calls that were given up go too: a server that ignores cancellations would run them."""
+        unread = self._transport.take_back([*ids, *self._attribution.given_up])
+        for request_id in unread:
+            if request_id not in self.calls:
+                self._receive_late(request_id)
+        return [request_id for request_id in unread if request_id in self.calls]
+
     def _receive_unreadable(self, data: bytes, error: Malformed, cause: int | None) -> None:
         head, tail = ends = Dropped.of(data)
         start = head.find(b'{"')
@@ -266,7 +277,11 @@ class Router:
 
     def _receive_late(self, request_id: int) -> None:
         self._attribution.note_late_reply(request_id)
+        self._acquit(request_id)
+
+    def _acquit(self, request_id: int) -> None:
         self._unmatched.answered(request_id)
+        self._doubtful.answered(request_id)
 
     def _receive_after_closing(self, data: bytes) -> None:
         """A server that finishes one cancelled call is about to begin the next."""
@@ -283,14 +298,39 @@ class Router:
             if on_stream or self._attribution.only_user or not self._attribution.was_used:
                 self._blame(cause, Unavailable("the server answered under an id that is not ours"))
             return
-        # Some servers answer a notification that they do not know, though none is to be answered.
-        after_notice = trio.current_time() < self._last_notice + GRACE_SECONDS
-        if on_stream or not (after_notice or reply.error_code == METHOD_NOT_FOUND):
-            self._blame(cause, Reply(error=reply.error.copy()))
+        error = Reply(error=reply.error.copy())
+        if on_stream:
+            self._blame(cause, error)
+            return
+        calls = self._awaiting_replies()
+        blame = partial(self._blame_among, calls, error, self._attribution.were_alone(calls))
+        self._null_ids.add(error, blame if calls else None)
+
+    def _blame_among(self, calls: list[Call], error: Reply, alone: bool, for_a_call: bool) -> None:
+        """`calls` were in flight when the error came, and `alone` if they were one session's."""
+        given_up = self._attribution.given_up
+        suspects = [call.id for call in calls if call.id in self.calls or call.id in given_up]
+        if alone and for_a_call:
+            self._unmatched.add(suspects, error, None)
+        else:
+            self._doubtful.add(suspects, Unavailable(_UNCLAIMED), None)
+
+    def _probe(self) -> Call | None:
+        """A server may ignore `ping`, but not a request to list what it is being called for."""
+        methods = (call.method for call in self.calls.values() if call.session)
+        kind = next(methods, "").partition("/")[0]
+        with suppress(Refusal):
+            call = self.start(f"{kind if kind in ('prompts', 'resources') else 'tools'}/list", {})
+            call.is_probe = True
+            return call
+        return None
+
+    def _awaiting_replies(self) -> list[Call]:
+        return [call for call in self.calls.values() if not (call.is_subscription or call.is_probe)]
 
     def _blame(self, cause: int | None, ending: Reply | Refusal, head: bytes | None = None) -> None:
         """Narrow down which call a reply with no usable id was meant for."""
-        calls = [call for call in self.calls.values() if not call.is_subscription]
+        calls = self._awaiting_replies()
         suspects = [call.id for call in calls]
         if self._traits.has_request_streams:
             suspects = [cause] if cause and cause in self.calls else []
@@ -324,14 +364,16 @@ class Router:
         del self.calls[call.id]
         if session := call.session:
             self._attribution.note_reply(session, self.next_id)
+            if not self.calls:
+                self._null_ids.note_last_reply(call.id)
         call.settle(ending)
-        self._unmatched.answered(call.id)
+        self._acquit(call.id)
         if not isinstance(ending, Reply):
             self._listener.call_failed(call, ending)
 
     def _cancel(self, call: Call) -> None:
         """It stays a suspect for an unmatched reply: its harness may have waited in vain."""
-        if self.calls.pop(call.id, None) and not self.failure:
+        if self.calls.pop(call.id, None) and not (self.failure or call.is_probe):
             self._give_up(call)
 
     def _give_up(self, call: Call) -> None:
@@ -350,7 +392,5 @@ class Router:
         with suppress(Refusal):
             if not self.failure:
                 self._transport.send(Outgoing(data, method, None, self.headers))
-                if method not in (None, _INITIALIZED):
-                    self._last_notice = trio.current_time()
                 return True
         return False

@@ -12,12 +12,15 @@ import trio
 from paddock_protocol.errors import Refusal
 from paddock_protocol.jsonrpc import Reply
 
-GRACE_SECONDS: Final = 3.0
+_GRACE_SECONDS: Final = 3.0
 
 
 class UnmatchedReplies:
-    def __init__(self, fail: Callable[[int, Reply | Refusal], None]) -> None:
+    def __init__(
+        self, fail: Callable[[int, Reply | Refusal], None], grace: float = _GRACE_SECONDS
+    ) -> None:
         self._fail = fail
+        self._grace = grace
         self._suspects: set[int] = set()
         self._count = 0
         self._failure: Reply | Refusal | None = None
@@ -61,5 +64,5 @@ class UnmatchedReplies:
             self._count = 0
         # The true answer may yet follow a line that was mere noise, hence the grace.
         cornered = 0 < len(self._suspects) <= self._count
-        deadline = trio.current_time() + GRACE_SECONDS
+        deadline = trio.current_time() + self._grace
         self._timer.deadline = min(self._timer.deadline, deadline) if cornered else float("inf")

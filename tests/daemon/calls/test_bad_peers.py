@@ -81,15 +81,6 @@ def test_a_reply_that_names_no_call_fails_the_one_left_unanswered(daemon, line, 
         assert text_of(harness.response(innocent)) == "slow"
 
 
-def test_an_error_in_reply_to_a_notification_fails_nothing(daemon):
-    daemon.add_scripted()
-    harness = daemon.harness()
-    slow = harness.send_call("echo", {"text": "slow", "delay": 4})
-    complaint = '{"jsonrpc":"2.0","id":null,"error":{"code":-32601,"message":"unknown"}}\n'
-    harness.call("raw", {"line": complaint + ID_FIRST % 1})
-    assert text_of(harness.response(slow)) == "slow"
-
-
 def test_json_that_is_not_meant_for_us_is_only_logged(daemon):
     daemon.add_scripted()
     harness = daemon.harness()

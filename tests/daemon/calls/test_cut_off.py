@@ -114,7 +114,9 @@ def test_the_question_of_a_session_that_left_reaches_no_other(daemon, paddock, j
     assert "result" in b.call("work", {"n": 1, "seconds": 0})
     eventually(lambda: "refused" in journal.read_text())
     assert b.inbox == []
-    assert any("private" in line["text"] for line in daemon.get(server, "logs"))
+    logged = " ".join(line["text"] for line in daemon.get(server, "logs"))
+    assert "private" in logged
+    assert "isolation: session" in logged
 
 
 @pytest.mark.parametrize("denied", ["work", "another_tool"])
@@ -138,8 +140,19 @@ def test_a_rule_binds_the_calls_in_the_pipe_and_keeps_the_rest_in_order(
     assert journal.read_text().split() == [str(n) for n in range(2 if denied == "work" else 50)]
 
 
-def test_an_error_with_a_null_id_is_the_answer_to_the_only_call(paddock):
-    server = paddock.add(command=sys.executable, args=["-S", str(SERVERS / "scripted.py")])
-    line = '{"jsonrpc":"2.0","id":null,"error":{"code":-32603,"message":"boom"}}\n'
-    response = paddock.harness(server).call("raw", {"line": line})
-    assert response["error"] == {"code": -32603, "message": "boom"}
+def test_a_rule_binds_the_calls_that_a_harness_left_in_the_pipe(daemon, paddock, journal):
+    server = add_sequential(paddock, journal)
+    leaving, staying = (paddock.harness(server, "bridge") for _ in range(2))
+    leaving.call("work", {"n": 0, "seconds": 0})
+    for n in range(1, 20):
+        leaving.send_call("work", {"n": n, "seconds": 2 * (n == 1)})
+    assert "result" in leaving.request("ping")
+    eventually(lambda: "1" in journal.read_text())
+    leaving.close()
+    eventually(lambda: daemon.status(server)["callsInFlight"] == 0)
+
+    rules = {"version": 0, "rules": [{"tools": ["work"], "deny": True}]}
+    data(daemon.api.put(f"mcp-servers/{server['id']}/rules", json=rules))
+
+    assert "result" in staying.call("other_work", {"n": 99, "seconds": 0})
+    assert journal.read_text().split() == ["0", "1", "99"]

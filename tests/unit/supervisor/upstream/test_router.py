@@ -101,6 +101,13 @@ def about(task_id):
     return {"_meta": {eras.META_RELATED_TASK: {"taskId": task_id}}}
 
 
+async def answer_lists(router, wire, seconds):
+    for _ in range(10 * seconds):
+        await trio.sleep(0.1)
+        for call in [each for each in router.calls.values() if each.method == "tools/list"]:
+            wire.say(id=call.id, result={"tools": []})
+
+
 def is_refused(wire, cause=None, **params):
     """Whether a question that the server asks now is refused at once."""
     before = len(wire.sent)
@@ -204,16 +211,27 @@ async def test_a_stray_reply_spares_the_call_of_another_session(
         await trio.sleep(10)
     router.receive(stray)
     wire.say(id=culprit.id, result={})
-    await trio.sleep(3600)
+    await trio.sleep(599 if b"error" in stray else 3600)
     assert healthy.outcome is None
 
 
-async def test_an_error_in_reply_to_a_notification_spares_the_call(router, wire, autojump_clock):
-    (call,) = start(router, "a")
-    router.notify("notifications/custom")
-    wire.say(id=None, error={"code": -32603, "message": "what?"})
-    await trio.sleep(3600)
-    assert call.outcome is None
+@pytest.mark.parametrize("other", ["answered", "cancelled", "notified"])
+async def test_an_error_of_doubtful_cause_ends_the_wait_late_and_is_not_shown(
+    router, wire, autojump_clock, other
+):
+    (left,) = start(router, "a")
+    if other == "answered":
+        wire.say(id=start(router, "b")[0].id, result={})
+    elif other == "cancelled":
+        start(router, "b")[0].cancel()
+    else:
+        router.notify("notifications/custom")
+    wire.say(id=None, error={"code": -32603, "message": "private"})
+    await answer_lists(router, wire, 10)
+    assert left.outcome is None
+    await trio.sleep(600)
+    assert "names no call" in left.outcome.message
+    assert "private" not in left.outcome.message
 
 
 async def test_a_true_reply_within_the_grace_saves_the_call(
@@ -290,6 +308,15 @@ async def test_only_unread_tool_calls_are_recalled(router, wire):
     router.recall()
     assert isinstance(unread.outcome, Recalled)
     assert list(router.calls) == [read.id, other.id]
+
+
+async def test_a_cancelled_call_that_is_unread_is_recalled_for_good(router, wire, a, b):
+    cancelled, other = start(router, a, b)
+    cancelled.cancel()
+    wire.unread = {cancelled.id}
+    router.recall()
+    assert (cancelled.outcome, list(router.calls)) == (None, [other.id])
+    assert not is_refused(wire)
 
 
 @pytest.mark.parametrize("ending", ["answer", "silence"])
@@ -446,5 +473,5 @@ async def test_one_session_after_another_gets_its_error_with_no_id(router, wire,
     for session in "ab":
         (call,) = start(router, session)
         wire.say(id=None, error={"code": -32603})
-        await trio.sleep(7)
+        await answer_lists(router, wire, 7)
         assert call.outcome.error_code == -32603
