@@ -38,8 +38,8 @@ class EventFollower:
     def __init__(self, trail: AuditTrail, query: EventQuery) -> None:
         self._trail = trail
         self._store = trail.store
-        # A place beyond the end is from a state directory that has been lost.
-        self._query = replace(query, after=min(query.after, trail.last_seq))
+        # A place beyond the end is from a trail that is gone, so all of this one is news.
+        self._query = replace(query, after=0) if query.after > trail.last_seq else query
         if query.after and not query.limit:
             self._go_on_from(self._query.after)
         self._has_begun = False

@@ -19,6 +19,7 @@ _OF_CALLS: Final = (
 # What a control plane does all day, and changes nothing that is stored about a server.
 _ROUTINE: Final = ("lease.", "approval.", "call.", "server.checked", "server.fenced")
 _CHANGES_SEARCHED: Final = 2000
+_SEQ_MARK: Final = "numbered-to-"
 
 
 class EventStore:
@@ -36,6 +37,7 @@ class EventStore:
         self.others = Share(directory, "others", size // 8)
         self.shares = self.changes, self.others, self.calls
         self._complete_mark = directory / "complete"
+        self._seq_mark = next(directory.glob(_SEQ_MARK + "[0-9]" * 12), None)
         self.was_cut_short = directory.exists() and not self._complete_mark.exists()
         with suppress(OSError):  # The first write tries again, and tells.
             make_directory(directory)
@@ -43,7 +45,8 @@ class EventStore:
 
     @property
     def last_seq(self) -> int:
-        return max(share.last_seq for share in self.shares)
+        marked = int(self._seq_mark.name.removeprefix(_SEQ_MARK)) if self._seq_mark else 0
+        return max(marked, *(share.last_seq for share in self.shares))
 
     def remove_others(self) -> None:
         for other in self._directory.parent.glob("*"):
@@ -58,6 +61,8 @@ class EventStore:
         self.changes.append(changes)
         self.others.append(others)
         self.calls.append(calls)
+        if any(share.unwritten for share in self.shares):
+            self._mark_last_seq()
 
     def lacking(self, committed: Sequence[Event]) -> list[Event]:
         """Of the events in the database, those that a daemon did not live to write here."""
@@ -76,6 +81,19 @@ class EventStore:
         if not any(share.unwritten for share in self.shares):
             with suppress(OSError):
                 self._complete_mark.touch(0o600)
+
+    def _mark_last_seq(self) -> None:
+        """Readers see unwritten events, so no later daemon may use their numbers again.
+
+        The number is the name of an empty file, which a full disk still has room for.
+        """
+        earlier, mark = self._seq_mark, self._directory / f"{_SEQ_MARK}{self.last_seq:012}"
+        with suppress(OSError):
+            if earlier and earlier.exists():
+                earlier.rename(mark)
+            else:
+                mark.touch(0o600)
+            self._seq_mark = mark
 
 
 def is_of_calls(event_type: str) -> bool:

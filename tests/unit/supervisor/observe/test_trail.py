@@ -113,6 +113,38 @@ async def test_a_disk_that_fills_midway_leaves_no_half_line(scratch, nursery, mo
     assert (covered(events), trail.unwritten, trail.lost) == (list(range(1, 8)), 0, 0)
 
 
+async def test_numbers_that_a_full_disk_kept_from_the_files_are_not_used_again(
+    scratch, nursery, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        async with trio.open_nursery() as first_life:
+            trail = opened(scratch, first_life)
+            change(trail)
+            await trail.settle()
+            patch.setattr(os, "write", refuse)
+            for _ in range(2):
+                add_calls(trail, 3)
+                seen = (await read_events(trail, EventQuery()))[-1].seq
+            first_life.cancel_scope.cancel()
+    trail = opened(scratch, nursery)
+    change(trail)
+    resumed = await EventFollower(trail, EventQuery(seen, follow=True)).next_entries()
+    assert [event.type for event in resumed] == ["missed", "server.updated"]
+    assert covered(await read_events(trail, EventQuery())) == list(range(1, seen + 3))
+    assert len(list(scratch.rglob("numbered-to-*"))) == 1
+
+
+async def test_a_follower_from_a_trail_that_is_gone_gets_all_of_the_new_one(scratch, nursery):
+    trail = opened(scratch, nursery)
+    add_calls(trail, 2)
+    follower = EventFollower(trail, EventQuery(500, follow=True))
+    change(trail)
+    assert covered(await follower.next_entries()) == [1, 2, 3]
+
+
 async def test_a_disk_that_hangs_costs_bounded_memory_and_a_fork_leaves_no_file(scratch, nursery):
     def hang(calls, rest):
         entered.set()
