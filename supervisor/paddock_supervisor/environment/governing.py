@@ -61,12 +61,14 @@ class Governing:
         approvals = []
         for server, summary in self._oldest_first():
             if held := server.revision.calls.approvals.held.get(summary):
-                redactor = server.monitor.secrets.redactor
-                arguments = redactor.value(arguments_of(held.exchange))
-                reason = redactor.text(held.reason)
-                approvals.append(
-                    Approval(**_described(server, summary), arguments=arguments, reason=reason)
-                )
+                # It knows credentials alone. Other material may be the very folder at stake.
+                redactor = server.monitor.secrets.redactor.shared
+                uncut = {
+                    "tool": redactor.text(summary.tool or ""),
+                    "arguments": redactor.value(arguments_of(held.exchange)),
+                    "reason": redactor.text(held.reason),
+                }
+                approvals.append(Approval(**_described(server, summary) | uncut))
                 await trio.lowlevel.checkpoint()
         return approvals
 

@@ -111,6 +111,16 @@ def test_a_held_call_that_loses_its_daemon_is_never_sent(start_daemon):
     assert arguments_received(daemon) == [{"text": "new"}]
 
 
+def test_only_credentials_are_masked_for_who_decides(daemon):
+    token, folder, tool = "ghp_0123456789abcdefghijABCDEFGHIJ012345", "/srv/production", "t" * 256
+    server = daemon.add_scripted(material={"env": {"API_TOKEN": token, "DATA_DIR": folder}})
+    set_rules(daemon, server, ASK | {"tools": ["*"]})
+    daemon.harness().send_call(tool, {"text": f"rm -r {folder} {token}", "count": 10**30 + 1})
+    approval = held_call(daemon)
+    assert approval["arguments"] == {"text": f"rm -r {folder} [redacted]", "count": 10**30 + 1}
+    assert approval["tool"] == tool
+
+
 def test_removing_the_rule_that_asked_lets_no_held_call_through(daemon, server):
     set_rules(daemon, server, ASK)
     harness = daemon.harness()
