@@ -1,5 +1,6 @@
 """What the audit trail and rules cost a call through the bridge."""
 
+import itertools
 import statistics
 import sys
 from contextlib import ExitStack
@@ -24,11 +25,12 @@ main()
 """
 
 _TEXT = {"type": "string", "maxLength": 100, "pattern": "^[a-z0-9 ]+$"}
+ON_A_PATH = {"tools": ["echo"], "paths": {"path": ["/usr"]}, "otherwise": "ask"}
 TEN_RULES = [
     {"tools": ["drop_*"], "deny": True},
     {"tools": ["delete_*", "remove_*"], "deny": True},
     {"tools": ["merge_*"], "ask": True},
-    {"tools": ["write_file"], "paths": {"path": ["/workspace"]}, "otherwise": "ask"},
+    ON_A_PATH,
     {"tools": ["create_issue"], "arguments": {"properties": {"repo": {"enum": ["site"]}}}},
     {"tools": ["query"], "timeoutSeconds": 120, "record": True},
     {"tools": ["send_*"], "rate": {"calls": 10, "seconds": 60}},
@@ -36,13 +38,14 @@ TEN_RULES = [
     {"tools": ["*"], "rate": {"calls": 100_000_000, "seconds": 60}},
     {"tools": ["*"], "timeoutSeconds": 600},
 ]
-NO_TRAIL, TRAIL, TEN = "No events of calls", "The trail", "Ten rules, of which three apply"
+NO_TRAIL, TRAIL, TEN = "No events of calls", "The trail", "Ten rules, of which four apply"
 RULES = {
     NO_TRAIL: [],
     TRAIL: [],
     TEN: TEN_RULES,
     "The same, with `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
-    "One rule on a path": [{"tools": ["echo"], "paths": {"path": ["/usr"]}}],
+    "The nine that are not on a path": [rule for rule in TEN_RULES if rule != ON_A_PATH],
+    "The one on a path": [ON_A_PATH],
 }
 
 
@@ -84,10 +87,12 @@ def _turn(subject, client):
 
 
 class _WithPath:
-    """A client whose every call has a second argument, for the rule on a path."""
+    """A client whose every call has a path of its own, as of a file to be made."""
 
     def __init__(self, client):
         self.ids, self.receive, self._send = client.ids, client.receive, client.send
+        self._files = itertools.count()
 
     def send(self, message):
-        self._send(message.replace(b'{"text"', b'{"path":"/usr/share/doc/notes.txt","text"'))
+        path = b'"path":"/usr/share/doc/notes-%d.txt"' % (next(self._files) % 1000)
+        self._send(message.replace(b'{"text"', b'{%b,"text"' % path))

@@ -23,7 +23,7 @@ class CallTable:
     def __init__(
         self, monitor: Monitor, spawn: StartSoon, obstacle: Callable[[], Refusal | None]
     ) -> None:
-        self._spawn = spawn
+        self.spawn = spawn
         self._limits: dict[Summary, tuple[float, float]] = {}
         self._nap: trio.CancelScope | None = None
         self._closed = False
@@ -33,7 +33,7 @@ class CallTable:
     def remove(self, summary: Summary) -> None:
         self.in_flight.pop(summary, None)
         if summary.ruling:
-            self._limits.pop(summary, None)
+            self.lift_limit(summary)
             if summary.id:
                 self.approvals.ended(summary)
 
@@ -50,19 +50,23 @@ class CallTable:
 
     def withdraw_unsent(self, cause: Refusal) -> None:
         """Those that a filter holds wait for no connection, so closing one does not end them."""
-        for summary in [each for each in self.in_flight if each.ruling and not each.sent]:
-            self.stop(summary, cause.anew())
+        for summary in list(self.in_flight):
+            if summary.ruling and (not summary.sent or summary in self.approvals.held):
+                self.stop(summary, cause.anew())
 
     def limit(self, summary: Summary, seconds: float) -> None:
         """Stop the call after so long, unless it has a limit already."""
         if summary not in self._limits:
             deadline = trio.current_time() + seconds
             if self._nap is None:
-                self._spawn(self._keep_limits)
+                self.spawn(self._keep_limits)
                 self._nap = trio.CancelScope(deadline=deadline)
             elif deadline < self._nap.deadline:
                 self._nap.deadline = deadline
             self._limits[summary] = deadline, seconds
+
+    def lift_limit(self, summary: Summary) -> None:
+        self._limits.pop(summary, None)
 
     def close(self) -> None:
         self._closed = True

@@ -1,8 +1,8 @@
 """The ordered filters that every request passes, and all that comes back for it.
 
-Theory of operation. The chain is plain calls, and never waits. Where a filter holds a request, the
-chain returns one `Hold`, which waits for that filter and then goes on with the next. So no filter
-runs twice, whether or not a task comes in. A request's steps are:
+Theory of operation. The chain is plain calls, and never waits. Where a filter holds a request, its
+exchange keeps the filters that are still to admit it, and goes on with those. So no filter runs
+twice, whether or not a task comes in. A request's steps are:
 
     admit -> before_send -> (the server) -> rewrite_message ... -> rewrite_reply -> ended
 
@@ -29,7 +29,7 @@ from paddock_protocol.errors import (
 from paddock_protocol.jsonrpc import Notification, Reply, Request
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import StartSoon
-from paddock_supervisor.pipeline.filter import Attempt, Filter, Hold, Verdict
+from paddock_supervisor.pipeline.filter import Attempt, Filter, Verdict
 from paddock_supervisor.pipeline.repeats import Repeats
 from paddock_supervisor.pipeline.summary import (
     CANCELLED,
@@ -78,16 +78,17 @@ class Chain:
     def find(self, kind: type[F]) -> F:
         return next(each for each in self._filters if isinstance(each, kind))
 
-    def admit(self, exchange: "Exchange") -> Hold | None:
+    def begin(self, exchange: "Exchange") -> Iterator[Filter]:
+        """The filters that must admit the request: none if it repeats a call."""
         request = exchange.request
         exchange.summary.tool = policy.tool_of(request.method, request.params)
         if earlier := self._repeats.take(exchange):
             exchange.summary, earlier.exchange = earlier, exchange
             if earlier.stopped:
                 raise earlier.stopped.anew()
-            return None
+            return iter(())
         exchange.summary.exchange, exchange.summary.caller = exchange, exchange.session.caller
-        return _admit(exchange, iter(self._admitting))
+        return iter(self._admitting)
 
     def needs_listing(self, exchange: "Exchange", connection: Connection) -> bool:
         for each in self._needing_listing:  # noqa: SIM110 - `any` would cost a generator a call.
@@ -197,19 +198,3 @@ class Chain:
                 _log.exception("a filter failed", extra={"server": self._server_name})
                 heard, summary.outcome = False, ERROR
         return heard
-
-
-def _admit(exchange: "Exchange", remaining: Iterator[Filter]) -> Hold | None:
-    """Ask the filters up to the first that holds."""
-    for each in remaining:
-        if exchange.finished:
-            break
-        if hold := each.admit(exchange):
-            return partial(_admit_after, hold, exchange, remaining)
-    return None
-
-
-async def _admit_after(hold: Hold, exchange: "Exchange", remaining: Iterator[Filter]) -> None:
-    await hold()
-    if further := _admit(exchange, remaining):
-        await further()

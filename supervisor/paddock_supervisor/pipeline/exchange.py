@@ -12,7 +12,7 @@ further than its own answer.
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import trio
 from msgspec import Raw
@@ -25,9 +25,11 @@ from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import Job, StartSoon, do_nothing
 from paddock_supervisor.pipeline.chain import INTERNAL_FAILURE, Chain
-from paddock_supervisor.pipeline.filter import Held, Hold
+from paddock_supervisor.pipeline.filter import PAUSE, Held, Hold, Wait
 from paddock_supervisor.pipeline.summary import Summary
 from paddock_supervisor.upstream.calls import Addressee
+
+T = TypeVar("T")
 
 
 class Channel(Protocol):
@@ -58,17 +60,9 @@ class Exchange:
     """
 
     __slots__ = (
-        *(
-            "_chain",
-            "_deliver",
-            "_serve",
-            "_start_soon",
-            "_waiting",
-            "channel",
-            "client",
-            "finished",
-        ),
-        *("headers", "on_abort", "on_finish", "own_answer", "request", "session", "summary"),
+        *("_admitting", "_chain", "_deliver", "_serve", "_start_soon", "_waiting", "channel"),
+        *("client", "finished", "headers", "on_abort", "on_finish", "own_answer", "request"),
+        *("session", "summary"),
     )
 
     def __init__(
@@ -116,11 +110,12 @@ class Exchange:
 
     def admit(self, serve: Callable[["Exchange"], None]) -> None:
         """Take it through the filters. `serve` is the next step, if they all let it pass."""
-        self._serve = serve
-        if hold := self._chain.admit(self):
-            self._in_task(partial(self._serve_after, hold))
-        else:
-            self.step(serve)
+        self._serve, self._admitting = serve, self._chain.begin(self)
+        self._go_on()
+
+    def resume(self, judge: Callable[[T], Hold | None], news: T) -> None:
+        """End a `PAUSE`. `judge` stands for the rest of the filter's `admit`."""
+        self.step(lambda _: self._go_on(judge(news)))
 
     def answer_later(self, work: Callable[[], Awaitable[Reply]]) -> None:
         """Finish with what `work` comes to, in a task."""
@@ -178,11 +173,22 @@ class Exchange:
         if not isinstance(error, Held):
             self.finish(error)
         elif not self.finished:
-            self._in_task(partial(self._serve_after, error.hold))
+            self._in_task(partial(self._go_on_after, error.hold))
 
-    async def _serve_after(self, hold: Hold) -> None:
-        await hold()
-        self.step(self._serve)
+    def _go_on(self, hold: Hold | None = None) -> None:
+        """Ask the remaining filters, up to the first that holds."""
+        if hold is None:
+            for each in self._admitting:
+                if self.finished or (hold := each.admit(self)):
+                    break
+        if hold is None:
+            self.step(self._serve)
+        elif hold != PAUSE:
+            self._in_task(partial(self._go_on_after, hold))
+
+    async def _go_on_after(self, wait: Wait) -> None:
+        await wait()
+        self._go_on()
 
     def _in_task(self, job: Job) -> None:
         waiting = self._waiting = trio.CancelScope()

@@ -9,7 +9,7 @@ A call is a request together with its repeats for `input_required`, if it has an
 """
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Final, Literal, TypeAlias
 
 from paddock_protocol import headers
 from paddock_protocol.errors import Unavailable
@@ -23,7 +23,11 @@ if TYPE_CHECKING:
     from paddock_supervisor.pipeline.exchange import Exchange
 
 # Returns to let the request go on, or raises to refuse it. It is cancelled if the request ends.
-Hold: TypeAlias = Callable[[], Awaitable[None]]
+Wait: TypeAlias = Callable[[], Awaitable[None]]
+Hold: TypeAlias = Wait | Literal["pause"]
+
+# The hold that costs no task: the request waits until the filter calls `Exchange.resume`.
+PAUSE: Final = "pause"
 
 Verdict: TypeAlias = Literal["allowed", "denied", "changed"]
 
@@ -31,7 +35,7 @@ Verdict: TypeAlias = Literal["allowed", "denied", "changed"]
 class Held(Exception):
     """Raised by `before_send`. The request waits for `hold`, and then sets out anew."""
 
-    def __init__(self, hold: Hold) -> None:
+    def __init__(self, hold: Wait) -> None:
         self.hold = hold
 
 

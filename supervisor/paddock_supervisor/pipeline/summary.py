@@ -33,18 +33,8 @@ class Summary:
     """
 
     __slots__ = (
-        *(
-            "_since",
-            "approved",
-            "arguments",
-            "caller",
-            "exchange",
-            "id",
-            "method",
-            "on_stop",
-            "outcome",
-        ),
-        *("repeats", "ruling", "runs", "sent", "started", "stopped", "tool", "why"),
+        *("_since", "approved", "arguments", "caller", "exchange", "id", "method", "on_stop"),
+        *("outcome", "repeats", "ruling", "runs", "sent", "started", "stopped", "tool", "why"),
     )
 
     def __init__(self, method: str | None, caller: Caller | None = None) -> None:

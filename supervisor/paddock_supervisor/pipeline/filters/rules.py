@@ -32,7 +32,8 @@ class Rules(Filter):
         return None
 
     def before_send(self, exchange: Exchange, attempt: Attempt) -> None:
-        if self._stored.record.rules and exchange.summary.tool is not None:
+        summary = exchange.summary
+        if summary.ruling or (self._stored.record.rules and summary.tool is not None):
             self.judge.before_send(exchange)
 
     def judge_tool(self, tool: Tool) -> Verdict:

@@ -14,15 +14,16 @@ import trio
 
 from paddock_protocol.errors import ArgumentsDenied, RateLimited, ToolDenied
 from paddock_protocol.rules import Rate
-from paddock_supervisor.pipeline.rules import paths
 from paddock_supervisor.pipeline.rules.arguments import (
     Breach,
     CannotJudge,
     Examiner,
     Findings,
     Numbered,
+    PathsToCheck,
     compile_schema,
 )
+from paddock_supervisor.pipeline.rules.paths import Lookups
 from paddock_supervisor.pipeline.rules.rates import Window
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports.traits import traits_of
@@ -86,6 +87,7 @@ class Plan:
         self._examiner: Examiner | None = None
         self._question = next((f"rule {n} asks for approval" for n, r in rules if r.ask), None)
         self._checks_paths = any(rule.paths for _, rule in rules)
+        self.version = book.version
         self.rules = rules
         self.denied_by = next((number for number, rule in rules if rule.deny), 0)
         self.records = any(rule.record for _, rule in rules)
@@ -98,18 +100,18 @@ class Plan:
     def denial(self, tool: str) -> ToolDenied:
         return ToolDenied(f"tool {tool!r:.130} is denied by {self._rule(self.denied_by)}")
 
-    def passes_at_once(self, arguments: bytes) -> bool:
-        """False if it takes `check_arguments` to tell, or an approval."""
-        if self._checks_paths or self._question:
-            return False
+    def check_quickly(self, arguments: bytes) -> list[PathsToCheck] | None:
+        """The call passes if these paths do. None if it takes `check_arguments`, or an approval."""
+        if self._question:
+            return None
         try:
             examiner = self._examiner or self._new_examiner()
             if not examiner.is_quick(arguments):
-                return False
-            breaches = examiner.examine(arguments).breaches
+                return None
+            findings = examiner.examine(arguments)
         except CannotJudge as error:
             raise ArgumentsDenied(str(error)) from None
-        return not (breaches and self._weigh(breaches))
+        return None if findings.breaches and self._weigh(findings.breaches) else findings.paths
 
     async def check_arguments(self, arguments: bytes) -> str | None:
         try:
@@ -139,13 +141,16 @@ class Plan:
         if not findings.paths:
             return findings.breaches
         return findings.breaches + await trio.to_thread.run_sync(
-            paths.breaches_in, findings.paths, abandon_on_cancel=True, limiter=self._book.threads
+            Lookups().breaches_in,
+            findings.paths,
+            abandon_on_cancel=True,
+            limiter=self._book.threads,
         )
 
     async def _examine_apart(self, arguments: bytes) -> Findings:
-        given = msgspec.json.encode(self.rules) + b"\n" + arguments
         try:
             async with self._book.process:
+                given = msgspec.json.encode(self.rules) + b"\n" + arguments
                 done = await trio.run_process(
                     _PROGRAM, stdin=given, capture_stdout=True, stderr=subprocess.DEVNULL
                 )

@@ -5,10 +5,11 @@ that it passed. If another is in force just before the send, the call is judged 
 two effects, and each happens once however often a call is judged: a rate is charged, and an
 operator is asked.
 
-Most calls pass at once. One that needs the filesystem, much work or an approval is held, and judged
-from the beginning in a task. It is judged once more after an approval, since the rules and the
-links in its paths have had time to change. A call that has been put to an operator waits for the
-decision even if the rule that asked is removed, so that rewriting a rule lets nothing through.
+Most calls pass at once, or after a pause in which their paths are found to be inside. Any other is
+held, and judged from the beginning in a task. It is judged once more after an approval, since the
+rules and the links in its paths have had time to change. A call that has been put to an operator
+waits for the decision even if the rule that asked is removed, so that rewriting a rule lets nothing
+through.
 """
 
 from functools import partial
@@ -23,9 +24,11 @@ from paddock_protocol.rules import Trial, TrialVerdict
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.exchange import Exchange
-from paddock_supervisor.pipeline.filter import Held, Hold
+from paddock_supervisor.pipeline.filter import PAUSE, Held, Hold
+from paddock_supervisor.pipeline.rules.arguments import PathsToCheck
 from paddock_supervisor.pipeline.rules.book import Plan, RuleBook
 from paddock_supervisor.pipeline.rules.excerpts import excerpt
+from paddock_supervisor.pipeline.rules.path_batches import PathBatches
 from paddock_supervisor.pipeline.rules.rates import Window
 from paddock_supervisor.state.stored import StoredServer
 
@@ -48,6 +51,7 @@ class Judge:
         self._calls = calls
         self._redactor = redactor
         self._book = RuleBook(stored.record)
+        self._batches = PathBatches(calls.spawn)
 
     def hides(self, tool: str) -> bool:
         return self._current().hides(tool)
@@ -56,17 +60,25 @@ class Judge:
         summary = exchange.summary
         ruling = summary.ruling = summary.ruling or Ruling()
         plan = self._begin(exchange)
-        if plan.reads_arguments and not plan.passes_at_once(_arguments(exchange.request.params)):
+        if (paths := _left_to_check(plan, exchange)) is None:
             return partial(self._deliberate, exchange, ruling)
-        _charge(plan, ruling)
-        ruling.version, ruling.timeout = self._book.version, plan.timeout
+        if paths:
+            after = partial(self._after_paths, exchange, ruling, plan)
+            self._batches.check(paths, partial(exchange.resume, after))
+            return PAUSE
+        _let_pass(plan, ruling)
         return None
 
     def before_send(self, exchange: Exchange) -> None:
         summary = exchange.summary
         ruling = summary.ruling = summary.ruling or Ruling()
-        if ruling.version != self._stored.record.rules_version and (hold := self.admit(exchange)):
-            raise Held(hold)
+        if ruling.version != self._stored.record.rules_version:
+            if not summary.sent:  # If it was taken back, its time has not begun.
+                self._calls.lift_limit(summary)
+            plan = self._begin(exchange)
+            if _left_to_check(plan, exchange) != []:
+                raise Held(partial(self._deliberate, exchange, ruling))
+            _let_pass(plan, ruling)
         if ruling.timeout:
             self._calls.limit(summary, ruling.timeout)
 
@@ -88,22 +100,31 @@ class Judge:
             return TrialVerdict("deny", numbers, refusal.reason, refusal.message)
         return TrialVerdict("ask" if question else "allow", numbers, message=question)
 
+    def _after_paths(
+        self, exchange: Exchange, ruling: Ruling, plan: Plan, are_inside: bool
+    ) -> Hold | None:
+        if not are_inside or plan.version != self._stored.record.rules_version:
+            return partial(self._deliberate, exchange, ruling)
+        _let_pass(plan, ruling)
+        return None
+
     async def _deliberate(self, exchange: Exchange, ruling: Ruling) -> None:
         summary = exchange.summary
         while True:
             plan, question = self._begin(exchange), None
-            version, approved = self._book.version, summary.approved
+            approved = summary.approved
             if plan.reads_arguments:
                 question = await plan.check_arguments(_arguments(exchange.request.params))
             exchange.require_unfinished()
-            if version != self._stored.record.rules_version or approved != summary.approved:
+            if plan.version != self._stored.record.rules_version or approved != summary.approved:
                 continue
-            _charge(plan, ruling)
             if approved or not (question or ruling.asked):
-                ruling.version, ruling.timeout = version, plan.timeout
+                _let_pass(plan, ruling)
                 return
+            _charge(plan, ruling)
             if question and not ruling.asked:
                 self._calls.approvals.ask(exchange, question)
+                self._calls.lift_limit(summary)
                 ruling.asked = True
             await self._calls.approvals.wait_for_news(exchange)
 
@@ -131,6 +152,15 @@ def _arguments(params: Members) -> bytes:
                 raise ArgumentsDenied(f"the key {key!r:.80} of params could be read as `arguments`")
     data = bytes(params["arguments"]) if "arguments" in params else b"null"
     return b"{}" if data == b"null" else data
+
+
+def _left_to_check(plan: Plan, exchange: Exchange) -> list[PathsToCheck] | None:
+    return plan.check_quickly(_arguments(exchange.request.params)) if plan.reads_arguments else []
+
+
+def _let_pass(plan: Plan, ruling: Ruling) -> None:
+    _charge(plan, ruling)
+    ruling.version, ruling.timeout = plan.version, plan.timeout
 
 
 def _charge(plan: Plan, ruling: Ruling) -> None:

@@ -10,39 +10,76 @@ import os
 import stat
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Final
 
 from paddock_supervisor.pipeline.rules.arguments import Breach, CannotJudge, PathsToCheck
 
 _MOST_LINKS: Final = 40
+_REMEMBERED: Final = 256
 
 
-def breaches_in(checks: Iterable[PathsToCheck]) -> list[Breach]:
-    """Raises `CannotJudge`."""
-    breaches = []
-    for check in checks:
-        try:
-            if not _all_inside(check.paths, check.folders):
-                folders = " or ".join(check.folders)
-                problem = f"argument `{check.name}` must be an absolute path under {folders:.1000}"
-                breaches.append(Breach(check.rule, problem))
-        except (OSError, ValueError) as error:
-            why = error.strerror if isinstance(error, OSError) else error
-            raise CannotJudge(
-                f"argument `{check.name}` cannot be judged by rule {check.rule}: {why}"
-            ) from None
-    return breaches
+class Lookups:
+    """It remembers what it has seen, so it serves only calls that came before its first look."""
 
+    def __init__(self) -> None:
+        self._is_link = lru_cache(maxsize=_REMEMBERED)(_is_link)
+        self._roots: dict[str, str] = {}
 
-def _all_inside(paths: list[str], folders: list[str]) -> bool:
-    roots = tuple(_resolved(folder, is_root=True) + "/" for folder in folders)
-    # No shortcut: one path that cannot be judged refuses the call, whatever the others are.
-    inside = [
-        reading.startswith("/") and (_resolved(reading) + "/").startswith(roots)
-        for path in paths
-        for reading in _readings(path)
-    ]
-    return all(inside)
+    def breaches_in(self, checks: Iterable[PathsToCheck]) -> list[Breach]:
+        """Raises `CannotJudge`."""
+        breaches = []
+        for check in checks:
+            try:
+                if not self._all_inside(check.paths, check.folders):
+                    under = f"an absolute path under {' or '.join(check.folders):.1000}"
+                    breaches.append(Breach(check.rule, f"argument `{check.name}` must be {under}"))
+            except (OSError, ValueError) as error:
+                why = error.strerror if isinstance(error, OSError) else error
+                raise CannotJudge(
+                    f"argument `{check.name}` cannot be judged by rule {check.rule}: {why}"
+                ) from None
+        return breaches
+
+    def _all_inside(self, paths: list[str], folders: list[str]) -> bool:
+        roots = tuple(map(self._root, folders))
+        # No shortcut: one path that cannot be judged refuses the call, whatever the others are.
+        inside = [
+            reading.startswith("/") and (self._resolved(reading) + "/").startswith(roots)
+            for path in paths
+            for reading in _readings(path)
+        ]
+        return all(inside)
+
+    def _root(self, folder: str) -> str:
+        if folder not in self._roots:
+            self._roots[folder] = self._resolved(folder, is_root=True) + "/"
+        return self._roots[folder]
+
+    def _resolved(self, path: str, *, is_root: bool = False) -> str:
+        """With no link or `..` left, and "" for the root. What is missing is taken as it is."""
+        done, ahead, links = "", path.split("/")[::-1], 0
+        while ahead:
+            name = ahead.pop()
+            if name == "..":
+                done = done.rpartition("/")[0]
+            elif name not in ("", "."):
+                place = f"{done}/{name}"
+                if place == "/proc":
+                    raise ValueError("it leads through /proc, which differs for each process")
+                if not self._is_link(done, name):
+                    done = place
+                    continue
+                if (links := links + 1) > _MOST_LINKS:
+                    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+                if is_root and _could_be_planted(place):
+                    raise ValueError(
+                        f"the rule's folder leads through {place}, a link of another user"
+                    )
+                target = os.readlink(place)
+                done = "" if target.startswith("/") else done
+                ahead += target.split("/")[::-1]
+        return done
 
 
 def _readings(path: str) -> set[str]:
@@ -51,30 +88,6 @@ def _readings(path: str) -> set[str]:
     # Some servers also trim a path, take quotes off it, or take a backslash for a slash.
     tidied = path.rstrip().rstrip("\"'\ufeff").rstrip().replace("\\", "/")
     return {path, os.path.normpath(path), tidied, os.path.normpath(tidied)}
-
-
-def _resolved(path: str, *, is_root: bool = False) -> str:
-    """With no link or `..` left, and "" for the root. What does not exist yet is taken as it is."""
-    done, ahead, links = "", path.split("/")[::-1], 0
-    while ahead:
-        name = ahead.pop()
-        if name == "..":
-            done = done.rpartition("/")[0]
-        elif name not in ("", "."):
-            place = f"{done}/{name}"
-            if place == "/proc":
-                raise ValueError("it leads through /proc, which differs for each process")
-            if not _is_link(done, name):
-                done = place
-                continue
-            if (links := links + 1) > _MOST_LINKS:
-                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
-            if is_root and _could_be_planted(place):
-                raise ValueError(f"the rule's folder leads through {place}, a link of another user")
-            target = os.readlink(place)
-            done = "" if target.startswith("/") else done
-            ahead += target.split("/")[::-1]
-    return done
 
 
 def _is_link(folder: str, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from msgspec import Raw
 from paddock_protocol import eras, jsonrpc, shapes
 from paddock_protocol.callers import Caller
 from paddock_protocol.calls import Decision
+from paddock_protocol.errors import Unavailable
 from paddock_protocol.rules import Rate, Rule
 from paddock_protocol.servers import ServerSpec, ToolPolicy
 from paddock_supervisor.base.redaction import Redactor
@@ -30,6 +32,7 @@ from paddock_supervisor.pipeline.rules.rates import Window
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
 from tests.support.properties import seeded
+from tests.support.waiting import PATIENCE
 
 SECRET = "s3cret-0123456789"
 CAUTIOUS = {
@@ -49,14 +52,18 @@ class Bench:
         spec = ServerSpec(
             name="s", transport=transport, enabled=True, authentication="none", tool_policy=policy
         )
-        record = ServerRecord.new(spec).ruled(shapes.convert(rule, Rule) for rule in rules)
-        stored, redactor = StoredServer(record, None), Redactor()
+        self.stored = stored = StoredServer(ServerRecord.new(spec), None)
+        self.set_rules(*rules)
+        redactor = Redactor()
         monitor = Monitor(stored, AuditTrail(redactor), redactor)
         self.spawn = nursery.start_soon
         self.calls = CallTable(monitor, self.spawn, lambda: None)
         filters = [InFlight(self.calls, monitor), Rules(stored, self.calls, redactor)]
         self.chain = Chain("s", filters, self.spawn)
         self.sent, self.answers, self.told = [], [], []
+
+    def set_rules(self, *rules):
+        self.stored.record = self.stored.record.ruled(shapes.convert(rule, Rule) for rule in rules)
 
     def call(self, tool, **params):
         message = {"id": 1, "method": "tools/call", "params": {"name": tool, **params}}
@@ -73,7 +80,8 @@ class Bench:
         self.sent.append(exchange)
 
     def take(self, reply):
-        self.answers.append((trio.current_time(), json.loads(bytes(reply.error))["message"]))
+        if reply:
+            self.answers.append((trio.current_time(), json.loads(bytes(reply.error))["message"]))
 
     def offer_expendable(self, data):
         self.told.append((trio.current_time(), json.loads(data)["params"]["progress"]))
@@ -99,7 +107,7 @@ async def test_one_task_keeps_all_time_limits_and_then_ends(nursery, autojump_cl
         bench.call(tool)
     assert (len(bench.sent), len(nursery.child_tasks)) == (3, 1)
     await trio.sleep(61)
-    assert [time for time, _ in bench.answers] == [1, 5, 60]
+    assert [when for when, _ in bench.answers] == [1, 5, 60]
     assert not nursery.child_tasks
 
 
@@ -111,20 +119,98 @@ async def test_no_more_than_256_calls_are_held(nursery, autojump_clock):
     assert (len(bench.calls.approvals.held), len(bench.answers)) == (256, 1)
 
 
-async def test_a_filesystem_that_hangs_refuses_that_call_alone(
-    nursery, autojump_clock, monkeypatch
-):
-    stuck = threading.Event()
-    monkeypatch.setattr(paths, "_is_link", lambda *_: not stuck.wait())
+async def until(condition):
+    """Threads take real time, which the virtual clock does not give them."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        await trio.lowlevel.checkpoint()
+
+
+async def test_a_filesystem_that_hangs_refuses_that_call_alone(nursery, mock_clock, monkeypatch):
+    def is_link(folder, name):
+        if name == "stuck":
+            hanging.append(name)
+            released.wait(PATIENCE)
+        return False
+
+    hanging, released = [], threading.Event()
+    monkeypatch.setattr(paths, "_is_link", is_link)
     bench = Bench(nursery, {"tools": ["write"], "paths": {"path": ["/a"]}, "otherwise": "ask"})
-    for _ in range(10):
-        bench.call("write", arguments={"path": "/a/b"})
-    await trio.sleep(1)
+    bench.call("write", arguments={"path": "/a/stuck"})
+    behind = bench.call("write", arguments={"path": "/a/b"})
+    await until(lambda: hanging)
     other = bench.call("read")
     assert bench.sent == [other]
-    await trio.sleep(book.JUDGING_SECONDS)
-    stuck.set()
-    assert bench.answers == [(10, "the arguments could not be judged within 10 s")] * 10
+    mock_clock.jump(1)
+    await until(lambda: behind in bench.sent and len(hanging) == 2)
+    later = bench.call("write", arguments={"path": "/a/c"})
+    await until(lambda: later in bench.sent)
+    mock_clock.jump(book.JUDGING_SECONDS)
+    await until(lambda: bench.answers)
+    released.set()
+    assert bench.answers == [(11, "the arguments could not be judged within 10 s")]
+
+
+async def test_calls_share_one_task_for_their_paths_and_each_gets_its_own_verdict(
+    nursery, mock_clock, scratch
+):
+    (scratch / "out").symlink_to("/")
+    rule = {"paths": {"path": [str(scratch)]}, "rate": {"calls": 3, "seconds": 1}}
+    bench = Bench(nursery, {"tools": ["*"], **rule})
+    names = "a", "out/a", "cancelled", "b", "\0", "c", "too many"
+    calls = {name: bench.call("write", arguments={"path": f"{scratch}/{name}"}) for name in names}
+    calls["cancelled"].cancel()
+    assert (len(nursery.child_tasks), bench.sent) == (1, [])
+    await until(lambda: not nursery.child_tasks)
+    assert bench.sent == [calls[name] for name in "abc"]
+    assert [calls[name].summary.outcome for name in ("out/a", "\0", "too many")] == [
+        *["mcp_arguments_denied"] * 2,
+        "mcp_rate_limited",
+    ]
+
+
+async def test_a_batch_knows_nothing_that_an_earlier_one_saw(nursery, mock_clock, scratch):
+    bench = Bench(nursery, {"tools": ["*"], "paths": {"path": [str(scratch)]}})
+    first = bench.call("write", arguments={"path": f"{scratch}/later/a"})
+    await until(lambda: bench.sent)
+    (scratch / "later").symlink_to("/")
+    bench.call("write", arguments={"path": f"{scratch}/later/a"})
+    await until(lambda: not nursery.child_tasks)
+    assert (bench.sent, len(bench.answers)) == ([first], 1)
+
+
+async def test_a_rule_binds_a_call_whose_paths_are_being_resolved(nursery, mock_clock):
+    bench = Bench(nursery, {"tools": ["*"], "paths": {"path": ["/"]}})
+    exchange = bench.call("write", arguments={"path": "/a"})
+    bench.set_rules({"tools": ["*"], "deny": True})
+    await until(lambda: not nursery.child_tasks)
+    assert (bench.sent, exchange.summary.outcome) == ([], "mcp_tool_denied")
+
+
+@pytest.mark.parametrize("rules", [[], [{"tools": ["*"], "timeoutSeconds": 5, "ask": True}]])
+async def test_a_call_that_is_taken_back_loses_the_time_limit_that_it_had(
+    nursery, autojump_clock, rules
+):
+    bench = Bench(nursery, {"tools": ["*"], "timeoutSeconds": 5})
+    exchange = bench.call("merge")
+    bench.set_rules(*rules)
+    exchange.step(bench.send)
+    await trio.sleep(60)
+    assert (bench.answers, len(bench.calls.approvals.held)) == ([], len(rules))
+
+
+async def test_a_repeat_that_is_held_has_no_time_limit_and_can_be_withdrawn(
+    nursery, autojump_clock
+):
+    bench = Bench(nursery, {"tools": ["*"], "timeoutSeconds": 5})
+    exchange = bench.call("merge")
+    exchange.summary.sent = True
+    bench.set_rules({"tools": ["*"], "timeoutSeconds": 5, "ask": True})
+    exchange.step(bench.send)
+    await trio.sleep(60)
+    bench.calls.withdraw_unsent(Unavailable("suspended"))
+    assert (bench.answers, bench.calls.approvals.held) == ([(60, "suspended")], {})
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddock_supervisor.pipeline.rules.arguments import CannotJudge, PathsToCheck
-from paddock_supervisor.pipeline.rules.paths import breaches_in
+from paddock_supervisor.pipeline.rules.paths import Lookups
 from tests.support.properties import seeded
 from tests.support.terminal import UNPRIVILEGED
 
@@ -27,7 +27,7 @@ def root(scratch):
 
 
 def passes(path, folder):
-    return not breaches_in([PathsToCheck(1, "path", [str(path)], [str(folder)])])
+    return not Lookups().breaches_in([PathsToCheck(1, "path", [str(path)], [str(folder)])])
 
 
 @settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -54,7 +54,6 @@ def test_an_error_in_resolving_refuses(root, rest):
 
 
 def test_a_link_in_a_folder_that_may_not_be_entered_refuses(root):
-
     code = f"from {__name__} import passes; passes('{root}/in/away/file', '{root}/in')"
     (root / "in").chmod(0)
     ended = subprocess.run([*UNPRIVILEGED, sys.executable, "-c", code], capture_output=True)
