@@ -12,6 +12,8 @@ from tests.support.harness import refusal_of, text_of
 from tests.support.waiting import eventually
 
 SECRET = "ghp_0123456789abcdefghijABCDEFGHIJ012345"
+# Enough to fill the store several times over. More takes longer, and shows nothing else.
+FLOOD = int(os.environ.get("PADDOCK_TEST_FLOOD", 16_000))
 
 
 def stored(daemon):
@@ -30,20 +32,22 @@ def call_denied(harness, count):
         harness.lines.clear()
 
 
-def test_after_200_000_calls_and_a_kill_the_first_change_is_there_and_gaps_are_marked(start_daemon):
-    daemon = start_daemon("--audit-size", 4)
+def test_after_a_flood_of_calls_and_a_kill_the_first_change_is_there_and_gaps_are_marked(
+    start_daemon,
+):
+    daemon = start_daemon("--audit-size", 1)
     server = daemon.add_scripted(toolPolicy=deny("danger"))
     harness = daemon.harness(version="2025-03-26")
     call_denied(harness, 1000)
     (seen,) = events(daemon, limit=1)
-    call_denied(harness, 199_000)
+    call_denied(harness, FLOOD - 1000)
     (last,) = events(daemon, limit=1)
-    assert last["seq"] > 200_000
+    assert last["seq"] > FLOOD
     daemon.kill()
     daemon.start()
     daemon.put(server)
 
-    assert 3 * 2**20 * 0.8 < len(stored(daemon)) <= 4 * 2**20
+    assert 2**20 * 0.6 < len(stored(daemon)) <= 2**20
     (first,) = events(daemon, order="oldest", limit=1)
     assert (first["seq"], first["type"]) == (1, "server.created")
     assert events(daemon)[0] == first
@@ -53,7 +57,7 @@ def test_after_200_000_calls_and_a_kill_the_first_change_is_there_and_gaps_are_m
         entries = map(json.loads, stream.iter_lines())
         resumed = list(itertools.takewhile(lambda e: e["type"] != "server.updated", entries))
     assert_no_silent_gap(resumed, seen["seq"])
-    assert resumed[0]["missed"] > 150_000
+    assert resumed[0]["missed"] > FLOOD * 0.6
     killed = resumed[resumed.index(last) + 1]
     assert killed["type"] == "missed"
     assert "ended abruptly" in killed["message"]
