@@ -132,6 +132,15 @@ def test_removing_the_rule_that_asked_lets_no_held_call_through(daemon, server):
     assert arguments_received(daemon) == [{"text": "later"}]
 
 
+def test_a_held_call_shows_the_reason_that_the_newest_rules_give(daemon, server):
+    set_rules(daemon, server, ASK)
+    daemon.harness().send_call("echo", {"text": "/elsewhere"})
+    approval = held_call(daemon)
+    set_rules(daemon, server, ASK, {"tools": ["*"], "paths": {"text": ["/a"]}, "otherwise": "ask"})
+    eventually(lambda: "breaks rule 2" in held_call(daemon)["reason"])
+    assert held_call(daemon)["id"] == approval["id"]
+
+
 def test_a_path_is_resolved_again_after_its_approval(daemon, server, scratch):
     (scratch / "inside").mkdir()
     set_rules(daemon, server, ASK | {"paths": {"text": [str(scratch / "inside")]}})

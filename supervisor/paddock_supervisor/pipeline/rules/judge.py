@@ -126,6 +126,8 @@ class Judge:
                 self._calls.approvals.ask(exchange, question)
                 self._calls.lift_limit(summary)
                 ruling.asked = True
+            elif question:
+                self._calls.approvals.held[summary].reason = question
             await self._calls.approvals.wait_for_news(exchange)
 
     def _begin(self, exchange: Exchange) -> Plan:
