@@ -303,7 +303,7 @@ async def open_environment(
         async with trio.open_nursery() as servers:
             environment = Environment(services, store, mirror, contents, servers.start_soon)
             await environment.registry.write_mirror()
-            servers.start_soon(environment.storage.keep_up)
+            servers.start_soon(environment.registry.keep_stored)
             servers.start_soon(environment.lock.expire_in_time)
             servers.start_soon(environment.sessions.end_abandoned)
             yield environment

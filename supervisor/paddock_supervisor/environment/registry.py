@@ -1,6 +1,7 @@
 """The configured servers. A change goes to the database first, then to the running server."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Final
 
 import trio
 
@@ -17,6 +18,8 @@ from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import Amendment, StoredServer
 from paddock_supervisor.state.withdrawal import takes_access_away
 from paddock_supervisor.upstream.states import StateMachine
+
+_RETRY_SECONDS: Final = 2.0
 
 
 class Registry:
@@ -106,6 +109,22 @@ class Registry:
             if record is not None:
                 await self.commit([record])
         return record is not None
+
+    async def keep_stored(self) -> None:
+        """Write again what could not be written, and once more at the end."""
+        try:
+            while True:
+                await trio.sleep(_RETRY_SECONDS)
+                await self._catch_up()
+        finally:
+            with trio.CancelScope(shield=True):
+                await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        await self.storage.try_to_catch_up()
+        if self.mirror.stale:
+            async with self.storage.writing():
+                await self.write_mirror()
 
     async def write_mirror(self) -> None:
         if self.mirror.path:

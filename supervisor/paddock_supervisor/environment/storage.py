@@ -8,15 +8,12 @@ written whole from memory, before any other write and every few seconds.
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Final
 
 import trio
 
 from paddock_protocol.errors import ControlError
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.state.store import Contents, Store
-
-_LOOK_SECONDS: Final = 2.0
 
 
 class Storage:
@@ -53,16 +50,7 @@ class Storage:
             self._unstored = True
             self._fall_behind(failure)
 
-    async def keep_up(self) -> None:
-        try:
-            while True:
-                await trio.sleep(_LOOK_SECONDS)
-                await self._try_to_catch_up()
-        finally:
-            with trio.CancelScope(shield=True):
-                await self._try_to_catch_up()
-
-    async def _try_to_catch_up(self) -> None:
+    async def try_to_catch_up(self) -> None:
         if self.error or not self._store.is_in_place():
             with suppress(ControlError):
                 async with self.writing():

@@ -46,8 +46,9 @@ class Mirror:
             self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(self.path, document, 0o600)
         except OSError as error:
+            if not self.stale:
+                _log.warning("cannot write the mirror %s: %s", self.path, error.strerror)
             self.stale = True
-            _log.warning("cannot write the mirror %s: %s", self.path, error.strerror)
         else:
             self.stale = False
 

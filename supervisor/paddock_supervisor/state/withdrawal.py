@@ -9,6 +9,8 @@ def takes_access_away(old: ServerRecord, new: ServerRecord) -> bool:
         (new.suspended and not old.suspended)
         or (old.spec.enabled and not new.spec.enabled)
         or (old.has_credentials and not new.has_credentials)
+        or (new.revision == old.revision and new.material != old.material)
+        or (old.settings.mask_results is False and new.settings.mask_results is not False)
         or (new.settings.pin_tools and not old.settings.pin_tools)
         or (bool(new.confinement) and new.confinement != old.confinement)
         or any(rule not in old.rules for rule in new.rules)

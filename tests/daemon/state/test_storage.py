@@ -75,6 +75,18 @@ def test_a_full_disk_fails_the_change_and_calls_go_on(daemon):
     assert daemon.put(server)["revision"] == 2
 
 
+def test_a_mirror_that_could_not_be_written_catches_up(start_daemon, scratch):
+    daemon = start_daemon("--mirror", scratch / "servers.json")
+    kept, removed = (daemon.add(name, command="true") for name in ("kept", "removed"))
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+    daemon.api.put(f"mcp-servers/{kept['id']}/suspension")
+    daemon.api.delete(f"mcp-servers/{removed['id']}")
+    assert daemon.status()["mirrorStale"]
+    free_disk(daemon)
+    daemon.reboot()
+    assert [(s["name"], s["state"]) for s in daemon.status()["servers"]] == [("kept", "suspended")]
+
+
 def test_on_a_full_disk_access_is_taken_away_at_once_and_stored_later(daemon):
     names = ("suspended", "disabled", "narrowed", "deleted", "stripped")
     servers = {
