@@ -49,7 +49,7 @@ class Examination:
             target = ["--", server.command or "", *extraction.from_arguments(server.args or ())]
         if extraction.env:
             problem = "Its definition holds a credential, which is in the export and the mirror."
-            secrets = (f"--env={name}" for name in (*extraction.env, *self._stored_variables()))
+            secrets = self._secret_options(*extraction.env)
             yield "secret_in_definition", problem, self._edit("--yes", *secrets, *target)
         if (
             server.command
@@ -62,7 +62,7 @@ class Examination:
         if exposed := [name for name, value in plain if holds_credential(name, value)]:
             problem = f"{', '.join(exposed)} looks like a credential, but is a plain variable."
             unset = [f"--unset={name}" for name in exposed]
-            secrets = (f"--env={name}" for name in (*exposed, *self._stored_variables()))
+            secrets = self._secret_options(*exposed)
             yield "secret_in_plain_variable", problem, self._edit("--yes", *unset, *secrets)
 
     def _unguarded(self) -> Iterator[tuple[str, str, str]]:
@@ -99,9 +99,15 @@ class Examination:
                 mend = f"paddock confine {self.server.name} --lift {part}  # or another sandbox"
                 yield "cannot_enforce", f"It cannot start: {cause}.", mend
 
-    def _stored_variables(self) -> list[str]:
+    def _secret_options(self, *further_variables: str) -> list[str]:
         """An edit that gives one secret has to give them all."""
-        return self.names.stored if self.server.command else self.server.referenced_names()
+        server, names = self.server, [*self.names.stored, *self.names.missing]
+        variables = names if server.command else server.referenced_names()
+        options = [f"--env={name}" for name in dict.fromkeys((*further_variables, *variables))]
+        others = [name for name in names if name not in variables]
+        if server.authentication == "oauth":
+            return [*options, "--client-secret=-"] if others else options
+        return options + [f"--header={name}" for name in others]
 
     def _edit(self, *words: str) -> str:
         return shlex.join(["paddock", "edit", self.server.name, *words])

@@ -32,7 +32,7 @@ def run(daemon, *command, **env):
     return subprocess.run(
         ["nsenter", "--mount", f"--target={daemon.process.pid}", *command],
         env={"HOME": str(daemon.home), **own, **env},
-        input="",
+        input="blue\n",
         capture_output=True,
         text=True,
     )
@@ -57,7 +57,8 @@ def test_each_mistake_is_found_and_its_command_mends_it(sandbox, off_root):
         sandbox.as_agent("touch server.py")
         script = str(sandbox.workspace / "server.py")
         daemon.add("edited", command="python3", args=[script], material=material)
-        daemon.add("inline", url=f"http://127.0.0.1:9/mcp?api_key={KEY}")
+        headers = {"authentication": "headers", "material": {"headers": {"X-Team": "blue"}}}
+        inline = daemon.add("inline", url=f"http://127.0.0.1:9/mcp?api_key={KEY}", **headers)
         daemon.add("listed", command="true", args=["--token=${secret:API_KEY}"])
         settings = {"maskResults": False, "runAs": "server", "cwd": str(sandbox.workspace)}
         daemon.put_settings(daemon.add("lax", command="true", material=material), **settings)
@@ -84,6 +85,7 @@ def test_each_mistake_is_found_and_its_command_mends_it(sandbox, off_root):
             mended = run(daemon, *shlex.split(found[key]["mend"]), API_KEY=KEY)
             assert mended.returncode == 0, mended.stderr
         assert findings(daemon).keys() == beyond_paddock
+        assert daemon.get(inline, "credentials")["stored"] == ["API_KEY", "X-Team"]
 
 
 @needs_root
