@@ -1,51 +1,42 @@
-"""Which values are credentials, judged by their name and their shape.
+"""Which values are credentials, and which parts of a value.
 
 A control plane may put every variable into a server's material, `NODE_ENV` beside the API key.
 Masking them all would damage ordinary results, so only credentials are kept from the agent.
 """
 
+import base64
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from contextlib import suppress
 from typing import Final, NamedTuple
 from urllib.parse import unquote
 
-# As a whole word of a name, or as its end: GITHUB_PAT, PGPASSWORD, apiKey.
-_SECRET_WORD: Final = re.compile(
-    "pat|pw|pwd|pass|keys?|auth|jwt|sig|signature|bearer|cookies?|creds?|authorization|"
-    ".*(token|secrets?|password|passwd|passphrase|credentials?|(api|access|secret|private)key)"
-)
-# A name that ends so tells of a credential, but is none: TOKEN_URL, AUTH_MODE.
-_ABOUT_WORD: Final = re.compile(
-    "url|uri|endpoint|host|hostname|domain|port|path|file|dir|directory|folder|home|root|type|mode|"
-    "method|scheme|name|user|username|email|header|prefix|region|scopes?|provider|format|version|"
-    "limit|length|size|count|timeout|ttl|expiry|enabled|disabled|required|env|var|level|model"
-)
-_ORDINARY_WORD: Final = re.compile(
-    "tz|timezone|lang|language|locale|debug|verbose|environment|stage|profile|project|workspace|"
-    "database|db|schema|transport|browser|headless|readonly|only|unbuffered|encoding|toolsets|"
-    "tools|dirs|directories|paths|hosts|branch|repo|owner|org|color|ms|seconds|pythonpath"
-)
-_WORDS: Final = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PATH: Final = re.compile(r"(~|\.{1,2})?/[^\n]*|[A-Za-z]:\\[^\n]*")
-_URL: Final = re.compile(r"[a-z][a-z0-9+.:-]*://\S*", re.IGNORECASE)
-_SWITCH: Final = re.compile("true|false|yes|no|on|off|none|null|0|1|", re.IGNORECASE)
-_SCHEME: Final = re.compile(r"(?:[A-Za-z][A-Za-z-]{2,15}) +(\S+)")
-_RUN: Final = re.compile(r"[A-Za-z0-9+/_=-]{20,}")
-_SEGMENT: Final = re.compile(r"[A-Za-z0-9+_=-]{20,}")
-_UUID: Final = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
-_HEX: Final = re.compile(r"[0-9a-f]{24,}", re.IGNORECASE)
-_ISSUED: Final = re.compile(
-    r"(sk|rk|ghp|gho|ghu|ghs|github_pat|glpat|xox[a-z]|hf|npm|ntn)[-_]|AKIA"
-)
+from paddock_protocol import secret_looks as looks
 
-URL_PASSWORD: Final = re.compile(r"://[^\s/:@]*:(?P<value>[^\s/]+)@")
-URL_USER: Final = re.compile(r"://(?P<value>[^\s/:@]+):?@")
-# In a query, a connection string, a cookie or a JSON document.
-PAIR: Final = re.compile(
-    r"""(?<![\w-])(?P<name>[A-Za-z_][\w-]*+)(?:=["']?|"\s*:\s*")"""
-    r"""(?:(?:Bearer|Basic|[Tt]oken) +)?(?P<value>[^\s&;"'#]+)"""
+_URL: Final = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*+://[^\s'\"]*", re.IGNORECASE)
+_SWITCH: Final = re.compile("true|false|yes|no|on|off|none|null|0|1|", re.IGNORECASE)
+_WAY_TO_LOG_IN: Final = re.compile(r"[a-z]+2?([_-][a-z]+)*")
+_SCHEME: Final = re.compile(r"(?:[A-Za-z][A-Za-z-]{2,15}) +(\S+)")
+_USUAL_SCHEME: Final = re.compile(r"(?:Bearer|Basic|Token) +(?=\S)", re.IGNORECASE)
+_SEGMENT: Final = re.compile(r"[A-Za-z0-9+_=-]{20,}")
+_PARAMETER: Final = re.compile(r"[?&]([\w-]+)=([^&#]+)")
+_LONGEST_SPELLED_WHOLE: Final = 256
+_LONGEST_LEAD: Final = 64
+
+# What follows a colon and digits, up to a slash, is a port and a path.
+_PASSWORD: Final = re.compile(
+    r"://[^\s/:@]*:(?![0-9]+[/?])([^\s/]+|[^\s@]+)@|^[\w.-]+:(\S+)@(?:tcp|unix)\("
 )
+_USER: Final = re.compile(r"://([^\s/:@]+):?@")
+# Before a value: in a query, a connection string, a header, a JSON document or a command line.
+_NAME: Final = re.compile(
+    r"""(?<![\w-])(?:--(\w[\w-]*+)(?:=| ++(?!-))|([A-Za-z_][\w-]*+)(?: *= *|"? *: *(?!/)))"""
+)
+_QUOTED: Final = re.compile(r""""((?:[^"\\]|\\.)*+)|'([^']*+)""")
+_IN_QUERY: Final = re.compile(r"""[^\s&#"']*""")
+_IN_LIST: Final = re.compile(r"[^;\n]*(?<! )")
+_IN_TEXT: Final = re.compile(r"""[^\s"']*""")
+_LEAD: Final = re.compile(r"""(://[^/]*|[\w-]*[\s"':=]*(\w+ )?)$""")
 
 
 class Credential(NamedTuple):
@@ -56,59 +47,62 @@ class Credential(NamedTuple):
     leads: tuple[str, ...] = ()
 
 
-def names_a_secret(name: str) -> bool:
-    words = _words(name)
-    return any(map(_SECRET_WORD.fullmatch, words)) and not _ABOUT_WORD.fullmatch(words[-1])
+class Place(NamedTuple):
+    """Where a text holds a credential, and what it might be called."""
 
-
-def looks_generated(text: str) -> bool:
-    """Whether it is one long word that no person would have made up."""
-    if not _RUN.fullmatch(text):
-        return False
-    if _UUID.fullmatch(text) or _HEX.search(text) or _ISSUED.match(text):
-        return True
-    one_case = text.islower() or text.isupper()
-    return any(map(_is_jumbled, re.split("[-_/]", text))) or _is_jumbled(text, 3 if one_case else 4)
-
-
-def is_path(value: str) -> bool:
-    """A key in base64 may begin with a slash too, but then it has few others and no dot."""
-    if not _PATH.fullmatch(value):
-        return False
-    return not (_RUN.fullmatch(value) and _is_jumbled(value.replace("/", ""), one_in=3)) or (
-        value.startswith(("/tmp/", "/home/", "/var/", "/run/", "/opt/", "/nix/", "/workspace/"))
-    )
+    start: int
+    end: int
+    name: str
 
 
 def is_secret_value(name: str, value: str) -> bool:
     """Whether the value as a whole is a credential."""
-    if _SWITCH.fullmatch(value) or is_path(value):
+    if _SWITCH.fullmatch(value):
         return False
-    if names_a_secret(name):
+    named = looks.names_a_secret(name)
+    if looks.is_path(value):
+        # No file lies in the root, but a password may begin with a slash.
+        return named and value.rfind("/") == 0 and "." not in value
+    if named:
+        return looks.last_word(name) != "auth" or not _WAY_TO_LOG_IN.fullmatch(value)
+    if looks.names_an_identifier(name):
+        return looks.is_issued(value) or bool(looks.JWT.fullmatch(value))
+    with_scheme = _SCHEME.fullmatch(value)
+    if with_scheme and _USUAL_SCHEME.match(value):
         return True
-    # What a name calls an identifier turns up in results, and has to be passed back in calls.
-    return looks_generated(value) and _words(name)[-1:] not in (["id"], ["ids"], ["sha"], ["model"])
+    return looks.looks_generated(with_scheme[1] if with_scheme else value)
 
 
 def credentials_of(name: str, value: str) -> Iterator[Credential]:
     """What has to be masked of one variable or header: all of it, parts of it, or nothing."""
     value = value.strip()
-    if is_secret_value(name, value):
+    is_secret = is_secret_value(name, value)
+    pieces = list(_generated_pieces(name, value)) if is_secret or not looks.is_path(value) else []
+    # A key file is found by its lines, which spares the search a dozen spellings of all of it.
+    found_by_pieces = pieces and len(value) > _LONGEST_SPELLED_WHOLE and re.search(r"\s", value)
+    if is_secret and not found_by_pieces:
         yield declared(name, value)
-        if with_scheme := _SCHEME.fullmatch(value):
-            yield Credential(name, with_scheme[1], (value[: with_scheme.start(1)],))
-        # A key file or a signed token is often printed in pieces.
-        yield from (Credential(name, run) for run in _RUN.findall(value) if looks_generated(run))
-    elif (with_scheme := _SCHEME.fullmatch(value)) and looks_generated(with_scheme[1]):
-        yield Credential(name, with_scheme[1])
-    yield from _embedded(name, value)
+    if is_secret and (with_scheme := _SCHEME.fullmatch(value)):
+        yield Credential(name, with_scheme[1], (value[: with_scheme.start(1)],))
+    yield from (Credential(name, piece) for piece in pieces)
+    yield from _of_basic(name, value)
+    for start, end, _ in places_in(value):
+        is_key_file = value.startswith("-----BEGIN", start)
+        for spelling in () if is_key_file else {value[start:end], unquote(value[start:end])}:
+            yield Credential(name, spelling, (lead_at(value, start),))
 
 
 def declared(name: str, value: str, *leads: str) -> Credential:
     """A value that is known to be a credential, whatever it looks like."""
-    joints = ("=", ": ", ":", " = ", '="', "='", '":"', '": "', "': '", ": '")
+    joints = ("=", ": ", ":", " = ", '="', "='", '":"', '": "', "': '", ": '", '":', '": ')
     names = dict.fromkeys((name, name.lower()))
     return Credential(name, value, (*leads, *(each + joint for each in names for joint in joints)))
+
+
+def lead_at(text: str, position: int) -> str:
+    """What stands right before a secret: a URL's user, or the name of a pair."""
+    lead = _LEAD.search(text[max(0, position - _LONGEST_LEAD) : position])
+    return lead[0] if lead else ""
 
 
 def holds_credential(name: str, value: str) -> bool:
@@ -119,46 +113,82 @@ def is_plain(name: str, value: str) -> bool:
     """Whether a variable is surely no secret, so that it may be shown and exported."""
     if holds_credential(name, value):
         return False
-    if _SWITCH.fullmatch(value) or is_path(value):
+    if _SWITCH.fullmatch(value) or looks.is_path(value):
         return True
-    last = "".join(_words(name)[-1:])
-    expected = _ABOUT_WORD.fullmatch(last) or _ORDINARY_WORD.fullmatch(last)
     if _URL.fullmatch(value):
         return not any(mark in value for mark in "?@#") and not _SEGMENT.search(value)
-    return bool(expected) and not any(map(looks_generated, _RUN.findall(value)))
+    if looks.mentions_a_secret(name) and not _WAY_TO_LOG_IN.fullmatch(value):
+        return False
+    generated = any(map(looks.looks_generated, looks.RUN.findall(value)))
+    return looks.names_a_setting(name) and not generated
 
 
-def generated_segments(url: str) -> Iterator[re.Match[str]]:
-    """The parts of a URL's path that are keys, as in a webhook's. An id in UUID form is none."""
-    path = re.match(r"[^/]*//[^/?#]*([^?#]*)", url)
-    for match in _SEGMENT.finditer(url, *path.span(1)) if path else ():
-        if looks_generated(match[0]) and not _UUID.fullmatch(match[0]):
-            yield match
+def places_in(text: str) -> Iterator[Place]:
+    """The credentials inside a longer text, the surest first. They may overlap."""
+    for match in _PASSWORD.finditer(text):
+        yield Place(*match.span(match.lastindex or 0), "URL_PASSWORD")
+    for match in _USER.finditer(text):
+        if looks.looks_generated(match[1]):
+            yield Place(*match.span(1), "URL_TOKEN")
+    yield from _named_values(text)
+    for url in _URL.finditer(text):
+        yield from _in_url(text, url)
+    yield from (Place(*match.span(), "TOKEN") for match in looks.JWT.finditer(text))
 
 
-def _embedded(name: str, value: str) -> Iterator[Credential]:
-    found = [(match, match["value"]) for match in URL_PASSWORD.finditer(value)]
-    found += [(m, m["value"]) for m in URL_USER.finditer(value) if looks_generated(m["value"])]
-    for match, secret in found:
-        for spelling in {secret, unquote(secret)}:
-            yield Credential(name, spelling, (value[match.start() : match.start("value")],))
-    for match in PAIR.finditer(value):
-        if names_a_secret(match["name"]) and is_secret_value(match["name"], match["value"]):
-            lead = value[match.start() : match.start("value")]
-            for spelling in {match["value"], unquote(match["value"])}:
-                yield Credential(name, spelling, (lead,))
-    if _URL.fullmatch(value) and {"webhook", "hook"} & set(_words(name)):
-        yield from (Credential(name, match[0]) for match in generated_segments(value))
+def _named_values(text: str) -> Iterator[Place]:
+    position = 0
+    while named := _NAME.search(text, position):
+        name, position = named[1] or named[2], named.end()
+        if looks.names_a_secret(name):
+            start, position = _value_after(text, named)
+            if is_secret_value(name, text[start:position]):
+                yield Place(start, position, name)
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORDS.findall(name)]
+def _value_after(text: str, named: re.Match[str]) -> tuple[int, int]:
+    """Each kind of text ends a value in its own way."""
+    quoted = _QUOTED.match(text, named.end())
+    start, end = quoted.span(quoted.lastindex or 0) if quoted else (named.end(), len(text))
+    if scheme := _USUAL_SCHEME.match(text, start, end):
+        start = scheme.end()
+    if quoted:
+        return start, end
+    in_query = text[named.start() - 1 : named.start()] in ("?", "&")
+    extent = _IN_QUERY if in_query else _IN_LIST if ";" in text and not named[1] else _IN_TEXT
+    value = extent.match(text, start)
+    return start, value.end() if value else start
 
 
-def _is_jumbled(text: str, one_in: int = 4) -> bool:
-    """Whether capitals, small letters and digits take turns too often for words."""
-    kinds = [(each.isdigit(), each.isupper()) for each in text if each.isalnum()]
-    # A capital before a small letter is how a word begins.
-    word_start = ((False, True), (False, False))
-    turns = sum(pair[0] != pair[1] and pair != word_start for pair in pairwise(kinds))
-    return len(kinds) >= 16 and turns * one_in >= len(kinds)
+def _in_url(text: str, url: re.Match[str]) -> Iterator[Place]:
+    """A key can be a part of the path, as in a webhook's. An id in UUID form is none."""
+    path = re.match(r"[^/]*//[^/?#]*([^?#]*)", url[0])
+    assert path is not None
+    start, end = url.start() + path.start(1), url.start() + path.end(1)
+    for match in _SEGMENT.finditer(text, start, end):
+        if looks.looks_generated(match[0]) and not looks.UUID.fullmatch(match[0]):
+            yield Place(*match.span(), "URL_KEY")
+    for match in _PARAMETER.finditer(text, end, url.end()):
+        # A JSON document in base64 is how some hosts take a server's whole configuration.
+        if match[2].startswith("eyJ") or is_secret_value(match[1], unquote(match[2])):
+            yield Place(*match.span(2), match[1])
+
+
+def _generated_pieces(name: str, value: str) -> Iterator[str]:
+    """The lines of a private key, and any other word in the value that looks like a key."""
+    # Every signed token begins alike, and a URL's parts are judged by their place.
+    rest = _URL.sub(" ", looks.JWT.sub(" ", value.replace("\\n", "\n")))
+    for key in re.findall("PRIVATE KEY-----([^-]*)", rest):
+        yield from looks.RUN.findall(key)
+    for run in () if looks.names_an_identifier(name) else looks.RUN.finditer(rest):
+        if looks.looks_generated(run[0]):
+            is_identifier = looks.names_an_identifier(lead_at(rest, run.start()))
+            yield from () if is_identifier else [run[0]]
+
+
+def _of_basic(name: str, value: str) -> Iterator[Credential]:
+    """A server may quote the password that it has decoded."""
+    with suppress(ValueError):
+        if value.lower().startswith("basic "):
+            user, _, password = base64.b64decode(value[6:]).decode().partition(":")
+            yield Credential(name, password or user, (f"{user}:",))

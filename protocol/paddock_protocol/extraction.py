@@ -1,24 +1,18 @@
 """Finds the credentials in a command line or a URL, and leaves references in their place."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Final
 from urllib.parse import unquote, unquote_plus
 
-from paddock_protocol import credentials, references
+from paddock_protocol import credentials, references, secret_looks
+from paddock_protocol.credentials import Place
 
-_FLAG: Final = re.compile(r"--?([A-Za-z][\w-]*)")
-_HEADER: Final = re.compile(r"([A-Za-z][\w-]*): *(?:(?:Bearer|Basic|[Tt]oken) +)?(\S.*)")
-_ASSIGNMENT: Final = re.compile(r"-{0,2}([A-Za-z_][\w-]*)=(.+)", re.DOTALL)
-_URL: Final = re.compile(r"https?://\S+")
+_FLAG: Final = re.compile(r"--?([A-Za-z][\w-]+)")
+_SWITCHES: Final = ("no-", "use-", "skip-", "enable-", "disable-", "allow-")
+_ASSIGNMENT: Final = re.compile(r"-{0,2}([A-Za-z_][\w-]*)=([^;]+)")
 # The program fills such a place itself, from its environment.
 _VARIABLE: Final = re.compile(r"\$\{\w+\}|\$[A-Z_]+")
-
-
-class _Find(NamedTuple):
-    start: int
-    end: int
-    name: str
 
 
 class Extraction:
@@ -29,85 +23,62 @@ class Extraction:
         self._taken = taken or {}
 
     def from_arguments(self, arguments: Sequence[str]) -> list[str]:
+        def refer(place: Place, value: str) -> str:
+            return references.in_argument(self.keep(place.name, value))
+
         return [
-            _replaced(argument, _in_argument(argument, before), self._in_argument)
+            _replaced(argument, _in_argument(argument, before), refer)
             for before, argument in zip(("", *arguments), arguments, strict=False)
         ]
 
     def from_url(self, url: str) -> str:
         """Only a path and a query may hold references."""
 
-        def refer(find: _Find, value: str) -> str:
-            decode = unquote_plus if "?" in url[: find.start] else unquote
-            return references.in_url(self.keep(find.name, decode(value)))
+        def refer(place: Place, value: str) -> str:
+            decode = unquote_plus if "?" in url[: place.start] else unquote
+            return references.in_url(self.keep(place.name, decode(value)))
 
-        return _replaced(url, _in_url(url), refer)
+        origin = "/".join(url.partition("?")[0].split("/")[:3])
+        places = (each for each in credentials.places_in(url) if each.start > len(origin))
+        return _replaced(url, places, refer)
 
     def keep(self, wanted_name: str, value: str) -> str:
         """Store a value under this name, or under a numbered one if that is another's."""
-        stem = re.sub(r"\W+", "_", wanted_name, flags=re.ASCII).strip("_").upper()
-        name, number = stem, 1
+        stem = re.sub(r"\W+", "_", wanted_name, flags=re.ASCII).lstrip("_0123456789").upper()
+        name = stem = stem or "SECRET"
+        number = 1
         while self.env.get(name, self._taken.get(name, value)) != value:
             number += 1
             name = f"{stem}_{number}"
         self.env[name] = value
         return name
 
-    def _in_argument(self, find: _Find, value: str) -> str:
-        return references.in_argument(self.keep(find.name, value))
 
-
-def _in_argument(argument: str, before: str) -> Iterator[_Find]:
+def _in_argument(argument: str, before: str) -> Iterator[Place]:
     flag = _FLAG.fullmatch(before)
-    if flag and not argument.startswith("--") and _is_named_secret(flag[1], argument):
-        yield _Find(0, len(argument), flag[1])
-    for pattern in (_ASSIGNMENT, _HEADER):
-        match = pattern.fullmatch(argument)
-        if match and not match[2].startswith("//") and _is_named_secret(match[1], match[2]):
-            yield _Find(*match.span(2), match[1])
-    for match in credentials.URL_PASSWORD.finditer(argument):
-        yield _Find(*match.span("value"), "URL_PASSWORD")
-    for match in credentials.URL_USER.finditer(argument):
-        if credentials.looks_generated(match["value"]):
-            yield _Find(*match.span("value"), "URL_TOKEN")
-    yield from _in_url(argument) if _URL.fullmatch(argument) else _in_pairs(argument)
-    name = flag[1] if flag else "key_argument"
-    if credentials.looks_generated(argument) and credentials.is_secret_value(name, argument):
-        yield _Find(0, len(argument), name)
+    name = flag[1] if flag and not flag[1].lower().startswith(_SWITCHES) else "argument"
+    whole = not argument.startswith("-") and credentials.is_secret_value(name, argument)
+    if whole and secret_looks.names_a_secret(name):
+        yield Place(0, len(argument), name)
+    assignment = _ASSIGNMENT.fullmatch(argument)
+    if assignment and credentials.is_secret_value(assignment[1], assignment[2]):
+        yield Place(*assignment.span(2), assignment[1])
+    yield from credentials.places_in(argument)
+    if whole:
+        yield Place(0, len(argument), name)
 
 
-def _in_url(url: str) -> Iterator[_Find]:
-    yield from (_Find(*match.span(), "URL_KEY") for match in credentials.generated_segments(url))
-    yield from _in_pairs(url)
-
-
-def _in_pairs(text: str) -> Iterator[_Find]:
-    # Not `finditer`: a pair may lie inside another's value, as in --url=https://host/?key=...
-    position = 0
-    while match := credentials.PAIR.search(text, position):
-        position = match.start("value")
-        if credentials.is_secret_value(match["name"], match["value"]):
-            position = match.end()
-            yield _Find(*match.span("value"), match["name"])
-
-
-def _is_named_secret(name: str, value: str) -> bool:
-    switch = name.lower().startswith(("no-", "use-", "skip-", "enable-", "disable-", "allow-"))
-    named = credentials.names_a_secret(name) and not switch
-    return named and credentials.is_secret_value(name, value)
-
-
-def _replaced(text: str, finds: Iterator[_Find], refer: Callable[[_Find, str], str]) -> str:
-    """Of finds that overlap, the first counts. What is a reference already stays."""
+def _replaced(text: str, places: Iterable[Place], refer: Callable[[Place, str], str]) -> str:
+    """Of places that overlap, the first counts. What is a reference already stays."""
     settled = [match.span() for match in references.REFERENCE.finditer(text)]
     chosen = []
-    for find in finds:
-        free = all(find.end <= start or end <= find.start for start, end in settled)
-        if free and not _VARIABLE.fullmatch(text, find.start, find.end):
-            settled.append((find.start, find.end))
-            chosen.append(find)
+    for place in places:
+        free = all(place.end <= start or end <= place.start for start, end in settled)
+        if free and not _VARIABLE.fullmatch(text, place.start, place.end):
+            settled.append((place.start, place.end))
+            chosen.append(place)
     pieces, position = [], 0
-    for find in sorted(chosen):
-        pieces += [text[position : find.start], refer(find, text[find.start : find.end])]
-        position = find.end
+    for place in sorted(chosen):
+        pieces += [text[position : place.start], refer(place, text[place.start : place.end])]
+        position = place.end
     return "".join(pieces) + text[position:]

@@ -1,14 +1,15 @@
 """Takes one server's credentials out of the JSON that it sends.
 
 Theory of operation. Nearly every message holds none, so each is searched once as the bytes that it
-is, and goes on untouched. Only after a hit is it taken apart, into runs of strings and then into
-strings, and only a string that holds a credential is written anew. That never recurses, so depth
-does not matter, and the result is JSON whatever a credential holds.
+is, and goes on untouched. The usual escapes are among a secret's spellings, so a hit is replaced
+where it stands, provided that it lies within one string and splits no escape. Nothing is parsed, so
+neither depth nor the number of values matters. Only if a credential hides behind unusual escapes
+are those written in the usual way first.
 """
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain, islice
 from typing import Final
@@ -23,11 +24,13 @@ from paddock_supervisor.base.matching import Matcher, Span, utf8
 MARK: Final = "[redacted:{}]"
 MOST_MASKED: Final = 50_000
 
-_STRING: Final = rb'"(?:[^"\\]++|\\.)*+"'
-# A member is taken whole, since its key may be the name beside which a plain word is a credential.
-_MEMBER: Final = re.compile(rb"(%s)(?:(\s*+:\s*+)(%s|-?[0-9][0-9.eE+-]*+))?" % (_STRING, _STRING))
-_RUN: Final = re.compile(rb'(?:%s(?:\s*+:\s*+%s)?[^"]*+){1,64}' % (_STRING, _STRING))
-_ODD_ESCAPE: Final = re.compile(rb"\\[u/]")
+_MOST_RESPELLED: Final = 200_000
+_ESCAPED_ASCII: Final = re.compile(rb"\\(?:/|u00[0-7])")
+_ESCAPED_ANY: Final = re.compile(rb"\\[/u]")
+_ESCAPES: Final = re.compile(rb"\\\\|\\/|(?:\\u[0-9a-fA-F]{4})+")
+_BEGUN_ESCAPE: Final = re.compile(rb"\\(?:u[0-9a-fA-F]{0,3})?\Z")
+_IN_NUMBER: Final = b"0123456789.eE+-"
+_LONGEST_NUMBER: Final = 400
 
 
 class Masker:
@@ -35,21 +38,28 @@ class Masker:
 
     def __init__(self, credentials: Iterable[Credential] = ()) -> None:
         self.credentials = frozenset(credentials)
-
-    def occurs_in(self, data: Raw) -> bool:
-        return bool(self.credentials) and _may_hold(self._secrets, bytes(data))
+        all_ascii = all((each.name + each.value).isascii() for each in self.credentials)
+        self._unusual_escape = _ESCAPED_ASCII if all_ascii else _ESCAPED_ANY
 
     def masked(self, data: Raw, names: set[str]) -> Raw:
         """`data` itself unless it holds a credential. Adds to `names` those that it held."""
-        if not self.occurs_in(data):
+        if not self.credentials:
             return data
-        masking = _Masking(self._secrets, names)
-        masked = _RUN.sub(masking.of_run, bytes(data))
-        return Raw(masked) if masking.count else data
+        text = original = bytes(data)
+        if self._secrets.may_occur(text):
+            text = self._replaced(text, names)
+        if self._hides(self._secrets, text):
+            respelled = _respelled(text)
+            replaced = self._replaced(respelled, names)
+            text = text if replaced is respelled else replaced
+        return data if text is original else Raw(text)
 
     def mark_in(self, data: Raw) -> str | None:
         """A mark that the JSON holds, if any."""
-        if not self.credentials or not _may_hold(self._marks, text := bytes(data)):
+        if not self.credentials:
+            return None
+        text = bytes(data)
+        if not (self._marks.may_occur(text) or self._hides(self._marks, text)):
             return None
         found = next(self._marks.spans(_unescaped(text)), None)
         return MARK.format(found.name) if found else None
@@ -63,58 +73,67 @@ class Masker:
         names = sorted({each.name for each in self.credentials})
         return Matcher(chain(*(matching.needles_of_value(MARK.format(n), n) for n in names)))
 
+    def _hides(self, matcher: Matcher, text: bytes) -> bool:
+        unusual = b"\\" in text and self._unusual_escape.search(text)
+        return bool(unusual) and matcher.may_occur(_unescaped(text))
 
-class _Masking:
-    """Of one message."""
-
-    def __init__(self, secrets: Matcher, names: set[str]) -> None:
-        self._secrets = secrets
-        self._names = names
-        self.count = 0
-
-    def of_run(self, run: re.Match[bytes]) -> bytes:
-        return _MEMBER.sub(self._of_member, run[0]) if _may_hold(self._secrets, run[0]) else run[0]
-
-    def _of_member(self, member: re.Match[bytes]) -> bytes:
-        first, colon, second = member.groups()
-        if second is None:
-            return self._of_value(first, b"")
-        key = _text_of(first) + b'":"'
-        return self._of_value(first, b"") + bytes(colon) + self._of_value(second, key)
-
-    def _of_value(self, value: bytes, lead: bytes) -> bytes:
-        text, skipped = _text_of(value), len(lead)
-        found = list(islice(self._secrets.spans(lead + text), MOST_MASKED + 1))
-        spans = matching.merged(
-            Span(max(0, start - skipped), end - skipped, name)
-            for start, end, name in found
-            if end > skipped
-        )
-        if not spans:
-            return value
-        self.count += len(found)
-        if self.count > MOST_MASKED:
+    def _replaced(self, text: bytes, names: set[str]) -> bytes:
+        found = list(islice(self._secrets.spans(text), MOST_MASKED + 1))
+        if len(found) > MOST_MASKED:
             raise LimitExceeded(f"a message holds credentials more than {MOST_MASKED} times")
-        self._names.update(span.name for span in spans)
-        masked = json.dumps(matching.replaced(text, spans, MARK), ensure_ascii=False)
-        return masked.encode(errors="backslashreplace")
+        pieces, position = [], 0
+        for (start, end, name), mark in _marks_for(found, text):
+            if start >= position:
+                pieces += [text[position:start], mark]
+                position = end
+                names.add(name)
+        return b"".join((*pieces, text[position:])) if pieces else text
 
 
-def _may_hold(matcher: Matcher, data: bytes) -> bool:
-    """The usual escapes are among a secret's spellings. Any others have to be undone first."""
-    if matcher.may_occur(data):
-        return True
-    odd = b"\\" in data and _ODD_ESCAPE.search(data)
-    return bool(odd) and matcher.may_occur(_unescaped(data))
+def _marks_for(found: list[Span], text: bytes) -> Iterator[tuple[Span, bytes]]:
+    """Each span that can be replaced and leave JSON, in order, with what replaces it."""
+    # As long as the text, but each quote bounds a string, and each backslash begins an escape.
+    outline = text.replace(b"\\\\", b"\\_").replace(b'\\"', b"\\_")
+
+    def is_whole(span: Span) -> bool:
+        splits = (_BEGUN_ESCAPE.search(outline, max(0, edge - 5), edge) for edge in span[:2])
+        return not any(splits) and outline.find(b'"', span.start, span.end) < 0
+
+    quotes = position = 0
+    for span in matching.merged(filter(is_whole, found)):
+        quotes += outline.count(b'"', position, span.start)
+        position = span.start
+        quoted = json.dumps(MARK.format(span.name)).encode()
+        if quotes % 2:
+            yield span, quoted[1:-1]
+        elif text[span.start : span.end].isdigit():
+            yield _whole_number(span, text), quoted
 
 
-def _text_of(value: bytes) -> bytes:
-    return _unescaped(value[1:-1]) if value.startswith(b'"') else value
+def _whole_number(span: Span, text: bytes) -> Span:
+    start, end, name = span
+    before, after = text[max(0, start - _LONGEST_NUMBER) : start], text[end : end + _LONGEST_NUMBER]
+    back = len(before) - len(before.rstrip(_IN_NUMBER))
+    forth = len(after) - len(after.lstrip(_IN_NUMBER))
+    if _LONGEST_NUMBER in (back, forth):
+        raise LimitExceeded("a message holds a credential within a very long number")
+    return Span(start - back, end + forth, name)
 
 
-def _unescaped(data: bytes) -> bytes:
-    """Any stretch of JSON with its escapes undone, by reading all of it as one string."""
-    if b"\\" not in data:
-        return data
-    quoted = data.replace(b"\\\\", b"\\u005c").replace(b'\\"', b'"').replace(b'"', b'\\"')
+def _respelled(text: bytes) -> bytes:
+    def usual(escapes: re.Match[bytes]) -> bytes:
+        spelled = json.dumps(json.loads(b'"%s"' % escapes[0]), ensure_ascii=False)
+        return spelled[1:-1].encode(errors="backslashreplace")
+
+    respelled, count = _ESCAPES.subn(usual, text, count=_MOST_RESPELLED)
+    if count == _MOST_RESPELLED:
+        raise LimitExceeded("a message holds a credential among too many unusual escapes")
+    return respelled
+
+
+def _unescaped(text: bytes) -> bytes:
+    """JSON with its escapes undone, by reading all of it as one string."""
+    if b"\\" not in text:
+        return text
+    quoted = text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b'"').replace(b'"', b'\\"')
     return utf8(json.loads(f'"{quoted.decode(errors="replace")}"', strict=False))

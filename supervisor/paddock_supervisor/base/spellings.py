@@ -2,14 +2,20 @@
 
 import base64
 import json
+import re
 from collections.abc import Iterator
 from typing import Final
 from urllib.parse import quote, quote_plus
 
 # JSON in a text block, in a message: each level escapes the one inside it again.
 _LEVELS_OF_JSON: Final = 3
-# Go's encoder escapes these, and PHP's the slash.
-_FOR_HTML: Final = str.maketrans({"&": r"\u0026", "<": r"\u003c", ">": r"\u003e"})
+# What the JSON encoders of Go, Gson, .NET and PHP escape besides, each in its own way.
+_FURTHER_ESCAPES: Final = (
+    {ord(each): f"\\u{ord(each):04x}" for each in "&<>"},
+    {ord(each): f"\\u{ord(each):04x}" for each in "&<>='"},
+    {ord(each): f"\\u{ord(each):04X}" for each in "&<>+'`"},
+    {ord("/"): "\\/"},
+)
 _URL_SAFE: Final = str.maketrans("+/", "-_")
 
 
@@ -35,9 +41,11 @@ def in_base64(value: str) -> Iterator[str]:
 
 def _in_text(text: str) -> tuple[str, ...]:
     data = text.encode(errors="replace")
+    in_json = json.dumps(text)[1:-1], _in_json(text)
     return (
-        *(text, repr(text)[1:-1], json.dumps(text)[1:-1], _in_json(text)),
-        *(_in_json(text).translate(_FOR_HTML), json.dumps(text)[1:-1].replace("/", r"\/")),
+        *(text, repr(text)[1:-1], *in_json),
+        *(each.translate(table) for table in _FURTHER_ESCAPES for each in in_json),
+        re.sub("%..", lambda escape: escape[0].lower(), quote(data, safe="")),
         *(quote(data), quote(data, safe=""), quote(data, safe="!*'()"), quote_plus(data)),
     )
 

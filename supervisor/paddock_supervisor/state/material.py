@@ -1,13 +1,12 @@
 """A server's material: its names, the credentials in it, and what a rotation may change."""
 
 from collections.abc import Iterator
+from urllib.parse import unquote
 
-from paddock_protocol import credentials, references
+from paddock_protocol import credentials, references, secret_looks
 from paddock_protocol.credentials import Credential
 from paddock_protocol.servers import CLIENT_SECRET, Material, MaterialNames, ServerSpec
 from paddock_protocol.shapes import invalid
-
-_LONGEST_LEAD = 24
 
 
 def names_of(material: Material) -> MaterialNames:
@@ -49,8 +48,10 @@ def credentials_in(material: Material, spec: ServerSpec) -> Iterator[Credential]
         yield from credentials.credentials_of(name, value)
     for text in (spec.url or "", *(spec.args or ())):
         for name, lead in references.places_in(text):
-            if name in env and not credentials.is_path(env[name]):
-                yield credentials.declared(name, env[name], lead[-_LONGEST_LEAD:])
+            if name in env and not secret_looks.is_path(env[name]):
+                # In a URL it is stored as it was written, and a driver quotes it decoded.
+                for value in {env[name], unquote(env[name])}:
+                    yield credentials.declared(name, value, credentials.lead_at(lead, len(lead)))
     if material.client_secret:
         yield credentials.declared(CLIENT_SECRET, material.client_secret, "client_secret=")
 
@@ -58,11 +59,12 @@ def credentials_in(material: Material, spec: ServerSpec) -> Iterator[Credential]
 def rotated(material: Material, spec: ServerSpec, missing: list[str], new: Material) -> Material:
     """Anything but a credential could change what the server does, which takes a revision."""
     allowed = {*missing, *(each.name for each in credentials_in(material, spec))}
+    allowed.update(filter(secret_looks.names_a_secret, names_of(material).flat()))
     spelled = {name.lower(): name for name in allowed}
     headers = {spelled.get(name.lower(), name): v for name, v in (new.headers or {}).items()}
     given = names_of(Material(headers, new.env, new.client_secret)).flat()
-    if not given:
-        raise invalid("material", "gives no value")
+    if not given or "" in (*headers.values(), *(new.env or {}).values()):
+        raise invalid("material", "gives no value, or an empty one")
     if refused := [name for name in given if name not in allowed]:
         raise invalid(
             "material",

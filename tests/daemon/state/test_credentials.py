@@ -59,7 +59,7 @@ def test_a_key_is_rotated_during_a_run_and_the_session_goes_on(daemon):
     eventually(lambda: len(daemon.received(method="tools/call")) == 2)
     data(daemon.api.post("runs"), 201)
 
-    for refused in ({"NODE_ENV": "test"}, {"NODE_OPTIONS": "--require=x"}, {}):
+    for refused in ({"NODE_ENV": "test"}, {"NODE_OPTIONS": "--require=x"}, {"API_KEY": ""}, {}):
         error(daemon.rotate(server, env=refused), 400, "invalid_request")
     data(daemon.rotate(server, env={"API_KEY": NEW}))
 

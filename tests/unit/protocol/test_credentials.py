@@ -1,13 +1,18 @@
 import base64
+import json
 import random
 
 import pytest
 
 from paddock_protocol import references
-from paddock_protocol.credentials import credentials_of, is_plain, looks_generated
+from paddock_protocol.credentials import credentials_of, is_plain
 from paddock_protocol.extraction import Extraction
+from paddock_protocol.secret_looks import looks_generated
 
 KEY = "9fQ2xL7pVb31mZ0cT8aK4wEr"
+JWT = "eyJhbGciOiJIUzI1NiJ9.eyJyb2xlIjoiYWRtaW4ifQ.c2lnbmF0dXJlLTEyMw"
+LINE = "MIIEvQIBADANBgkqhkiGAAAAAAAAAAAAAAAAAAAAAAAA"
+PEM = f"-----BEGIN PRIVATE KEY-----\n{LINE}\n-----END PRIVATE KEY-----\n"
 
 
 @pytest.mark.parametrize(
@@ -26,6 +31,23 @@ KEY = "9fQ2xL7pVb31mZ0cT8aK4wEr"
         ("CONNECTION", "Server=db;Password=abc;User Id=app", "abc"),
         ("ENDPOINT", "https://api.example/mcp?api_key=abc", "abc"),
         ("SLACK_WEBHOOK_URL", f"https://hooks.example/services/T1/{KEY}", KEY),
+        ("AUTH_HEADER", "Bearer my-team-token-2024", "my-team-token-2024"),
+        ("SOMETHING", "Basic YWRtaW46UzNjcjN0UGFzcw==", "S3cr3tPass"),
+        ("DB_PASSWORD", "/Sup3r$ecret!", "/Sup3r$ecret!"),
+        ("DB_PASSWORD", "/Sup3r", "/Sup3r"),
+        ("DBPASS", "abc", "abc"),
+        ("SUPABASE_SERVICE_ROLE", JWT, JWT),
+        ("RPC_URL", f"https://rpc.example/v2/{KEY}", KEY),
+        ("HEADERS", "X-API-Key: abc", "abc"),
+        ("DB_DSN", "app:S3cr3t@tcp(db:3306)/x", "S3cr3t"),
+        ("DATABASE_URL", "postgres://app:ab/cd+EF@db", "ab/cd+EF"),
+        ("CONN", "Server=x;Password=Ab#1 2&z;Port=1", "Ab#1 2&z"),
+        ("CONN", "Server=x; Pwd = abc", "abc"),
+        ("SENDGRID", f"SG.abc.{KEY}", KEY),
+        ("TELEGRAM", f"123:{KEY}", KEY),
+        ("APP", PEM, LINE),
+        ("GOOGLE_SERVICE_ACCOUNT", json.dumps({"type": "x", "private_key": PEM}), LINE),
+        ("AWS_ACCESS_KEY_ID", "AKIA0123456789ABCDEF", "AKIA0123456789ABCDEF"),
         ("OPENAPI_MCP_HEADERS", f'{{"Authorization": "Bearer {KEY}", "V": "1"}}', KEY),
     ],
 )
@@ -45,6 +67,15 @@ def test_credentials_are_known_by_name_or_shape(name, value, secret):
         ("USE_AUTH", "true", True),
         ("MODEL", "text-embedding-3-small-2024-01-25", True),
         ("TEAM_ID", "3f2b8c1e-9d4a-4b7e-8a61-0c5d2e7f9a13", False),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "credentials.json", True),
+        ("REGISTRY", "https://host:8443/@scope/name", False),
+        ("SORT_KEY", "created_at", False),
+        ("JIRA_PROJECT_KEY", "PLATFORM2", False),
+        ("KEY_VAULT", "vault-prod", False),
+        ("AUTH_CLIENT_ID", KEY, False),
+        ("AZURE_TENANT", "3f2b8c1e-9d4a-4b7e-8a61-0c5d2e7f9a13", False),
+        ("GIT_COMMIT", "0123456789abcdef" * 2, False),
+        ("PROXY_BYPASS", "intranet", False),
         ("GREETING", "ThisIsJustAVeryLongCamelCaseName", False),
     ],
 )
@@ -71,7 +102,12 @@ def test_nearly_every_random_key_looks_generated():
         (["--url=https://h/?key=abc&v=1"], ["--url=https://h/?key=${secret:KEY}&v=1"]),
         (['{"apiKey": "abc"}'], ['{"apiKey": "${secret:APIKEY}"}']),
         (["--key", "a", "--key", "b"], ["--key", "${secret:KEY}", "--key", "${secret:KEY_2}"]),
-        ([KEY], ["${secret:KEY_ARGUMENT}"]),
+        (["-y", KEY, JWT], ["-y", "${secret:ARGUMENT}", "${secret:TOKEN}"]),
+        (["-c", "run --api-key abc -v"], ["-c", "run --api-key ${secret:API_KEY} -v"]),
+        ([f"--url=wss://h/v2/{KEY}"], ["--url=wss://h/v2/${secret:URL_KEY}"]),
+        (["https://h/?config=eyJhIjoxfQ%3D"], ["https://h/?config=${secret:CONFIG}"]),
+        (['{"password":"A#1&z"}'], ['{"password":"${secret:PASSWORD}"}']),
+        (["app:pw@tcp(db)/x"], ["app:${secret:URL_PASSWORD}@tcp(db)/x"]),
     ],
 )
 def test_a_credential_in_arguments_becomes_a_reference_that_fills_to_the_same(arguments, hidden):
@@ -87,6 +123,9 @@ def test_a_credential_in_arguments_becomes_a_reference_that_fills_to_the_same(ar
         ["-y", "@modelcontextprotocol/server-sequential-thinking@2026.8.31"],
         ["--key-file", "key.pem", "--token", "/run/token", "--no-auth", "serve"],
         ["--auth", "--port", "80", "-e", "GITHUB_PERSONAL_ACCESS_TOKEN"],
+        ["-y", "npm-package-search-mcp-server", "hf-mcp-server-for-spaces"],
+        ["--auth", "oauth", "--project-key", "PROJ", "--secrets", ".env", "--auth", "-v"],
+        ["--rev", "0123456789abcdef" * 2, "a=" * 8000],
         ["--header", "Authorization:${AUTH_HEADER}"],
         ["image@sha256:" + "0123456789abcdef" * 4],
     ],

@@ -1,6 +1,6 @@
 """Keeps a server's credentials from the harness, in all that the server sends."""
 
-from collections.abc import Callable
+import re
 from typing import Final
 
 from msgspec import Raw
@@ -8,17 +8,17 @@ from msgspec import Raw
 from paddock_protocol import rawjson
 from paddock_protocol.errors import ArgumentsDenied
 from paddock_protocol.jsonrpc import Reply
-from paddock_protocol.rawjson import BadJson, Members
-from paddock_supervisor.base.masking import MARK, Masker
+from paddock_protocol.rawjson import Members
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.state.records import ServerRecord
 
-# The members under which MCP puts content blocks and tools, and how deep they can lie.
-_HOLDERS: Final = ("content", "contents", "messages", "resource", "result", "tools")
+# The members under which MCP puts content blocks, and how deep they can lie.
+_HOLDERS: Final = ("content", "contents", "messages", "resource", "result")
 _DEEPEST_BLOCK: Final = 6
-_MOST_ITEMS: Final = 20_000
+_MARK: Final = re.compile(rb'\[redacted:[^]"\\]*\]')
+_MARKED_BINARY: Final = re.compile(rb'"(?:data|blob)"\s*:\s*"[^"\[]*+\[redacted:')
 _BINARY_TYPES: Final = ("image", "audio")
 
 
@@ -39,25 +39,27 @@ class Masking(Filter):
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
         if exchange.own_answer:
             return self._own(reply)
-        body = reply.error or reply.result
-        if not self._on or not self._secrets.masker.occurs_in(body):
+        body, names = reply.error or reply.result, set[str]()
+        masked = self._masked(body, names)
+        if not names:
             return reply
-        walk = _Walk(self._secrets.masker)
-        masked = walk.masked(body)
-        if not walk.names:
-            return reply
+        if exchange.request.method == "tools/list" and not reply.error:
+            masked = _with_names_of(body, masked)
         where = exchange.tool or exchange.request.method
-        names = ", ".join(sorted(walk.names))
-        self._monitor.report("secret.masked", f"masked {names} in the reply to {where:.128}")
+        which = ", ".join(sorted(names))
+        self._monitor.report("secret.masked", f"masked {which} in the reply to {where:.128}")
         return Reply(error=masked) if reply.error else Reply(masked)
 
     def rewrite_message(self, exchange: Exchange | None, method: str, params: Members) -> Members:
-        masker = self._secrets.masker
-        if not self._on or not masker.credentials:
+        if not self._secrets.masker.credentials:
             return params
-        walk = _Walk(masker)
-        masked = walk.masked(rawjson.raw(params))
-        return rawjson.members(masked) if walk.names else params
+        names: set[str] = set()
+        masked = self._masked(rawjson.raw(params), names)
+        return rawjson.members(masked) if names else params
+
+    def _masked(self, data: Raw, names: set[str]) -> Raw:
+        masked = self._secrets.masker.masked(data, names) if self._on else data
+        return _without_marked_binaries(masked) if names else data
 
     def _own(self, reply: Reply) -> Reply:
         """Programs read the rest of the daemon's own error, whatever word a secret may be."""
@@ -67,51 +69,31 @@ class Masking(Filter):
         return Reply(error=rawjson.raw({**rawjson.members(reply.error), "message": message}))
 
 
-class _Walk:
-    """Masks one message. It knows MCP's shapes as far as binary blocks and tools' names need."""
+def _with_names_of(listing: Raw, masked: Raw) -> Raw:
+    """A tool is called by its name, so that stays whatever it holds."""
+    fields = rawjson.members(masked)
+    originals, tools = (rawjson.items(each["tools"]) for each in (rawjson.members(listing), fields))
+    for index, original in enumerate(originals):
+        if original != tools[index]:
+            name = rawjson.members(original)["name"]
+            tools[index] = rawjson.raw(rawjson.members(tools[index]) | {"name": name})
+    return rawjson.raw({**fields, "tools": tools})
 
-    def __init__(self, masker: Masker) -> None:
-        self._masker = masker
-        self.names: set[str] = set()
 
-    def masked(self, data: Raw, depth: int = 0, holder: str = "") -> Raw:
-        if not self._masker.occurs_in(data):
-            return data
-        parse: Callable[[Raw], Members | list[Raw]] = (
-            rawjson.items if memoryview(data)[0] == ord("[") else rawjson.members
-        )
-        try:
-            parts = parse(data) if depth <= _DEEPEST_BLOCK else None
-        except BadJson:
-            parts = None
-        if parts is None or len(parts) > _MOST_ITEMS:
-            return self._masker.masked(data, self.names)
-        if isinstance(parts, list):
-            return rawjson.raw([self.masked(item, depth + 1, holder) for item in parts])
-        return self._object(parts, depth, holder)
-
-    def _object(self, fields: Members, depth: int, holder: str) -> Raw:
-        if holder and (stand_in := self._withheld(fields)):
-            return self._masker.masked(stand_in, self.names)
-        apart: Members = {
-            key: self.masked(fields[key], depth + 1, key) for key in _HOLDERS if key in fields
-        }
-        if holder == "tools" and "name" in fields:
-            apart["name"] = fields["name"]
-        rest = rawjson.raw({key: value for key, value in fields.items() if key not in apart})
-        return rawjson.raw(apart | rawjson.members(self._masker.masked(rest, self.names)))
-
-    def _withheld(self, block: Members) -> Raw | None:
-        """Text in the place of a binary block that holds a credential: a part of one is no use."""
-        key = "data" if rawjson.get(block, "type") in _BINARY_TYPES else "blob"
-        names: set[str] = set()
-        if key in block:
-            self._masker.masked(block[key], names)
-        if not names:
-            return None
-        self.names |= names
-        marks = " ".join(MARK.format(name) for name in sorted(names))
-        text = f"This binary content is withheld, because it holds {marks}"
+def _without_marked_binaries(data: Raw, depth: int = 0) -> Raw:
+    """Text in the place of each binary block that has a mark in it: the rest of one is no use."""
+    if depth > _DEEPEST_BLOCK or not _MARKED_BINARY.search(data):
+        return data
+    if memoryview(data)[0] == ord("["):
+        return rawjson.raw([_without_marked_binaries(e, depth + 1) for e in rawjson.items(data)])
+    fields = rawjson.members_or_none(data)
+    key = "data" if rawjson.get(fields, "type") in _BINARY_TYPES else "blob"
+    if depth and key in fields and (mark := _MARK.search(fields[key])):
+        text = Raw(b'"This binary content is withheld, because it holds %s"' % mark[0])
         if key == "data":
             return rawjson.raw({"type": "text", "text": text})
-        return rawjson.raw({"uri": block.get("uri", ""), "mimeType": "text/plain", "text": text})
+        return rawjson.raw({"uri": fields.get("uri", ""), "mimeType": "text/plain", "text": text})
+    inner: Members = {
+        k: _without_marked_binaries(fields[k], depth + 1) for k in _HOLDERS if k in fields
+    }
+    return rawjson.raw({**fields, **inner}) if inner else data

@@ -41,13 +41,12 @@ def spelled(text, chance):
 
 @seeded
 @given(secrets, fillers, fillers, documents, st.randoms(use_true_random=True))
-def test_a_secret_is_masked_however_it_is_escaped_and_the_rest_keeps_its_bytes(
+def test_a_secret_is_masked_however_it_is_escaped_and_the_rest_keeps_its_meaning(
     secret, before, after, other, chance
 ):
     rest = json.dumps(other)
     result = masked(secret, f'[{rest}, {{"k" : {spelled(before + secret + after, chance)}}}]')
-    assert result.startswith(f"[{rest}, ".encode())
-    assert json.loads(result)[1] == {"k": before + MARK + after}
+    assert json.dumps(json.loads(result)) == json.dumps([other, {"k": before + MARK + after}])
 
 
 @seeded
@@ -98,6 +97,17 @@ def test_a_secret_is_found_anywhere_in_a_large_text(offset, length):
 )
 def test_a_plain_word_is_masked_only_beside_its_name(sent, shown):
     assert masked("postgres", sent).decode() == (shown or sent)
+
+
+@pytest.mark.parametrize(
+    "inner", [r"k+7/aZ9\u003d", r"k\u002B7/aZ9=", r"k+7\/aZ9=", "k%2b7%2faZ9%3d"]
+)
+def test_the_escapes_of_other_encoders_are_known_inside_text(inner):
+    assert json.loads(masked("k+7/aZ9=", json.dumps(f'{{"a":"{inner}"}}'))) == f'{{"a":"{MARK}"}}'
+
+
+def test_a_secret_that_is_sent_as_a_number_becomes_a_string():
+    assert json.loads(masked("123456789012", "[1,-9123456789012.5e1]")) == [1, MARK]
 
 
 def test_a_secret_that_looks_like_an_escapes_end_leaves_the_json_whole():
