@@ -57,7 +57,8 @@ class Parking:
         del self._parked[state]
         parked.waiting.cancel()
         call = parked.call
-        call.caller, call.progress_token = exchange, exchange.progress_token
+        call.hand_to(exchange)
+        call.progress_token = exchange.progress_token
         call.awaited_answers = ()
         answers = rawjson.members_or_none(params.get("inputResponses"))
         for key, question in parked.questions.items():

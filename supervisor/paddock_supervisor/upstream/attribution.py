@@ -10,14 +10,14 @@ nobody. The server may be working for more sessions than have calls in flight:
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, KeysView
 from typing import Final, NamedTuple
 
 import trio
 
 from paddock_protocol import eras, limits, rawjson
 from paddock_protocol.rawjson import Members
-from paddock_supervisor.upstream.calls import Addressee, Call, fingerprint
+from paddock_supervisor.upstream.calls import Addressee, Call, CallTable, fingerprint
 from paddock_supervisor.upstream.tasks import Tasks
 
 DOUBT_SECONDS: Final = 600.0
@@ -39,7 +39,7 @@ class _Ending(NamedTuple):
 class Attribution:
     """`calls` is the router's own table of the calls in flight."""
 
-    def __init__(self, calls: Mapping[int, Call], tasks: Tasks) -> None:
+    def __init__(self, calls: CallTable, tasks: Tasks) -> None:
         self._calls = calls
         self._tasks = tasks
         self._given_up: dict[int, _GivenUp] = {}
@@ -80,7 +80,7 @@ class Attribution:
         return self._given_up.pop(call_id, None) is not None
 
     @property
-    def given_up(self) -> Collection[int]:
+    def given_up(self) -> KeysView[int]:
         self._forget_old()
         return self._given_up.keys()
 
@@ -95,11 +95,12 @@ class Attribution:
         A stateless harness that drops a question has no way to say so, and would keep all others
         from being asked. So while its call waits for an answer, that call yields further questions.
         """
-        calls = [(call, call.session) for call in self._calls.values() if call.session]
+        sessions: Collection[Addressee] = self._calls.by_session
         if for_question:
-            calls = [pair for pair in calls if not (pair[1].stateless and pair[0].parked)] or calls
+            present = itertools.filterfalse(self._is_away, sessions)
+            sessions = list(itertools.islice(present, 2)) or sessions
         found: set[Addressee | None] = set()
-        for session in itertools.chain((pair[1] for pair in calls), self._without_a_call()):
+        for session in itertools.chain(sessions, self._without_a_call()):
             found.add(session)
             if len(found) == 2:
                 break
@@ -107,17 +108,19 @@ class Attribution:
 
     def newest_call(self, session: Addressee | None) -> Call | None:
         """The call that a message for the session goes with, if it has one in flight."""
-        calls = [call for call in self._calls.values() if session and call.session is session]
-        return max(calls, key=lambda call: (not call.parked, call.id), default=None)
+        if session is None or not (calls := self._calls.by_session.get(session)):
+            return None
+        present = (call for call in reversed(calls.values()) if not call.parked)
+        return next(present, None) or next(reversed(calls.values()))
 
-    def were_alone(self, calls: Collection[Call]) -> bool:
-        """Whether the server has had work of no other session since it got these calls."""
-        sessions = {call.session for call in calls} - {None}
-        if len(sessions) != 1:
-            return not sessions
-        latest = self._latest_of_another if self._latest.session in sessions else self._latest
-        overlapped = any(call.id < latest.next_id for call in calls)
-        return not overlapped and sessions.issuperset(self._without_a_call())
+    def calls_are_alone(self) -> bool:
+        """Whether the server has had work of no other session since it got the calls in flight."""
+        if len(by_session := self._calls.by_session) != 1:
+            return not by_session
+        ((session, calls),) = by_session.items()
+        latest = self._latest_of_another if self._latest.session is session else self._latest
+        overlapped = min(calls) < latest.next_id
+        return not overlapped and all(each is session for each in self._without_a_call())
 
     def note_visit(self, session: Addressee, elicitation: Members) -> None:
         """Remember who was asked to visit a URL, since the server may announce that it was."""
@@ -129,6 +132,10 @@ class Attribution:
     def visitor(self, completion: Members) -> Addressee | None:
         visit = rawjson.get_text(completion, "elicitationId") or ""
         return self._visits.pop(fingerprint(visit), None)
+
+    def _is_away(self, session: Addressee) -> bool:
+        calls = self._calls.by_session[session].values()
+        return session.stateless and all(call.parked for call in calls)
 
     def _without_a_call(self) -> Iterator[Addressee | None]:
         self._forget_old()

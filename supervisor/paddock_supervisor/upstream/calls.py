@@ -94,6 +94,7 @@ class Call:
 
     task_id: str | None = None
     is_probe = False
+    table: "CallTable | None" = None
 
     def __init__(
         self,
@@ -127,6 +128,15 @@ class Call:
     def is_subscription(self) -> bool:
         """Whether it is one of the daemon's standing subscriptions."""
         return self.caller is not None and self.caller.session is None
+
+    def hand_to(self, caller: Caller) -> None:
+        """The answers that a call was parked for may come from another session."""
+        table = self.table
+        if table is not None:
+            table.remove(self.id)
+        self.caller = caller
+        if table is not None:
+            table.add(self)
 
     def settle(self, outcome: Reply | Refusal) -> None:
         self.outcome = outcome
@@ -173,6 +183,35 @@ class Call:
         if self.outcome is None:
             self._cancel(self)
             self.on_unsent = do_nothing
+
+
+class CallTable(dict[int, Call]):
+    """The calls in flight, to be changed only by `add` and `remove`.
+
+    They are also kept by session, or each message that names no call would cost a look at all.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_session: dict[Addressee, dict[int, Call]] = {}
+        self.of_the_daemon: dict[int, Call] = {}
+
+    def add(self, call: Call) -> None:
+        session = call.session
+        group = self.by_session.setdefault(session, {}) if session else self.of_the_daemon
+        self[call.id] = group[call.id] = call
+        call.table = self
+
+    def remove(self, call_id: int) -> Call:
+        call = self.pop(call_id)
+        call.table = None
+        if not (session := call.session):
+            del self.of_the_daemon[call_id]
+        elif len(group := self.by_session[session]) > 1:
+            del group[call_id]
+        else:
+            del self.by_session[session]
+        return call
 
 
 def our_id(given: Raw | None) -> int:

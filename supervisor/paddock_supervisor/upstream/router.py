@@ -3,7 +3,7 @@
 Theory of operation. Many sessions share a connection, so the router sends each request under an id
 of its own, which is the progress token too. It is the transport's `Receiver`, and neither blocks
 nor raises. Notifications and questions go to `Inbound`, and a reply that names no call is left to
-`UnmatchedReplies`, once `NullIdErrors` has ruled out that it answers a notification.
+`Strays`.
 
 A request that has been sent may still wait: in the transport, or in a queue inside the server. When
 the router closes, it takes back what the server has not read. If the server has read a call that it
@@ -12,10 +12,8 @@ has not answered, the transport is told to halt it, since the call could yet beg
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Final, Protocol
+from typing import Protocol
 
-import trio
 from msgspec import Raw
 
 from paddock_protocol import conversions, eras, jsonrpc
@@ -27,17 +25,12 @@ from paddock_supervisor.base.buffers import no_room
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.transports.base import Outgoing, Transport
 from paddock_supervisor.transports.traits import Traits
-from paddock_supervisor.upstream.attribution import DOUBT_SECONDS, Attribution
-from paddock_supervisor.upstream.calls import Addressee, Call, Caller, Recalled, our_id
+from paddock_supervisor.upstream.attribution import Attribution
+from paddock_supervisor.upstream.calls import Addressee, Call, Caller, CallTable, Recalled, our_id
 from paddock_supervisor.upstream.inbound import Audience, Inbound
 from paddock_supervisor.upstream.null_ids import NullIdErrors
+from paddock_supervisor.upstream.strays import Strays
 from paddock_supervisor.upstream.tasks import Tasks, task_id_of
-from paddock_supervisor.upstream.unmatched import UnmatchedReplies
-
-_UNCLAIMED: Final = (
-    "the server sent an error that names no call, and has not answered this one since; "
-    "`paddock logs` has the error"
-)
 
 
 class RouterListener(Audience, Protocol):
@@ -58,10 +51,9 @@ class Router:
         self, transport: Transport, traits: Traits, monitor: Monitor, listener: RouterListener
     ) -> None:
         self._transport = transport
-        self._traits = traits
         self._monitor = monitor
         self._listener = listener
-        self.calls: dict[int, Call] = {}
+        self.calls = CallTable()
         self.tasks = Tasks()
         self._attribution = Attribution(self.calls, self.tasks)
         self._inbound = Inbound(
@@ -73,10 +65,14 @@ class Router:
             transport.budget,
             self._respond,
         )
-        self._unmatched = UnmatchedReplies(self._fail_on_suspicion)
-        # Errors that may well have another cause: the call gets long to prove healthy.
-        self._doubtful = UnmatchedReplies(self._fail_on_suspicion, DOUBT_SECONDS)
         self._null_ids = NullIdErrors(self._send_if_possible, self._probe)
+        self._strays = Strays(
+            self.calls,
+            self._attribution,
+            self._null_ids,
+            self._fail_on_suspicion,
+            on_streams=traits.has_request_streams,
+        )
         self.next_id = 1
         self.headers: Mapping[str, str] = {}
         # A modern HTTP server takes the end of a request's stream as its cancellation.
@@ -86,14 +82,11 @@ class Router:
     @property
     def busy(self) -> bool:
         """Whether the server is working for a session: on a call, or on a task."""
-        in_flight = any(call.session for call in self.calls.values())
-        return in_flight or any(self.tasks.sessions_at_work())
+        return bool(self.calls.by_session) or any(self.tasks.sessions_at_work())
 
     async def run(self) -> None:
         """Keep the deadlines, until cancelled."""
-        async with trio.open_nursery() as nursery:
-            for part in (self._unmatched, self._doubtful, self._null_ids):
-                nursery.start_soon(part.run)
+        await self._strays.run()
 
     def start(
         self,
@@ -115,7 +108,7 @@ class Router:
         self.next_id += 1
         data = jsonrpc.encode_request(call.id, method, params)
         self._transport.send(Outgoing(data, method, call.id, headers or self.headers))
-        self.calls[call.id] = call
+        self.calls.add(call)
         if session:
             self._attribution.note_call(session, method)
         return call
@@ -127,8 +120,8 @@ class Router:
     def recall(self) -> None:
         """Take back the tool calls that the server has not read, for their callers to send anew."""
         ids = [call.id for call in self.calls.values() if call.method == "tools/call"]
-        for call in [self.calls.pop(each) for each in self._take_back(ids)]:
-            self._acquit(call.id)
+        for call in [self.calls.remove(each) for each in self._take_back(ids)]:
+            self._strays.answered(call.id)
             call.on_unsent()
             call.settle(Recalled("the call was taken back"))
 
@@ -154,7 +147,7 @@ class Router:
         self._listener.router_closed(failure)
         self._inbound.withdraw_all()
         while self.calls:
-            self.calls.popitem()[1].settle(failure)
+            self.calls.remove(next(reversed(self.calls))).settle(failure)
 
     def awaits(self, request_id: int) -> bool:
         return request_id in self.calls
@@ -208,9 +201,9 @@ class Router:
                 self._end(call, failure)
             self._receive_late(request_id)
             if tail:
-                self._unmatched.explained(head)
+                self._strays.explained(head)
         elif envelope.keys() & {b"jsonrpc", b"result", b"error"}:
-            self._blame(cause, failure, head)
+            self._strays.blame(cause, failure, head)
 
     @property
     def _era(self) -> Era:
@@ -262,7 +255,7 @@ class Router:
                 self._receive_late(request_id)
         else:
             self._monitor.log.noise(data)
-            self._receive_stray(response, cause)
+            self._strays.receive(response, cause)
 
     def _claim(self, call: Call, session: Addressee, reply: Reply) -> Reply:
         """Note what a reply makes the session's own, a task or a URL, and hide the rest."""
@@ -277,11 +270,7 @@ class Router:
 
     def _receive_late(self, request_id: int) -> None:
         self._attribution.note_late_reply(request_id)
-        self._acquit(request_id)
-
-    def _acquit(self, request_id: int) -> None:
-        self._unmatched.answered(request_id)
-        self._doubtful.answered(request_id)
+        self._strays.answered(request_id)
 
     def _receive_after_closing(self, data: bytes) -> None:
         """A server that finishes one cancelled call is about to begin the next."""
@@ -292,29 +281,6 @@ class Router:
                 if finished and message.reply.result and self._attribution.given_up:
                     self._transport.halt(at_once=True)
 
-    def _receive_stray(self, response: Response, cause: int | None) -> None:
-        reply, on_stream = response.reply, self._traits.has_request_streams
-        if response.id is not jsonrpc.NULL_ID or not reply.error:
-            if on_stream or self._attribution.only_user or not self._attribution.was_used:
-                self._blame(cause, Unavailable("the server answered under an id that is not ours"))
-            return
-        error = Reply(error=reply.error.copy())
-        if on_stream:
-            self._blame(cause, error)
-            return
-        calls = self._awaiting_replies()
-        blame = partial(self._blame_among, calls, error, self._attribution.were_alone(calls))
-        self._null_ids.add(error, blame if calls else None)
-
-    def _blame_among(self, calls: list[Call], error: Reply, alone: bool, for_a_call: bool) -> None:
-        """`calls` were in flight when the error came, and `alone` if they were one session's."""
-        given_up = self._attribution.given_up
-        suspects = [call.id for call in calls if call.id in self.calls or call.id in given_up]
-        if alone and for_a_call:
-            self._unmatched.add(suspects, error, None)
-        else:
-            self._doubtful.add(suspects, Unavailable(_UNCLAIMED), None)
-
     def _probe(self) -> Call | None:
         """A server may ignore `ping`, but not a request to list what it is being called for."""
         methods = (call.method for call in self.calls.values() if call.session)
@@ -324,23 +290,6 @@ class Router:
             call.is_probe = True
             return call
         return None
-
-    def _awaiting_replies(self) -> list[Call]:
-        return [call for call in self.calls.values() if not (call.is_subscription or call.is_probe)]
-
-    def _blame(self, cause: int | None, ending: Reply | Refusal, head: bytes | None = None) -> None:
-        """Narrow down which call a reply with no usable id was meant for."""
-        calls = self._awaiting_replies()
-        suspects = [call.id for call in calls]
-        if self._traits.has_request_streams:
-            suspects = [cause] if cause and cause in self.calls else []
-        elif isinstance(ending, LimitExceeded):
-            # Nothing so large is a mere stray, so some call has lost its reply.
-            suspects += self._attribution.given_up
-        elif not self._attribution.were_alone(calls):
-            # It may be the by-product of another session's call, and this one healthy.
-            suspects = []
-        self._unmatched.add(suspects, ending, head)
 
     def _fail_on_suspicion(self, request_id: int, ending: Reply | Refusal) -> None:
         """The suspicion may be wrong and the server still at work, so it is told to stop."""
@@ -361,20 +310,22 @@ class Router:
                 self._end(call, Unavailable("the server ended a subscription"))
 
     def _end(self, call: Call, ending: Reply | Refusal) -> None:
-        del self.calls[call.id]
+        self.calls.remove(call.id)
         if session := call.session:
             self._attribution.note_reply(session, self.next_id)
             if not self.calls:
                 self._null_ids.note_last_reply(call.id)
         call.settle(ending)
-        self._acquit(call.id)
+        self._strays.answered(call.id)
         if not isinstance(ending, Reply):
             self._listener.call_failed(call, ending)
 
     def _cancel(self, call: Call) -> None:
         """It stays a suspect for an unmatched reply: its harness may have waited in vain."""
-        if self.calls.pop(call.id, None) and not (self.failure or call.is_probe):
-            self._give_up(call)
+        if call.id in self.calls:
+            self.calls.remove(call.id)
+            if not (self.failure or call.is_probe):
+                self._give_up(call)
 
     def _give_up(self, call: Call) -> None:
         if self._transport.abandon(call.id):

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from paddock_protocol import eras, rawjson
 from paddock_protocol.errors import Fenced, RpcError
 from paddock_protocol.jsonrpc import DONE
 from paddock_supervisor.transports.traits import Traits
-from paddock_supervisor.upstream.calls import Recalled
+from paddock_supervisor.upstream.calls import Call, Recalled
 from paddock_supervisor.upstream.router import Router
 from tests.support.wire import Wire, new_monitor
 
@@ -475,3 +476,32 @@ async def test_one_session_after_another_gets_its_error_with_no_id(router, wire,
         wire.say(id=None, error={"code": -32603})
         await answer_lists(router, wire, 7)
         assert call.outcome.error_code == -32603
+
+
+@pytest.mark.parametrize("sessions", [1, 4096])
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"method": "notifications/message"},
+        {"id": "q", "method": "elicitation/create"},
+        {"id": None, "error": {"code": 1}},
+        {"id": 99_999, "result": {}},
+    ],
+)
+async def test_a_full_batch_that_names_no_call_needs_no_look_at_each_call(
+    router, monkeypatch, sessions, message
+):
+    start(router, *[Session() for _ in range(sessions)] * (4096 // sessions))
+    looks = itertools.count()
+    counted = property(lambda call: (next(looks), call.caller.session)[1])
+    monkeypatch.setattr(Call, "session", counted)
+    router.receive(json.dumps([{"jsonrpc": "2.0", **message}] * 1024).encode())
+    assert next(looks) < 10 * 1024
+
+
+async def test_a_call_that_is_taken_up_by_another_session_is_that_sessions(router, wire, a, b):
+    (call,) = start(router, a)
+    call.hand_to(Listener(b))
+    wire.say(method="notifications/message")
+    wire.say(id=call.id, result={})
+    assert (len(a.heard), len(b.heard), router.busy) == (0, 1, False)
