@@ -4,6 +4,7 @@ A legacy server asks while its call stays open. A modern harness expects `input_
 and sends its request again with the answers. In between, the call is parked here.
 """
 
+import hashlib
 import secrets
 from functools import partial
 
@@ -124,5 +125,7 @@ class _Parked:
             count()
 
 
-def _subject(request: Request) -> tuple[str, object]:
-    return request.method, rawjson.get(request.params, eras.SUBJECT_OF.get(request.method, ""))
+def _subject(request: Request) -> tuple[str, object, bytes]:
+    """With other arguments, those would be approved and recorded while the first ones ran."""
+    name = rawjson.get(request.params, eras.SUBJECT_OF.get(request.method, ""))
+    return request.method, name, hashlib.sha256(request.params.get("arguments", b"{}")).digest()

@@ -187,7 +187,8 @@ def test_a_parked_call_is_taken_up_once_and_never_sent_again(daemon, face):
     harness = daemon.harness(face=face, version=MODERN, capabilities=CAN_ELICIT)
     first = harness.call("ask", ELICIT)["result"]
     state = first["requestState"]
-    assert "another request" in harness.call("echo", requestState=state)["error"]["message"]
+    for other in (["echo", ELICIT], ["ask", {"method": "ping"}]):
+        assert "another request" in harness.call(*other, requestState=state)["error"]["message"]
 
     unanswered = harness.call("ask", ELICIT, requestState=state)["result"]
     (key,) = unanswered["inputRequests"]
