@@ -25,8 +25,8 @@ MARK: Final = "[redacted:{}]"
 MOST_MASKED: Final = 50_000
 
 _MOST_RESPELLED: Final = 200_000
-_ESCAPED_ASCII: Final = re.compile(rb"\\(?:/|u00[0-7])")
-_ESCAPED_ANY: Final = re.compile(rb"\\[/u]")
+_ESCAPED_ASCII: Final = re.compile(rb"\\u00[0-7]")
+_ESCAPED_ANY: Final = re.compile(rb"\\u")
 _ESCAPES: Final = re.compile(rb"\\\\|\\/|(?:\\u[0-9a-fA-F]{4})+")
 _BEGUN_ESCAPE: Final = re.compile(rb"\\(?:u[0-9a-fA-F]{0,3})?\Z")
 _IN_NUMBER: Final = b"0123456789.eE+-"
@@ -46,9 +46,9 @@ class Masker:
         if not self.credentials:
             return data
         text = original = bytes(data)
-        if self._secrets.may_occur(text):
+        if self._secrets.first_in(text):
             text = self._replaced(text, names)
-        if self._hides(self._secrets, text):
+        if self._hidden(self._secrets, text):
             respelled = _respelled(text)
             replaced = self._replaced(respelled, names)
             text = text if replaced is respelled else replaced
@@ -59,9 +59,7 @@ class Masker:
         if not self.credentials:
             return None
         text = bytes(data)
-        if not (self._marks.may_occur(text) or self._hides(self._marks, text)):
-            return None
-        found = next(self._marks.spans(_unescaped(text)), None)
+        found = self._marks.first_in(text) or self._hidden(self._marks, text)
         return MARK.format(found.name) if found else None
 
     @cached_property
@@ -73,9 +71,13 @@ class Masker:
         names = sorted({each.name for each in self.credentials})
         return Matcher(chain(*(matching.needles_of_value(MARK.format(n), n) for n in names)))
 
-    def _hides(self, matcher: Matcher, text: bytes) -> bool:
-        unusual = b"\\" in text and self._unusual_escape.search(text)
-        return bool(unusual) and matcher.may_occur(_unescaped(text))
+    def _hidden(self, matcher: Matcher, text: bytes) -> Span | None:
+        """With slashes for quotes, JSON can be read as one string, which undoes its escapes."""
+        if b"\\" not in text or not (b"\\/" in text or self._unusual_escape.search(text)):
+            return None
+        as_string = b'"%s"' % text.replace(b'"', b"/")
+        unescaped = json.loads(as_string.decode(errors="replace"), strict=False)
+        return matcher.with_slashes_for_quotes.first_in(utf8(unescaped).replace(b'"', b"/"))
 
     def _replaced(self, text: bytes, names: set[str]) -> bytes:
         found = list(islice(self._secrets.spans(text), MOST_MASKED + 1))
@@ -129,11 +131,3 @@ def _respelled(text: bytes) -> bytes:
     if count == _MOST_RESPELLED:
         raise LimitExceeded("a message holds a credential among too many unusual escapes")
     return respelled
-
-
-def _unescaped(text: bytes) -> bytes:
-    """JSON with its escapes undone, by reading all of it as one string."""
-    if b"\\" not in text:
-        return text
-    quoted = text.replace(b"\\\\", b"\\u005c").replace(b'\\"', b'"').replace(b'"', b'\\"')
-    return utf8(json.loads(f'"{quoted.decode(errors="replace")}"', strict=False))

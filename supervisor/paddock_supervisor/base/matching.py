@@ -68,12 +68,13 @@ class Matcher:
         self._shortest = min(lengths, default=0)
         self._stride = min(self._shortest // _SAMPLED_BYTES, _LONGEST_STRIDE)
 
-    def may_occur(self, data: bytes) -> bool:
+    def first_in(self, data: bytes) -> Span | None:
         if not self.needles or len(data) < self._shortest:
-            return False
-        if len(data) <= _WINDOW_BYTES:
-            return bool(self._automaton.find_matches_as_indexes(data))
-        return next(self.spans(data), None) is not None
+            return None
+        # The usual case, for a fraction of a generator's cost.
+        if len(data) <= _WINDOW_BYTES and not self._automaton.find_matches_as_indexes(data):
+            return None
+        return next(self.spans(data), None)
 
     def spans(self, data: bytes) -> Iterator[Span]:
         """In no order, and they may overlap."""
@@ -99,6 +100,10 @@ class Matcher:
                 if text.startswith(data[start:]):
                     return start
         return len(data)
+
+    @cached_property
+    def with_slashes_for_quotes(self) -> "Matcher":
+        return Matcher(each._replace(text=each.text.replace(b'"', b"/")) for each in self.needles)
 
     @cached_property
     def _automaton(self) -> "BytesAhoCorasick":

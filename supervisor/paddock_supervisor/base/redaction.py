@@ -47,7 +47,7 @@ class Redactor:
 
     def spans(self, data: bytes) -> list[Span]:
         """Where the secrets are, in order. A text that has too many is one secret."""
-        likely = [each for each in self._matchers() if each.may_occur(data)]
+        likely = [each for each in self._matchers() if each.first_in(data)]
         if not likely:
             return []
         found = list(islice(chain(*(each.spans(data) for each in likely)), _MOST_SPANS))
