@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Final, NamedTuple
 
 from paddock_agent.harnesses.common.entry import Entry
+from paddock_agent.harnesses.common.grants import GrantStore
 from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.renaming import Edit
 from paddock_agent.harnesses.common.restrictions import Restrictions
@@ -47,16 +48,6 @@ class Spellings(NamedTuple):
     client_secret: tuple[str, ...] = ()
     allowed_tools: tuple[str, ...] = ()
     denied_tools: tuple[str, ...] = ()
-
-
-class GrantStore(NamedTuple):
-    """A file with OAuth tokens, one member for each server under `keys`."""
-
-    path: Path
-    keys: tuple[str, ...] = ()
-    # The member's field that names its server. Without one, its key does.
-    named_by: str | None = None
-    syntax: type[Document] = JsonDocument
 
 
 class Dialect:
@@ -94,6 +85,10 @@ class Dialect:
     def scopes(self, data: Table, place: Place) -> list[Scope]:
         """Each place in a file that has servers. Each outranks those before it."""
         return scopes_at(data, self.servers_key)
+
+    def completed(self, name: str, entry: Table, place: Place) -> Table:
+        """With the parts that the harness keeps in another place."""
+        return entry
 
     # What holds for all entries.
 
@@ -159,6 +154,10 @@ class Harness(Dialect, ABC):
 
     @abstractmethod
     def grant_store(self, place: Place) -> GrantStore: ...
+
+    def other_projects_settings(self, setup: Setup) -> list[Layer]:
+        """Files that are not read here, but whose rules bind the user's servers elsewhere."""
+        return []
 
     def prose_rules(self, place: Place) -> list[Path]:
         """Files that may name tools, and that are not edited, such as an agent's description."""

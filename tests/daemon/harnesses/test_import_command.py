@@ -1,12 +1,15 @@
 """`paddock import`, against a real daemon."""
 
 import json
+import re
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
 from paddock_agent.cli.support import exposure
+from paddock_agent.client import Client
 from paddock_protocol import limits
 from tests.support.daemon import SERVERS, allow, data, definition
 from tests.support.harness import text_of
@@ -188,3 +191,34 @@ def test_a_server_that_an_earlier_release_imported_is_present(daemon, paddock, t
     told = paddock("import", write(tmp_path / "mcp.json", {"mcpServers": {"old": entry}})).output
     assert "present" in told
     assert "holds a credential" in told
+
+
+def test_denials_become_rules_before_the_server_is_enabled(daemon, paddock, home, monkeypatch):
+    names = ("files.delete", "drop_all", "read")
+    listing = write(
+        home / "tools.json", [{"name": n, "inputSchema": {"type": "object"}} for n in names]
+    )
+    args = [str(SERVERS / "scripted.py"), "--tools-file", str(listing)]
+    entry = {"command": sys.executable, "args": args, "env": {"KEY": "hunter22x"}}
+    write(home / ".claude.json", {"mcpServers": {"s": entry}})
+    denials = ["mcp__s__files_delete", "mcp__s__drop*"]
+    write(home / ".claude/settings.json", {"permissions": {"deny": denials}})
+    enabled, update_rules = [], Client.update_rules
+
+    def watched(client, server_id, rules):
+        enabled.append(client.get_server(server_id).enabled)
+        return update_rules(client, server_id, rules)
+
+    monkeypatch.setattr(Client, "update_rules", watched)
+    assert "a rule denies drop*" in paddock("import", "claude").stdout
+    assert enabled == [False]
+    assert daemon.harness("s").tool_names() == ["read"]
+
+    before = paddock("export").stdout, servers(daemon)
+    assert "denies more" not in paddock("import", "claude").stdout
+    assert (paddock("export").stdout, servers(daemon)) == before
+
+    paddock("rules", "s", "remove", "1")
+    advice = re.search("`paddock (rules .*)`", paddock("import", "claude").stdout)[1]
+    paddock(*shlex.split(advice))
+    assert daemon.harness("s").tool_names() == ["read"]

@@ -101,7 +101,8 @@ def test_gemini_keeps_its_lists_and_policies(move, home):
 @pytest.mark.parametrize("name", ["GitHub", "github"])
 def test_opencode_is_moved_in_both_of_its_files(move, home, name):
     folder = home / ".config/opencode"
-    write(folder / "opencode.json", {"mcp": {"time": {"type": "remote", "url": URL}}})
+    remote = {"type": "remote", "url": URL, "headers": {"X-Key": TOKEN}}
+    write(folder / "opencode.json", {"mcp": {"time": remote}})
     rules = {"Git*": "ask", "GitHub_read": "allow"}
     jsonc = {
         "mcp": {name: LOCAL},
@@ -224,6 +225,24 @@ def test_a_list_that_would_shut_the_new_entry_out_is_named(move, home):
     allowed = [{"serverCommand": ["gh-mcp", "stdio"]}]
     write(home / ".claude/settings.json", {"allowedMcpServers": allowed})
     assert "keep it from starting `github`" in move("claude", status=1)["problems"][0]
+
+
+def test_rules_in_other_projects_follow_the_new_name(move, home, tmp_path):
+    other, rules = tmp_path / "other", {"permissions": {"deny": ["mcp__GitHub__merge"]}}
+    write(home / ".claude.json", {"mcpServers": {"GitHub": GITHUB}, "projects": {str(other): {}}})
+    own, shared = (write(other / f".claude/settings{end}.json", rules) for end in (".local", ""))
+    (problem,) = move("claude", status=1)["problems"]
+    assert problem.startswith(f"{shared} has rules for `GitHub`")
+    assert "mcp__github__merge" in load(own)["permissions"]["deny"]
+
+
+def test_a_token_that_the_settings_still_hold_is_named(move, home):
+    entry = GITHUB | {"env": {"GH_TOKEN": "${MINE}"}}
+    write(home / ".claude.json", {"mcpServers": {"github": entry}})
+    settings = write(home / ".claude/settings.json", {"env": {"MINE": TOKEN}})
+    assert move("claude", status=1)["problems"] == [
+        f"{settings} still holds the GH_TOKEN of `github`; remove it there"
+    ]
 
 
 def test_a_server_that_paddock_lacks_stays_and_is_listed(daemon, paddock, home):

@@ -11,10 +11,10 @@ from paddock_agent.cli.support import exposure, output
 from paddock_agent.cli.support.invocation import Failure, Invocation, command, confirm, yes_option
 from paddock_agent.cli.support.output import Styled
 from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.importing.entries import Candidate
 from paddock_agent.harnesses.importing.sources import read_source, read_users_source
 from paddock_agent.harnesses.importing.steps import Step, create_all, plan
 from paddock_agent.harnesses.table import HARNESSES
-from paddock_protocol.servers import Definition
 
 _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid": "red"}
 
@@ -44,8 +44,8 @@ def import_(
 
     FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. The name claude, codex,
     gemini or opencode stands for the user's files of that harness. Credentials are stored
-    write-only, tool lists become the policy, and references are filled as the harness fills them.
-    A server that is already there is left as it is.
+    write-only, tool lists become the policy and deny rules, and references are filled as the
+    harness fills them. A server that is already there is left as it is.
     """
     try:
         if file in HARNESSES and not os.path.isfile(file):
@@ -55,7 +55,8 @@ def import_(
     except ConfigError as error:
         raise Failure(str(error)) from None
     existing = cli.client.list_servers()
-    steps = plan(source, existing, runtime.read_endpoints(cli.runtime_dir).get("mcpUrl"))
+    mcp_url = runtime.read_endpoints(cli.runtime_dir).get("mcpUrl")
+    steps = plan(source, existing, mcp_url, cli.client.get_rules)
     unusable = [f"`{step.entry}`: {step.notes[0]}" for step in steps if step.outcome == "invalid"]
     if unusable and not skip_invalid:
         raise Failure(
@@ -94,20 +95,23 @@ def _say(step: Step) -> None:
     output.say(
         Styled(step.outcome.ljust(9), _STYLES[step.outcome]),
         step.name if named else output.one_line(step.entry),
-        f" ({_outline(step.candidate.definition)})" if step.candidate else "",
+        f" ({_outline(step.candidate)})" if step.candidate else "",
     )
     renamed = [f'renamed from "{step.entry}"'] if named and step.name != step.entry else []
     for note in renamed + step.notes:
         output.say(" " * 11, output.one_line(note))
 
 
-def _outline(definition: Definition) -> str:
-    policy = definition.tool_policy
+def _outline(candidate: Candidate) -> str:
+    definition, policy = candidate.definition, candidate.definition.tool_policy
+    # The globs for other spellings only repeat what is shown.
+    globs = [glob for rule in candidate.rules for glob in rule.tools if "[" not in glob]
     tools = output.one_line(", ".join(policy.tools)) or "no tool"
     parts = [
         definition.transport,
         not definition.enabled and "disabled",
         definition.authentication == "oauth" and "needs `paddock login`",
         policy.mode != "all" and f"{'allows' if policy.mode == 'allow' else 'denies'} {tools}",
+        globs and f"a rule denies {output.one_line(', '.join(globs))}",
     ]
-    return "; ".join(part for part in parts if part)
+    return "; ".join(part for part in parts if isinstance(part, str))

@@ -1,15 +1,31 @@
-"""What a harness keeps from its model, as a policy that allows no more than the harness did."""
+"""What a harness keeps from its model, in terms that allow no more than the harness did.
 
+Theory of operation. A harness's rules are patterns over the names that it shows its model: a prefix
+for the server, and then the tool, with `_` for each character that a model's API refuses. What is
+left of a pattern after the prefix concerns the tool. If that is a plain name it goes into the
+policy, and if it has wildcards it becomes a glob for a deny rule. The harness's `files_delete` may
+also be the server's `files.delete`, so further globs deny the other spellings.
+"""
+
+import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
-from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_protocol import policy
 from paddock_protocol.servers import ToolPolicy
 
-_WILDCARD: Final = re.compile(r"[*?]")
-_UNFIT_FOR_MODELS: Final = re.compile(r"[^A-Za-z0-9_-]")
+# The characters that most harnesses keep in a name, as the inside of a character class.
+USUAL_ALPHABET: Final = "a-zA-Z0-9_-"
+
+_UNFIT_FOR_GLOBS: Final = re.compile(r"[\[,|{}()^$\\\s]")
+
+
+class Allowance(NamedTuple):
+    """A tool is allowed if the policy allows it and none of the globs matches it."""
+
+    policy: ToolPolicy
+    denied_globs: tuple[str, ...] = ()
 
 
 class Rule(NamedTuple):
@@ -39,46 +55,90 @@ class Restrictions:
     def enables(self, server: Target) -> bool:
         return True
 
-    def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
-        return ToolPolicy("all", [])
+    def allowance_of(self, server: str, notes: list[str]) -> Allowance:
+        return Allowance(ToolPolicy("all", []))
 
 
-def label(server: str) -> str:
-    """A server's name as it appears in the names of its tools."""
-    return _UNFIT_FOR_MODELS.sub("_", server)
+def label(name: str, alphabet: str = USUAL_ALPHABET) -> str:
+    """A name as it appears in the names of tools."""
+    return re.sub(f"[^{alphabet}]", "_", name)
 
 
 def denials(patterns: Iterable[str]) -> list[Rule]:
     return [Rule(pattern, allows=False) for pattern in patterns]
 
 
-def policy_from(rules: Iterable[Rule], prefix: str, notes: list[str]) -> ToolPolicy:
-    """For the tools whose names start with `prefix`. The last rule that matches a tool decides."""
+def allowance_from(
+    rules: Iterable[Rule], prefix: str, notes: list[str], alphabet: str | None = USUAL_ALPHABET
+) -> Allowance:
+    """For the tools whose names start with `prefix`. The last rule that matches a tool decides.
+
+    Without an `alphabet`, the rules spell the tools as the server does.
+    """
     by_default = True
     exceptions: list[str] = []
-    unsayable: list[str] = []
+    in_vain: list[str] = []
     for rule in rules:
-        head, *wild = _WILDCARD.split(rule.pattern)
-        if rule.pattern.endswith("*") and rule.matches(prefix):
-            by_default, exceptions, unsayable = rule.allows, [], []
+        rests = _after(prefix, rule.pattern)
+        if any(not rest.strip("*") for rest in rests):
+            by_default, exceptions, in_vain = rule.allows, [], []
         elif rule.allows == by_default:
-            exceptions = [tool for tool in exceptions if not rule.matches(prefix + tool)]
-        elif wild and (head.startswith(prefix) or prefix.startswith(head)):
-            unsayable.append(rule.pattern)
-        elif head.startswith(prefix):
-            exceptions.append(head.removeprefix(prefix))
-    if unsayable and by_default:
-        raise ConfigError(
-            f"a policy names tools exactly, so it cannot deny `{unsayable[0]}`; "
-            "list those tools by name in the file"
-        )
-    notes += [f"the tools that only `{pattern}` allows stay denied" for pattern in unsayable]
-    return ToolPolicy("deny" if by_default else "allow", exceptions)
+            exceptions = [each for each in exceptions if not _covers(rule, prefix + each)]
+            patterns = [Rule(each, allows=False) for each in exceptions if _is_wild(each)]
+            if any(pattern.matches(rest) for pattern in patterns for rest in rests):
+                in_vain.append(rule.pattern)
+        elif rule.allows and any(map(_is_wild, rests)):
+            in_vain.append(rule.pattern)
+        else:
+            exceptions += rests
+    notes += [f"the tools that only `{pattern}` allows stay denied" for pattern in in_vain]
+    if not by_default:
+        return Allowance(ToolPolicy("allow", exceptions))
+    names = [each for each in exceptions if not _is_wild(each)]
+    globs = (glob for each in exceptions for glob in _globs(each, alphabet))
+    return Allowance(ToolPolicy("deny", names), tuple(globs))
 
 
-def strictest(policies: Sequence[ToolPolicy]) -> ToolPolicy:
+def strictest(allowances: Sequence[Allowance]) -> Allowance:
+    policies = [each.policy for each in allowances]
+    globs = tuple(dict.fromkeys(glob for each in allowances for glob in each.denied_globs))
     named = list(dict.fromkeys(tool for each in policies for tool in each.tools))
-    if any(each.mode == "allow" for each in policies):
-        allowed = [tool for tool in named if all(policy.allows(each, tool) for each in policies)]
-        return ToolPolicy("allow", allowed)
-    return ToolPolicy("deny" if named else "all", named)
+    if all(each.mode != "allow" for each in policies):
+        return Allowance(ToolPolicy("deny" if named else "all", named), globs)
+    allowed = [
+        tool
+        for tool in named
+        if all(policy.allows(each, tool) for each in policies)
+        and not any(fnmatch.fnmatchcase(tool, glob) for glob in globs)
+    ]
+    return Allowance(ToolPolicy("allow", allowed))
+
+
+def _is_wild(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern
+
+
+def _covers(rule: Rule, pattern: str) -> bool:
+    """Whether the rule matches all that `pattern` does. Its `?` cannot stand for a `*`."""
+    is_comparable = "?" not in rule.pattern or "*" not in pattern
+    return rule.pattern == pattern or (is_comparable and rule.matches(pattern))
+
+
+def _after(prefix: str, pattern: str) -> list[str]:
+    """What may be left of the pattern once it has matched the prefix. A `*` can end anywhere."""
+    rests = {re.sub(r"\*+", "*", pattern)}
+    for character in prefix:
+        starred = {rest for rest in rests if rest.startswith("*")}
+        heads = (rest.removeprefix("*") for rest in rests)
+        rests = starred | {head[1:] for head in heads if head[:1] in (character, "?")}
+    return sorted(filter(None, rests))
+
+
+def _globs(pattern: str, alphabet: str | None) -> Iterator[str]:
+    """None of them matches a plain name itself, so that `paddock allow` can undo its denial."""
+    glob = _UNFIT_FOR_GLOBS.sub("?", pattern)
+    if _is_wild(pattern):
+        yield glob
+    for index in (found.start() for found in re.finditer("_", glob) if alphabet):
+        before, after = (part.replace("_", "?") for part in (glob[:index], glob[index + 1 :]))
+        yield f"{before}[!{alphabet}]{after}"

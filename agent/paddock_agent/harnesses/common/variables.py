@@ -38,11 +38,12 @@ class Variables:
     environ: Mapping[str, str]
     predefined: Mapping[str, str]
     folder: Path
+    unset_is_empty: bool = False
 
     def value(self, name: str) -> str:
-        if name not in self.environ:
+        if name not in self.environ and not self.unset_is_empty:
             raise Unset(name)
-        return self.environ[name]
+        return self.environ.get(name, "")
 
     def substitute(self, text: str, replace: Callable[[str], str]) -> str:
         """In one pass, so that a value is never taken for a reference."""

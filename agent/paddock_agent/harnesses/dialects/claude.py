@@ -1,6 +1,8 @@
 """Claude Code. It has servers for the user and for each project, and rules in other files."""
 
 import contextlib
+import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,13 +11,15 @@ from typing import Any, Final
 
 from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.fields import Fields
+from paddock_agent.harnesses.common.grants import GrantStore
 from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import (
+    Allowance,
     Restrictions,
     Target,
+    allowance_from,
     denials,
     label,
-    policy_from,
 )
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
@@ -24,6 +28,7 @@ from paddock_agent.harnesses.common.setup import (
     Setup,
     Table,
     files_in,
+    laid_over,
     members,
     scopes_at,
     value_at,
@@ -34,13 +39,14 @@ from paddock_agent.harnesses.common.variables import (
     Variables,
     editor_variables,
 )
-from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, GrantStore, Harness
-from paddock_protocol.servers import ToolPolicy
+from paddock_agent.harnesses.formats.files import ConfigError
+from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, Harness
 
 _MOVED_BY: Final = "CLAUDE_CONFIG_DIR"
 _USER_FILE: Final = ".claude.json"
 _MANAGED: Final = Path("/etc/claude-code")
 _MANAGED_SERVERS: Final = "managed-mcp.json"
+_CLIENT_SECRETS: Final = "mcpOAuthClientConfig"
 _SWITCHES: Final = ("disabledMcpServers", "disabledMcpjsonServers")
 _FILTERS: Final = ("deniedMcpServers", "allowedMcpServers")
 
@@ -97,6 +103,16 @@ class ClaudeCode(Harness):
                 )
         return scopes
 
+    def completed(self, name: str, entry: Table, place: Place) -> Table:
+        """`claude mcp add --client-secret` keeps the secret beside the tokens."""
+        if not value_at(entry, "oauth", "clientId"):
+            return entry
+        with contextlib.suppress(ConfigError):
+            stored = self.grant_store(place).read().data
+            if secret := value_at(stored, _CLIENT_SECRETS, _store_key(name, entry), "clientSecret"):
+                return laid_over([entry, {"oauth": {"clientSecret": secret}}])
+        return entry
+
     def restrictions(self, setup: Setup) -> Restrictions:
         return _Restrictions(setup, self.environment(setup))
 
@@ -141,7 +157,21 @@ class ClaudeCode(Harness):
         yield from renaming.in_hooks(data, whole_old, whole_new)
 
     def grant_store(self, place: Place) -> GrantStore:
-        return GrantStore(_folder(place) / ".credentials.json", ("mcpOAuth",), "serverName")
+        return GrantStore(
+            place.moved("CLAUDE_SECURESTORAGE_CONFIG_DIR", _folder(place)) / ".credentials.json",
+            token="accessToken",
+            server_of=lambda key, _: key.rpartition("|")[0],
+            sections=(("mcpOAuth",), (_CLIENT_SECRETS,)),
+        )
+
+    def other_projects_settings(self, setup: Setup) -> list[Layer]:
+        known = (
+            Path(str(key))
+            for file in setup.files
+            if file.layer.owner == "user" and file.layer.holds_servers
+            for key, _ in members(file.data.get("projects"))
+        )
+        return [layer for each in known if each.is_absolute() for layer in _settings_of(each)]
 
     def prose_rules(self, place: Place) -> list[Path]:
         folders = [_folder(place), *(project / ".claude" for project in _projects(place))]
@@ -194,10 +224,10 @@ class _Restrictions(Restrictions):
         deciding = [rule for rule in self._allowed if kind in rule] or self._allowed
         return any(self._fits(rule, server) for rule in deciding)
 
-    def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
+    def allowance_of(self, server: str, notes: list[str]) -> Allowance:
         prefix = _prefix(server)
         patterns = (f"{prefix}*" if f"{each}__" == prefix else each for each in self._patterns)
-        return policy_from(denials(patterns), prefix, notes)
+        return allowance_from(denials(patterns), prefix, notes)
 
     def _fits(self, rule: Table, server: Target) -> bool:
         match rule:
@@ -221,6 +251,17 @@ class _Restrictions(Restrictions):
 def _filters(files: list[ConfigFile], key: str) -> list[Table] | None:
     lists = [rules for file in files if (rules := Fields(file.data).take(list, key)) is not None]
     return [rule for rules in lists for rule in rules if isinstance(rule, dict)] if lists else None
+
+
+def _store_key(name: str, entry: Table) -> str:
+    """It has a digest of the URL in it, so a namesake at another address gets no secret."""
+    where = {
+        "type": entry.get("type"),
+        "url": entry.get("url"),
+        "headers": entry.get("headers", {}),
+    }
+    text = json.dumps(where, separators=(",", ":"), ensure_ascii=False)
+    return f"{name}|{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
 
 
 def _prefix(server: str) -> str:

@@ -9,11 +9,12 @@ from typing import Any, Final
 
 from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.entry import Entry
+from paddock_agent.harnesses.common.grants import GrantStore
 from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import label
-from paddock_agent.harnesses.common.setup import ConfigFile, Layer, files_in
+from paddock_agent.harnesses.common.setup import ConfigFile, Layer, files_in, value_at
 from paddock_agent.harnesses.formats.documents import TomlDocument
-from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, GrantStore, Harness, Spellings
+from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, Harness, Spellings
 
 _FOLDER: Final = ".codex"
 _FILE: Final = "config.toml"
@@ -87,7 +88,11 @@ class Codex(Harness):
         return renaming.in_hooks(file.data, before, after)
 
     def grant_store(self, place: Place) -> GrantStore:
-        return GrantStore(_folder(place) / ".credentials.json", named_by="server_name")
+        return GrantStore(
+            _folder(place) / ".credentials.json",
+            token="access_token",
+            server_of=lambda _, grant: value_at(grant, "server_name"),
+        )
 
 
 def _folder(place: Place) -> Path:

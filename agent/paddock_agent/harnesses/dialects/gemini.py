@@ -9,13 +9,16 @@ from typing import Any, Final
 
 from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.fields import Fields
+from paddock_agent.harnesses.common.grants import GrantStore
 from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import (
+    Allowance,
     Restrictions,
     Rule,
     Target,
+    allowance_from,
     denials,
-    policy_from,
+    label,
     strictest,
 )
 from paddock_agent.harnesses.common.setup import (
@@ -30,15 +33,16 @@ from paddock_agent.harnesses.common.setup import (
 from paddock_agent.harnesses.common.variables import BARE, PLAIN_BRACED, read_env_file
 from paddock_agent.harnesses.formats.documents import JsonList
 from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, GrantStore, Harness, Spellings
-from paddock_protocol.servers import ToolPolicy
+from paddock_agent.harnesses.interface import NO_LIMIT_SECONDS, Harness, Spellings
 
 _FOLDER: Final = ".gemini"
 _FILE: Final = "settings.json"
 _SWITCHES: Final = "mcp-server-enablement.json"
 _SYSTEM: Final = Path("/etc/gemini-cli")
 _TELLTALE_FIELDS: Final = frozenset({"httpUrl", "includeTools", "excludeTools", "trust"})
-_UNFIT_FOR_MODELS: Final = re.compile(r"[^A-Za-z0-9_.:-]")
+_ALPHABET: Final = "a-zA-Z0-9_.:-"
+# A name of more than 63 characters loses its middle.
+_SHORTENED: Final = re.compile(r"(.{30})\.\.\.(.{30})")
 
 # Each list as it is spelled now, and as it was in earlier versions.
 _ALLOWED: Final = (("mcp", "allowed"), ("allowMCPServers",))
@@ -148,7 +152,12 @@ class GeminiCli(Harness):
 
     def grant_store(self, place: Place) -> GrantStore:
         path = self.user_file(place).with_name("mcp-oauth-tokens.json")
-        return GrantStore(path, named_by="serverName", syntax=JsonList)
+        return GrantStore(
+            path,
+            token="token",
+            server_of=lambda _, grant: value_at(grant, "serverName"),
+            syntax=JsonList,
+        )
 
     def prose_rules(self, place: Place) -> list[Path]:
         return files_in([_home(place) / _FOLDER, place.folder / _FOLDER], "agents/*.md")
@@ -184,7 +193,7 @@ class _Restrictions(Restrictions):
             and _folded(server.name) not in self._switched_off
         )
 
-    def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
+    def allowance_of(self, server: str, notes: list[str]) -> Allowance:
         """In `tools.exclude`, a tool goes by its own name as well as by its full one."""
         prefix = _prefix(server)
         names = [name for name in self._excluded_tools if "(" not in name]
@@ -195,7 +204,12 @@ class _Restrictions(Restrictions):
             if rule.get("mcpName", "*") in (server, "*")
             for name in _tool_names(rule)
         ]
-        return strictest([policy_from(rules, prefix, notes) for rules in (excluded, ruled)])
+        return strictest(
+            [
+                allowance_from(map(_unshortened, rules), prefix, notes, _ALPHABET)
+                for rules in (excluded, ruled)
+            ]
+        )
 
 
 def _lists(setup: Setup, spellings: tuple[tuple[str, ...], ...]) -> list[list[str]]:
@@ -221,9 +235,14 @@ def _denies(rule: Table) -> bool:
     return rule.get("decision") == "deny"
 
 
+def _unshortened(rule: Rule) -> Rule:
+    ends = _SHORTENED.fullmatch(rule.pattern)
+    return Rule("*".join(ends.groups()), rule.allows) if ends else rule
+
+
 def _prefix(server: str) -> str:
     """A name that starts with `mcp_` does not get it twice."""
-    return _UNFIT_FOR_MODELS.sub("_", "mcp_" + f"{server}_".removeprefix("mcp_"))
+    return label("mcp_" + f"{server}_".removeprefix("mcp_"), _ALPHABET)
 
 
 def _folded(name: str) -> str:

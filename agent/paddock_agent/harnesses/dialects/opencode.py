@@ -7,8 +7,15 @@ from typing import Any, Final
 
 from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.entry import Entry
+from paddock_agent.harnesses.common.grants import GrantStore
 from paddock_agent.harnesses.common.place import Place
-from paddock_agent.harnesses.common.restrictions import Restrictions, Rule, label, policy_from
+from paddock_agent.harnesses.common.restrictions import (
+    Allowance,
+    Restrictions,
+    Rule,
+    allowance_from,
+    label,
+)
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
     Layer,
@@ -25,11 +32,9 @@ from paddock_agent.harnesses.common.variables import WITHOUT_DOLLAR
 from paddock_agent.harnesses.interface import (
     NO_LIMIT_SECONDS,
     USUAL_SERVERS_KEY,
-    GrantStore,
     Harness,
     Spellings,
 )
-from paddock_protocol.servers import ToolPolicy
 
 _FILES: Final = ("opencode.json", "opencode.jsonc")
 _FOLDER: Final = ".opencode"
@@ -121,7 +126,7 @@ class Opencode(Harness):
 
     def grant_store(self, place: Place) -> GrantStore:
         data = place.moved("XDG_DATA_HOME", place.home / ".local/share")
-        return GrantStore(data / "opencode/mcp-auth.json")
+        return GrantStore(data / "opencode/mcp-auth.json", token="tokens")
 
     def prose_rules(self, place: Place) -> list[Path]:
         folders = [_folder(place), *(each / _FOLDER for each in place.down_from(place.checkout))]
@@ -132,8 +137,8 @@ class _Restrictions(Restrictions):
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
 
-    def policy_of(self, server: str, notes: list[str]) -> ToolPolicy:
-        return policy_from(self._rules, _prefix(server), notes)
+    def allowance_of(self, server: str, notes: list[str]) -> Allowance:
+        return allowance_from(self._rules, _prefix(server), notes)
 
 
 def _rules(files: Sequence[Table]) -> Iterator[Rule]:

@@ -6,14 +6,20 @@ The reader knows the usual spelling of each field, and takes every other from th
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, Final
+from dataclasses import dataclass, replace
+from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from paddock_agent.harnesses.common.entry import Entry
 from paddock_agent.harnesses.common.fields import Fields
-from paddock_agent.harnesses.common.restrictions import Target, denials, policy_from, strictest
+from paddock_agent.harnesses.common.restrictions import (
+    Allowance,
+    Target,
+    allowance_from,
+    denials,
+    strictest,
+)
 from paddock_agent.harnesses.common.variables import expand_home, read_env_file
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.importing import concealing, launch
@@ -23,13 +29,16 @@ from paddock_agent.harnesses.table import DIALECTS
 from paddock_protocol import references, shapes, validation
 from paddock_protocol.destinations import digest, usual_transport
 from paddock_protocol.errors import ControlError
-from paddock_protocol.servers import Definition, Settings, ToolPolicy
+from paddock_protocol.rules import Rule, RuleSet, validate_rules
+from paddock_protocol.servers import CLIENT_SECRET, Definition, Settings, ToolPolicy
 
 _ALIASES: Final = Spellings._make(
     tuple(key for dialect in DIALECTS for key in getattr(dialect.spellings, field))
     for field in Spellings._fields
 )
 URL_KEYS: Final = (*_ALIASES.http_url, "url", *_ALIASES.url)
+
+_GLOBS_IN_A_RULE: Final = 64
 
 # None leaves it to the URL: the harness would try Streamable HTTP, and then SSE.
 _TRANSPORTS: Final = {
@@ -46,12 +55,26 @@ class Candidate:
 
     definition: Definition
     settings: Settings
+    rules: list[Rule]
     notes: list[str]
 
     @property
     def on_command_line(self) -> list[str]:
         """The names of the credentials that the process gets as arguments."""
         return references.names_in(*self.definition.args or ())
+
+
+class Secrets(NamedTuple):
+    """An entry's credentials by name: in fields of their own, and in its arguments or URL."""
+
+    apart: dict[str, str]
+    inline: dict[str, str]
+
+    def __repr__(self) -> str:
+        return "Secrets(...)"
+
+    def __bool__(self) -> bool:
+        return bool(self.apart or self.inline)
 
 
 def read_entry(source: Source, given_name: str, name: str) -> Candidate:
@@ -76,6 +99,24 @@ def destinations_of(source: Source, given_name: str) -> set[str]:
         with contextlib.suppress(ConfigError):
             return set(map(digest, _Reader(source, Fields(entry)).destinations()))
     return set()
+
+
+def secrets_of(source: Source, given_name: str) -> Secrets | None:
+    """None if the entry cannot be read. A variable that is not set holds nothing to lose."""
+    entry = source.entries[given_name]
+    lenient = replace(source, variables=replace(source.variables, unset_is_empty=True))
+    if isinstance(entry, dict):
+        with contextlib.suppress(ConfigError):
+            return _Reader(lenient, Fields(entry)).secrets()
+    return None
+
+
+def _deny_rules(globs: tuple[str, ...]) -> list[Rule]:
+    starts = range(0, len(globs), _GLOBS_IN_A_RULE)
+    bodies = [{"tools": globs[at : at + _GLOBS_IN_A_RULE], "deny": True} for at in starts]
+    rules = shapes.convert({"version": 0, "rules": bodies}, RuleSet).rules
+    validate_rules(rules, runs_here=False)
+    return rules
 
 
 class _Reader:
@@ -104,10 +145,10 @@ class _Reader:
             not fields.take(bool, "disabled"),
             *(each.enables(target) for each in self._restrictions),
         ]
-        policy = strictest(list(self._policies(given_name)))
+        policy, denied_globs = strictest(list(self._allowances(given_name)))
         body |= {"name": name, "enabled": all(switched_on), "toolPolicy": policy}
         # A file's JSON can spell a lone surrogate, which no request could carry.
-        msgspec.json.encode((body, self._settings))
+        msgspec.json.encode((body, self._settings, denied_globs))
         definition = shapes.convert(body, Definition)
         settings = shapes.convert(self._settings, Settings)
         validation.validate_spec(definition)
@@ -115,7 +156,7 @@ class _Reader:
         if definition.material:
             validation.validate_material(definition, definition.material)
         self._entry.notes += concealing.notes_on(self._entry, definition)
-        return Candidate(definition, settings, self._entry.report())
+        return Candidate(definition, settings, _deny_rules(denied_globs), self._entry.report())
 
     def destinations(self) -> Iterator[list[str]]:
         if self._transport() != "stdio":
@@ -130,6 +171,20 @@ class _Reader:
         concealed, _ = concealing.in_command(self._entry, words, env)
         for argv in (self._as_launched(words, env), concealed):
             yield from (argv, launch.with_absolute_paths(argv, self._project))
+
+    def secrets(self) -> Secrets:
+        entry = self._entry
+        if self._transport() == "stdio":
+            words, env = self._argv(), self._env()
+            _, inline = concealing.in_command(entry, words, env)
+            apart = {
+                name: env[name] for name in env if not concealing.is_plain(entry, name, env[name])
+            }
+        else:
+            _, inline = concealing.in_url(entry, self._url())
+            material = (self._oauth() or {}).get("material") or {}
+            apart = self._headers() | {CLIENT_SECRET: material.get("clientSecret", "")}
+        return Secrets({name: value for name, value in apart.items() if value}, inline)
 
     def _transport(self) -> str | None:
         fields = self._fields
@@ -147,20 +202,22 @@ class _Reader:
             return "stdio"
         return "http" if any(map(fields.peek, _ALIASES.http_url)) else None
 
-    def _policies(self, server: str) -> Iterator[ToolPolicy]:
+    def _allowances(self, server: str) -> Iterator[Allowance]:
         """The entry's own lists, and then the rules outside it."""
         entry = self._entry
         for key in _ALIASES.allowed_tools:
             if (names := self._fields.words(key)) is not None:
                 # `name(anything)` stands for `name`.
-                yield ToolPolicy("allow", [name.partition("(")[0] for name in names])
+                yield Allowance(ToolPolicy("allow", [name.partition("(")[0] for name in names]))
         for dialect in DIALECTS:
             if (names := dialect.allowed_tools(entry)) is not None:
-                yield ToolPolicy("allow", names)
+                yield Allowance(ToolPolicy("allow", names))
         for key in _ALIASES.denied_tools:
-            yield policy_from(denials(self._fields.words(key) or ()), "", entry.notes)
+            yield allowance_from(
+                denials(self._fields.words(key) or ()), "", entry.notes, alphabet=None
+            )
         for restrictions in self._restrictions:
-            yield restrictions.policy_of(server, entry.notes)
+            yield restrictions.allowance_of(server, entry.notes)
 
     def _stdio(self, words: list[str], env: dict[str, str]) -> dict[str, Any]:
         entry = self._entry

@@ -84,8 +84,10 @@ def as_read(dialect: Dialect, setup: Setup, file: ConfigFile, name: str, entry: 
     Across owners only rules count: a project's file, which the agent can write, must not choose
     the command that gets the user's credentials.
     """
-    if not dialect.merges_entries or not isinstance(entry, dict):
+    if not isinstance(entry, dict):
         return entry
+    if not dialect.merges_entries:
+        return dialect.completed(name, entry, setup.place)
     namesakes = [
         (other, scope.entries[name])
         for other, scope in scopes_of(dialect, setup)

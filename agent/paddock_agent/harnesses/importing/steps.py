@@ -1,10 +1,13 @@
 """Bringing a file's servers in: all of them or none, and never over one that exists."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Literal
 from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from paddock_agent.client import Client, PaddockError
 from paddock_agent.client.errors import NO_REPLY
@@ -20,7 +23,8 @@ from paddock_agent.harnesses.importing.names import assign_names
 from paddock_agent.harnesses.importing.sources import Source
 from paddock_agent.harnesses.table import DIALECTS
 from paddock_protocol.destinations import destination_of
-from paddock_protocol.servers import Server, Settings, SettingsAtRevision
+from paddock_protocol.rules import RuleSet
+from paddock_protocol.servers import Definition, Server, Settings, SettingsAtRevision
 
 _DEFAULT_MCP_PORT: Final = 7421
 _LOCAL_FACE: Final = re.compile(r"(?i)http://(?:localhost|127\.0\.0\.1|\[::1\]):(\d+)/mcp/.")
@@ -40,7 +44,12 @@ class Step:
     candidate: Candidate | None = field(default=None, repr=False)
 
 
-def plan(source: Source, existing: Sequence[Server], mcp_url: str | None) -> list[Step]:
+def plan(
+    source: Source,
+    existing: Sequence[Server],
+    mcp_url: str | None,
+    rules_of: Callable[[str], RuleSet],
+) -> list[Step]:
     by_name = {server.name: server for server in existing}
     names = assign_names(
         [name for name, entry in source.entries.items() if not runs_paddock(entry)]
@@ -60,6 +69,7 @@ def plan(source: Source, existing: Sequence[Server], mcp_url: str | None) -> lis
             candidate = read_entry(source, given, name)
             if name in by_name:
                 notes = _compare(by_name[name], candidate, destinations_of(source, given))
+                notes += _compare_rules(rules_of(by_name[name].id), candidate, name)
                 steps.append(Step(given, name, "present", notes))
             else:
                 steps.append(Step(given, name, "new", candidate.notes, candidate))
@@ -76,16 +86,12 @@ def create_all(client: Client, candidates: Sequence[Candidate]) -> None:
             # The name goes first: a request can take effect though its reply never comes.
             made.append(candidate.definition.name)
             try:
-                server = client.create_server(candidate.definition)
+                server = client.create_server(_first_definition(candidate))
             except PaddockError as error:
                 if error.code != NO_REPLY:
                     made.pop()
                 raise
-            if candidate.settings != Settings():
-                fields = candidate.settings.settings_fields()
-                client.update_settings(
-                    server.id, SettingsAtRevision(revision=server.revision, **fields)
-                )
+            _complete(client, server, candidate)
     except PaddockError as error:
         message = f"cannot import `{candidate.definition.name}`: {error.message}"
         raise PaddockError(
@@ -94,6 +100,22 @@ def create_all(client: Client, candidates: Sequence[Candidate]) -> None:
     except KeyboardInterrupt:
         _undo(client, made)
         raise
+
+
+def _first_definition(candidate: Candidate) -> Definition:
+    """No harness may use a server before its rules and settings are in place."""
+    is_whole = not candidate.rules and candidate.settings == Settings()
+    return candidate.definition if is_whole else replace(candidate.definition, enabled=False)
+
+
+def _complete(client: Client, server: Server, candidate: Candidate) -> None:
+    if candidate.rules:
+        client.update_rules(server.id, RuleSet(0, candidate.rules))
+    if candidate.settings != Settings():
+        fields = candidate.settings.settings_fields()
+        client.update_settings(server.id, SettingsAtRevision(revision=server.revision, **fields))
+    if candidate.definition.enabled and not server.enabled:
+        client.update_server(server.id, replace(client.get_server(server.id), enabled=True))
 
 
 def _undo(client: Client, made: list[str]) -> str:
@@ -116,6 +138,13 @@ def points_at_paddock(entry: object, mcp_url: str | None) -> bool:
         or ((local := _LOCAL_FACE.match(url)) and int(local[1]) in ports)
         for url in (str(entry.get(key)) for key in URL_KEYS)
     )
+
+
+def _compare_rules(present: RuleSet, candidate: Candidate, name: str) -> list[str]:
+    denied = {glob for rule in present.rules if rule.deny for glob in rule.tools}
+    lacking = [glob for rule in candidate.rules for glob in rule.tools if glob not in denied]
+    command = f"paddock rules {name} add {shlex.join(lacking)} --deny"
+    return [f"the file denies more than its rules do; `{command}` adds that"] if lacking else []
 
 
 def _compare(server: Server, candidate: Candidate, destinations: set[str]) -> list[str]:

@@ -23,7 +23,7 @@ from paddock_agent.harnesses.formats.documents import Document
 from paddock_agent.harnesses.formats.files import ConfigError, read_text, same_file
 from paddock_agent.harnesses.importing.sources import scopes_of
 from paddock_agent.harnesses.interface import Harness
-from paddock_agent.harnesses.registering import leftovers
+from paddock_agent.harnesses.registering import leftovers, safekeeping
 from paddock_agent.harnesses.registering.survey import Found, Served, only_has_rules, survey
 from paddock_agent.harnesses.table import DIALECTS
 from paddock_protocol.hello import Destination
@@ -50,7 +50,10 @@ class Move:
         self.notes: list[str] = []
         self._harness = harness
         self._replace = replace
+        self._elsewhere: list[ConfigFile] = []
         self._cleaned: list[Document] = []
+        self._logins = safekeeping.logins_in(harness.grant_store(place)) if replace else set()
+        self._reasons_to_keep: dict[Found, str] = {}
 
         path = (file or harness.user_file(place)).absolute()
         layers = distinct(harness.layers(place))
@@ -65,7 +68,10 @@ class Move:
     @property
     def changed(self) -> list[Document]:
         """In the order in which to write them: a rule is in place before the name that it binds."""
-        files = sorted(self._setup.files, key=lambda f: (f.layer.holds_servers, f is self.target))
+        files = sorted(
+            [*self._elsewhere, *self._setup.files],
+            key=lambda f: (f.layer.holds_servers, f is self.target),
+        )
         return [each for each in (*(f.document for f in files), *self._cleaned) if each.changed]
 
     def run(
@@ -89,9 +95,13 @@ class Move:
         self._remove_stale(runtime_dir)
         for found in staying:
             self._report(found)
-        for old, new in dict.fromkeys((each.name, each.server or "") for each in self.retired):
-            if old != new:
-                self._carry_rules(old, new)
+        renamed = [(each.name, each.server) for each in self.retired if each.name != each.server]
+        if renamed:
+            read_here = [file.layer for file in self._setup.files]
+            layers = distinct([*read_here, *self._harness.other_projects_settings(self._setup)])
+            self._elsewhere = list(self._read(layers[len(read_here) :]))
+        for old, new in dict.fromkeys(renamed):
+            self._carry_rules(old, new or "")
         if self._replace and self._is_read:
             self._clean_up(served, staying)
         self._report_blocked(launchers)
@@ -115,6 +125,10 @@ class Move:
         still_applies = found.name in served.registering and found.file is not self.target
         if still_applies and only_has_rules(self._harness, found):
             return False
+        for server in (each for each in served.servers if each.name == found.server):
+            if reason := safekeeping.reason_to_keep(found, server, self._logins):
+                self._reasons_to_keep[found] = reason
+                return False
         found.file.document.remove(found.keys)
         self.retired.append(found)
         return True
@@ -151,15 +165,13 @@ class Move:
         is_taken = value_at(self.target.data, *keys) is not None and not any(
             each.file is self.target and each.keys == keys for each in self.retired
         )
-        if is_taken and self._replace:
-            self.target.document.remove(keys)
-        elif is_taken or self._would_merge(name, staying):
+        if is_taken or self._would_merge(name, staying):
             self.outcomes[name] = "conflict"
             if not any(each.server == name for each in staying):
-                self.problems.append(_taken(name, self.target.path))
+                self.problems.append(self._taken(name, self.target.path))
             return
         self.target.document.put(keys, {**fields, **harness.time_limits(), **rules})
-        self.outcomes[name] = "replaced" if retired or is_taken else "added"
+        self.outcomes[name] = "replaced" if retired else "added"
 
     def _would_merge(self, name: str, staying: Sequence[Found]) -> bool:
         """With a command laid over a URL, the harness would refuse to start at all."""
@@ -180,7 +192,7 @@ class Move:
 
     def _carry_rules(self, old: str, new: str) -> None:
         unedited = []
-        for file in self._setup.files:
+        for file in (*self._setup.files, *self._elsewhere):
             # Read anew: the edits so far have moved the rules in their lists.
             now = ConfigFile(file.layer, file.document.reread())
             edits = list(self._harness.rules_renamed(now, old, new))
@@ -207,6 +219,7 @@ class Move:
             self._cleaned += leftovers.without_grants(harness, place, gone)
         except ConfigError as error:
             self.problems.append(str(error))
+        self.problems += leftovers.stray_copies(self._setup, self.retired, staying)
         for path in filter(os.path.isfile, harness.backups(place)):
             try:
                 self._cleaned.append(
@@ -230,6 +243,12 @@ class Move:
             if not found.scope.elsewhere:
                 self.outside.append(found)
             return
+        if reason := self._reasons_to_keep.get(found):
+            self.problems.append(
+                f"{found.where} stays, since Paddock's `{found.server}` {reason} and try again, "
+                "or remove the entry yourself"
+            )
+            return
         if found.doubt:
             self.problems.append(
                 f"{found.where} may be a way round `{found.server}`: {found.doubt}; "
@@ -237,7 +256,7 @@ class Move:
             )
             return
         if self.outcomes.get(found.name) == "conflict" and self._may_edit(found.file):
-            self.problems.append(_taken(found.name, found.file.path))
+            self.problems.append(self._taken(found.name, found.file.path))
             return
         verb = "shadows" if found.name == found.server else "is a way round"
         remedy = (
@@ -246,6 +265,10 @@ class Move:
             else "that file is shared, so remove the entry yourself"
         )
         self.problems.append(f"{found.where} {verb} Paddock's `{found.server}`; {remedy}")
+
+    def _taken(self, name: str, path: Path) -> str:
+        remedy = "remove it" if self._replace else "remove it, or give --replace"
+        return f"cannot register `{name}`: {path} has another entry of that name; {remedy}"
 
     def _report_blocked(self, launchers: Sequence[Launcher]) -> None:
         files = [ConfigFile(file.layer, file.document.reread()) for file in self._setup.files]
@@ -267,10 +290,3 @@ class Move:
                     f"{self._harness.title}'s own settings keep it from starting `{name}`; "
                     "allow Paddock's entry there"
                 )
-
-
-def _taken(name: str, path: Path) -> str:
-    return (
-        f"cannot register `{name}`: {path} has another entry of that name; "
-        "remove it, or give --replace"
-    )

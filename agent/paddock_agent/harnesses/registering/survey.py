@@ -8,7 +8,8 @@ two databases. Retiring an entry destroys its credentials, so it takes a sure ma
 - the name that an import gives the entry, unless its command or URL is known to be another;
 - the same command or URL, if the entry has nothing else that could tell the two apart.
 
-What matches in part is a suspect. It stays, and is named.
+What matches in part is a suspect. It stays, and is named. So does a sure match whose credentials
+Paddock does not hold; `safekeeping` judges that.
 """
 
 import re
@@ -21,7 +22,7 @@ from paddock_agent.harnesses.common.launchers import argv_of, registered_dir, ru
 from paddock_agent.harnesses.common.place import Place
 from paddock_agent.harnesses.common.restrictions import Target
 from paddock_agent.harnesses.common.setup import ConfigFile, Scope, Setup, distinct
-from paddock_agent.harnesses.importing.entries import URL_KEYS, destinations_of
+from paddock_agent.harnesses.importing.entries import URL_KEYS, Secrets, destinations_of, secrets_of
 from paddock_agent.harnesses.importing.names import assign_names, stem_of
 from paddock_agent.harnesses.importing.sources import Source, as_read, scopes_of, variables_of
 from paddock_agent.harnesses.importing.steps import points_at_paddock
@@ -51,6 +52,11 @@ class Found:
     name: str
     # As the harness reads it, with what other files lay over it.
     entry: Any
+    # False if it reaches Paddock in a way of its own, as through the HTTP face.
+    is_direct: bool
+    # Of each form in which a server may hold its command or URL. None is known if it is unreadable.
+    digests: Collection[str] = ()
+    secrets: Secrets | None = None
     server: str | None = None
     doubt: str | None = None
 
@@ -79,7 +85,8 @@ class Found:
     @property
     def particulars(self) -> dict[str, Any]:
         fields = self.entry if isinstance(self.entry, dict) else {}
-        return {key: fields[key] for key in _PARTICULARS if fields.get(key)}
+        values = {key: fields.get(key) for key in _PARTICULARS} | {"secrets": self.secrets}
+        return {key: value for key, value in values.items() if value}
 
 
 def direct_entries(harness: Harness, place: Place) -> list[Found]:
@@ -131,21 +138,20 @@ def _entries(harness: Harness, setup: Setup, served: Served) -> Iterator[Found]:
         for name, written in scope.entries.items():
             if registered_dir(name, written):
                 continue
-            found = Found(file, scope, name, as_read(harness, setup, file, name, written))
+            entry = as_read(harness, setup, file, name, written)
+            found = Found(file, scope, name, entry, not points_at_paddock(written, served.mcp_url))
+            if found.is_direct:
+                # A project's file may have been imported from where it is, above the folder.
+                folders = (project, *_holders(file, setup))
+                sources = [Source({name: entry}, each, variables, [], []) for each in folders]
+                digests = {digest for each in sources for digest in destinations_of(each, name)}
+                found = replace(found, digests=digests, secrets=secrets_of(sources[0], name))
             if name in served.registering and found.counts_here:
                 yield replace(found, server=name)
-            elif not points_at_paddock(written, served.mcp_url):
-                # A project's file may have been imported from where it is, above the folder.
-                digests = {
-                    digest
-                    for folder in (project, *_holders(file, setup))
-                    for digest in destinations_of(
-                        Source({name: found.entry}, folder, variables, [], []), name
-                    )
-                }
-                alike = [server.name for server in served.servers if server.digest in digests]
+            elif found.is_direct:
+                alike = [each.name for each in served.servers if each.digest in found.digests]
                 named = imported_as[name] if imported_as[name] in names else None
-                yield _judged(found, named, alike if digests else None)
+                yield _judged(found, named, alike if found.digests else None)
 
 
 def _holders(file: ConfigFile, setup: Setup) -> list[Path]:
@@ -169,13 +175,17 @@ def _judged(found: Found, named: str | None, alike: list[str] | None) -> Found:
 
 
 def _among_projects(found: Found, everything: list[Found], registered: set[str]) -> Found:
-    """Another project's entry may be the same program with other credentials."""
+    """Of two entries for the same program, each may have credentials of its own."""
     if found.doubt or not found.server or not found.particulars:
-        return found
-    if found.counts_here:
         return found
     rivals = [each for each in everything if each.server == found.server and not each.doubt]
     here = [each for each in rivals if each.counts_here]
+    if found.counts_here:
+        kin = (each for each in here if each.file.layer.owner == found.file.layer.owner)
+        if found.secrets and any(each.secrets and each.secrets != found.secrets for each in kin):
+            doubt = "another entry for it has other credentials, and Paddock has only one set"
+            return replace(found, doubt=doubt)
+        return found
     # On a later run, the entry that was imported is gone, and cannot vouch for the others.
     witnesses = here or (rivals if found.server not in registered else [])
     if witnesses and all(each.particulars == found.particulars for each in witnesses):

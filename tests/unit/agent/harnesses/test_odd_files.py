@@ -79,7 +79,7 @@ def test_odd_values_never_crash_a_move(home, tmp_path, name, others, fields):
     content = others | {harness.servers_key: {"S": {"command": "x", **fields}}}
     write(harness.user_file(place), tomlkit.dumps(content) if name == "codex" else content)
     with contextlib.suppress(ConfigError):
-        plan(read_users_source(harness, {}), [], None)
+        plan(read_users_source(harness, {}), [], None, None)
 
     move = Move(harness, place, None, replace=True)
     launcher = Launcher("s", ["paddock-connect", "s", "--runtime-dir", "/run/p"])

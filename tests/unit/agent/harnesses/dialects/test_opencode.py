@@ -1,10 +1,7 @@
 """opencode's rules for tools."""
 
-import re
-
 import pytest
 
-from paddock_agent.harnesses.formats.files import ConfigError
 from tests.support.daemon import ALL_TOOLS, allow, deny
 from tests.support.harness_files import body, write
 
@@ -26,12 +23,6 @@ from tests.support.harness_files import body, write
 )
 def test_opencode_rules_apply_in_order(read, settings, policy):
     assert body(read({"command": ["x"]}, key="mcp", **settings))["toolPolicy"] == policy
-
-
-@pytest.mark.parametrize("pattern", ["s_delete*", "*_delete", "s_?"])
-def test_a_denial_that_no_policy_can_state_stops_the_entry(read, pattern):
-    with pytest.raises(ConfigError, match=re.escape(f"cannot deny `{pattern}`")):
-        read({"command": ["x"]}, key="mcp", tools={pattern: False})
 
 
 def test_the_json_and_the_jsonc_file_are_laid_over_each_other(read, home):

@@ -1,0 +1,138 @@
+"""`harness --replace` never destroys the only copy of a credential."""
+
+import json
+
+import pytest
+
+from tests.support.daemon import data
+from tests.support.harness_files import URL, write
+
+TOKEN = "hunter22x"
+GITHUB = {"command": "gh-mcp", "env": {"GH_TOKEN": TOKEN, "LOG_LEVEL": "debug"}}
+
+
+def refusal(paddock, file, harness="claude"):
+    before = file.read_text()
+    told = paddock("harness", harness, "--replace", status=1).output
+    assert file.read_text() == before
+    assert TOKEN not in told
+    return told
+
+
+@pytest.mark.parametrize(
+    ("server", "entry", "reason"),
+    [
+        ({"command": "gh-mcp"}, GITHUB, "lacks GH_TOKEN;"),
+        ({"command": "gh-mcp", "material": {"env": {"OTHER": "x"}}}, GITHUB, "lacks GH_TOKEN;"),
+        ({"command": "other", "material": {"env": {"GH_TOKEN": "x"}}}, GITHUB, "another command"),
+        ({"command": "x"}, {"command": "x", "args": ["--api-key", TOKEN]}, "another command"),
+        ({"command": "x"}, {"command": "x", "args": ["${UNSET}", "--token", TOKEN]}, "lacks TOKEN"),
+        ({"command": "gh-mcp"}, GITHUB | {"envFile": "gone"}, "cannot be read"),
+        ({"url": URL}, {"url": URL, "headers": {"X-Key": TOKEN}}, "lacks X-Key"),
+        ({"url": URL}, {"url": URL, "oauth": {"clientSecret": TOKEN}}, "lacks clientSecret"),
+        ({"url": URL}, {"url": URL, "headersHelper": "get-token"}, "has no headers"),
+    ],
+)
+def test_an_entry_stays_if_paddock_lacks_its_credential(
+    daemon, paddock, home, server, entry, reason
+):
+    daemon.add("github", **server)
+    assert reason in refusal(
+        paddock, write(home / ".claude.json", {"mcpServers": {"github": entry}})
+    )
+
+
+def test_an_entry_stays_until_a_missing_value_is_given(daemon, paddock, home):
+    file = write(home / ".claude.json", {"mcpServers": {"GitHub": GITHUB}})
+    paddock("import", "claude")
+    paddock("harness", "claude", status=1)
+    exported = write(home / "export.json", paddock("export").stdout)
+    data(daemon.api.put("mcp-config", json={"version": 1, "servers": []}))
+    paddock("apply", exported)
+    assert "has no value for GH_TOKEN" in refusal(paddock, file)
+
+    (server,) = data(daemon.api.get("mcp-servers"))
+    rotation = {"material": {"env": {"GH_TOKEN": TOKEN}}}
+    data(daemon.api.put(f"mcp-servers/{server['id']}/credentials", json=rotation))
+    paddock("harness", "claude", "--replace")
+    assert TOKEN not in file.read_text()
+
+
+@pytest.mark.parametrize(
+    "entry_with",
+    [
+        lambda token: {"command": "x", "env": {"GH_TOKEN": token}},
+        lambda token: {"url": f"{URL}?api_key={token}"},
+    ],
+)
+@pytest.mark.parametrize("project", ["", "other"])
+def test_two_entries_may_have_two_tokens(paddock, home, tmp_path, entry_with, project):
+    projects = {str(tmp_path / project): {"mcpServers": {"s": entry_with("second-token")}}}
+    content = {"mcpServers": {"s": entry_with(TOKEN)}, "projects": projects}
+    file = write(home / ".claude.json", content)
+    paddock("import", "claude")
+    assert "other credentials" in paddock("harness", "claude", "--replace", status=1).stderr
+    assert ("second-token" if project else TOKEN) in file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("harness", "file", "content", "store", "grants"),
+    [
+        (
+            *("claude", ".claude.json", {"mcpServers": {"s": {"type": "http", "url": URL}}}),
+            *(".claude/.credentials.json", '{"mcpOAuth": {"s|1f": {"accessToken": "%s"}}}'),
+        ),
+        (
+            *("codex", ".codex/config.toml", f'mcp_servers.s.url = "{URL}"'),
+            *(".codex/.credentials.json", '{"s|1f": {"server_name": "s", "access_token": "%s"}}'),
+        ),
+        (
+            *("gemini", ".gemini/settings.json", {"mcpServers": {"s": {"httpUrl": URL}}}),
+            ".gemini/mcp-oauth-tokens.json",
+            '[{"serverName": "s", "token": {"accessToken": "%s"}}]',
+        ),
+        (
+            *("opencode", ".config/opencode/opencode.json", {"mcp": {"s": {"url": URL}}}),
+            *(".local/share/opencode/mcp-auth.json", '{"s": {"tokens": {"accessToken": "%s"}}}'),
+        ),
+    ],
+)
+def test_a_login_stays_until_paddock_has_a_way_in(
+    daemon, paddock, home, harness, file, content, store, grants
+):
+    file, store = write(home / file, content), write(home / store, grants % TOKEN)
+    paddock("import", harness)
+    assert "run `paddock login s`" in refusal(paddock, file, harness)
+    assert TOKEN in store.read_text()
+
+    (server,) = data(daemon.api.get("mcp-servers"))
+    daemon.put(server, authentication="headers", material={"headers": {"Authorization": "x"}})
+    paddock("harness", harness, "--replace")
+    assert TOKEN not in store.read_text()
+
+
+def test_claudes_stored_client_secret_is_imported_and_then_removed(daemon, paddock, home):
+    """The key and the layout are those that `claude mcp add --client-secret` wrote."""
+    entry = {"type": "http", "url": "http://127.0.0.1:9/mcp", "oauth": {"clientId": "cid"}}
+    secrets = {"mcpOAuthClientConfig": {"My_Far|e49b00bf48cb4d25": {"clientSecret": TOKEN}}}
+    store = write(home / "moved/.credentials.json", secrets)
+    env = {"CLAUDE_SECURESTORAGE_CONFIG_DIR": str(store.parent)}
+
+    def imported(entry):
+        data(daemon.api.put("mcp-config", json={"version": 1, "servers": []}))
+        write(home / ".claude.json", {"mcpServers": {"My_Far": entry}})
+        paddock("import", "claude", env=env)
+        (server,) = data(daemon.api.get("mcp-servers"))
+        return data(daemon.api.get(f"mcp-servers/{server['id']}/credentials"))["stored"]
+
+    assert imported(entry | {"url": URL}) == []
+    assert imported(entry) == ["clientSecret"]
+    paddock("harness", "claude", "--replace", env=env)
+    assert json.loads(store.read_text()) == {"mcpOAuthClientConfig": {}}
+
+
+def test_a_server_named_like_opencodes_table_destroys_no_entry(daemon, paddock, home):
+    daemon.add("servers", command="x")
+    content = {"mcp": {"servers": {"mine": {"type": "local", "command": ["y", TOKEN]}}}}
+    file = write(home / ".config/opencode/opencode.json", content)
+    assert "cannot register `servers`" in refusal(paddock, file, "opencode")
