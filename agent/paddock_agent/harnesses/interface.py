@@ -12,6 +12,7 @@ What nearly all spell alike, such as `command`, `args`, `env`, `url` and `header
 Registering is told which harness is meant, and asks that one `Harness`.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from paddock_agent.harnesses.common.restrictions import Restrictions
 from paddock_agent.harnesses.common.setup import ConfigFile, Layer, Scope, Setup, Table, scopes_at
 from paddock_agent.harnesses.common.variables import Reference
 from paddock_agent.harnesses.formats.documents import Document, JsonDocument
+from paddock_agent.harnesses.formats.files import ConfigError
 
 USUAL_SERVERS_KEY: Final = "mcpServers"
 
@@ -104,6 +106,10 @@ class Dialect:
         """The variables from which references are filled."""
         return setup.place.environ
 
+    def logins(self, place: Place) -> set[str]:
+        """The servers for which the harness has an OAuth token."""
+        return set()
+
     def predefined_variables(self, place: Place) -> dict[str, str]:
         return {}
 
@@ -154,6 +160,12 @@ class Harness(Dialect, ABC):
 
     @abstractmethod
     def grant_store(self, place: Place) -> GrantStore: ...
+
+    def logins(self, place: Place) -> set[str]:
+        store = self.grant_store(place)
+        with contextlib.suppress(ConfigError):
+            return {grant.server for grant in store.grants(store.read()) if grant.has_token}
+        return set()
 
     def other_projects_settings(self, setup: Setup) -> list[Layer]:
         """Files that are not read here, but whose rules bind the user's servers elsewhere."""

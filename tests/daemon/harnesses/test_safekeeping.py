@@ -101,7 +101,7 @@ def test_a_login_stays_until_paddock_has_a_way_in(
     daemon, paddock, home, harness, file, content, store, grants
 ):
     file, store = write(home / file, content), write(home / store, grants % TOKEN)
-    paddock("import", harness)
+    assert "needs `paddock login`" in paddock("import", harness).stdout
     assert "run `paddock login s`" in refusal(paddock, file, harness)
     assert TOKEN in store.read_text()
 
@@ -129,6 +129,15 @@ def test_claudes_stored_client_secret_is_imported_and_then_removed(daemon, paddo
     assert imported(entry) == ["clientSecret"]
     paddock("harness", "claude", "--replace", env=env)
     assert json.loads(store.read_text()) == {"mcpOAuthClientConfig": {}}
+
+
+def test_an_env_file_is_found_from_a_subfolder_and_named(paddock, tmp_path):
+    entry = {"command": "x", "envFile": ".env"}
+    file = write(tmp_path / "app/.mcp.json", {"mcpServers": {"s": entry}})
+    write(tmp_path / "app/.env", f"GH_TOKEN={TOKEN}")
+    paddock("import", file)
+    flags = ("--replace", "--file", file, "--project", tmp_path / "app/sub")
+    assert ".env still holds the variables of `s`" in paddock("harness", "claude", *flags).stderr
 
 
 def test_a_server_named_like_opencodes_table_destroys_no_entry(daemon, paddock, home):

@@ -39,13 +39,19 @@ def claude(home, moved):
         "hasTrustDialogAccepted": True,
     }
     servers = {
-        "GitHub": entry(home, "read", "drop"),
+        "GitHub": entry(home, "read", "drop", "files.delete"),
         "off": entry(home, "off"),
         "denied": entry(home, "denied"),
     }
     write(moved / ".claude.json", {"mcpServers": servers, "projects": {f"{home}/project": project}})
     settings = {
-        "permissions": {"deny": ["mcp__GitHub__probedrop", "mcp__db__probequery(x)"]},
+        "permissions": {
+            "deny": [
+                "mcp__GitHub__probedr*",
+                "mcp__GitHub__probefiles_delete",
+                "mcp__db__probequery(x)",
+            ]
+        },
         "deniedMcpServers": [{"serverName": "denied"}],
     }
     write(moved / "settings.json", settings)
@@ -86,8 +92,9 @@ def opencode(home, moved):
         return {"type": "local", "command": command, "environment": usual.get("env", {}), **fields}
 
     first = {"db": local("query"), "off": local("off")}
-    write(moved / "opencode/opencode.json", {"mcp": first, "tools": {"GitHub_probedrop": False}})
-    second = {"GitHub": local("read", "drop"), "off": {"enabled": False}}
+    tools = {"GitHub_probedr*": False, "GitHub_probefiles_delete": False}
+    write(moved / "opencode/opencode.json", {"mcp": first, "tools": tools})
+    second = {"GitHub": local("read", "drop", "files.delete"), "off": {"enabled": False}}
     write(moved / "opencode/opencode.jsonc", {"mcp": second})
     return "XDG_CONFIG_HOME"
 

@@ -124,6 +124,7 @@ class _Reader:
         self._restrictions = source.restrictions
         self._project = source.project
         self._shared = source.shared
+        self._logins = source.logins
         self._fields = fields
         self._entry = Entry(fields, source.variables)
         self._settings: dict[str, Any] = {}
@@ -139,7 +140,7 @@ class _Reader:
         else:
             written = self._url()
             target = Target(given_name, self._shared, url=self._entry.public(written))
-            body = self._remote(transport, written)
+            body = self._remote(transport, written, given_name in self._logins)
         switched_on = [
             fields.take(bool, "enabled") is not False,
             not fields.take(bool, "disabled"),
@@ -265,9 +266,12 @@ class _Reader:
     def _url(self) -> str:
         return (self._fields.take(str, *URL_KEYS) or "").strip()
 
-    def _remote(self, transport: str | None, written: str) -> dict[str, Any]:
+    def _remote(self, transport: str | None, written: str, is_logged_in: bool) -> dict[str, Any]:
         url, in_url = concealing.in_url(self._entry, written)
         body = self._authentication()
+        # A harness logs in when the server asks it to, and notes nothing of that in the entry.
+        if is_logged_in and body["authentication"] == "none":
+            body = {"authentication": "oauth"}
         if in_url:
             body["material"] = {**(body.get("material") or {}), "env": in_url}
         return body | {"transport": transport or usual_transport(url), "url": url}

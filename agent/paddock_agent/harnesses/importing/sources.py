@@ -1,6 +1,6 @@
 """Finding whose file it is, the server entries in it, and the harness's rules for them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ class Source:
     notes: list[str]
     # Whether the file is a project's.
     shared: bool = False
+    # The entries for which the harness has an OAuth token.
+    logins: Collection[str] = ()
 
 
 def read_source(path: Path, environ: Mapping[str, str], project: Path | None = None) -> Source:
@@ -152,7 +154,8 @@ def _source(owners: Sequence[Dialect], setup: Setup, chosen: list[ConfigFile]) -
         raise ConfigError(f"cannot import {chosen[0].path}: in its settings, {error}") from None
     variables = variables_of(owners, setup, chosen[0])
     shared = chosen[0].layer.owner == "project"
-    return Source(entries, setup.place.folder, variables, restrictions, notes, shared)
+    logins = {name for owner in owners for name in owner.logins(setup.place)}
+    return Source(entries, setup.place.folder, variables, restrictions, notes, shared, logins)
 
 
 def _rank(scope: Scope) -> tuple[bool, bool]:

@@ -52,7 +52,7 @@ class Move:
         self._replace = replace
         self._elsewhere: list[ConfigFile] = []
         self._cleaned: list[Document] = []
-        self._logins = safekeeping.logins_in(harness.grant_store(place)) if replace else set()
+        self._logins = harness.logins(place) if replace else set()
         self._reasons_to_keep: dict[Found, str] = {}
 
         path = (file or harness.user_file(place)).absolute()
@@ -220,6 +220,12 @@ class Move:
         except ConfigError as error:
             self.problems.append(str(error))
         self.problems += leftovers.stray_copies(self._setup, self.retired, staying)
+        self.notes += [
+            f"{each.written['envFile']} still holds the variables of `{each.name}`; "
+            "delete it if nothing else needs them"
+            for each in self.retired
+            if each.secrets and each.written.get("envFile")
+        ]
         for path in filter(os.path.isfile, harness.backups(place)):
             try:
                 self._cleaned.append(

@@ -4,22 +4,12 @@ The daemon tells only the names of a server's credentials. A digest of their val
 with harness access test guesses. So a stored value that differs from the entry's goes unnoticed.
 """
 
-import contextlib
 from collections.abc import Collection
 
-from paddock_agent.harnesses.common.grants import GrantStore
-from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.importing.entries import URL_KEYS
 from paddock_agent.harnesses.registering.survey import Found
 from paddock_protocol.hello import Destination
 from paddock_protocol.servers import CLIENT_SECRET
-
-
-def logins_in(store: GrantStore) -> set[str]:
-    """The servers that the harness is logged in to. A file that cannot be read is never edited."""
-    with contextlib.suppress(ConfigError):
-        return {grant.server for grant in store.grants(store.read()) if grant.has_token}
-    return set()
 
 
 def reason_to_keep(found: Found, server: Destination, logins: Collection[str]) -> str | None:

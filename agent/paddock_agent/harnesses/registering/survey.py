@@ -145,7 +145,9 @@ def _entries(harness: Harness, setup: Setup, served: Served) -> Iterator[Found]:
                 folders = (project, *_holders(file, setup))
                 sources = [Source({name: entry}, each, variables, [], []) for each in folders]
                 digests = {digest for each in sources for digest in destinations_of(each, name)}
-                found = replace(found, digests=digests, secrets=secrets_of(sources[0], name))
+                readings = (secrets_of(each, name) for each in reversed(sources))
+                secrets = next((each for each in readings if each is not None), None)
+                found = replace(found, digests=digests, secrets=secrets)
             if name in served.registering and found.counts_here:
                 yield replace(found, server=name)
             elif found.is_direct:
