@@ -44,8 +44,8 @@ def import_(
 
     FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. The name claude, codex,
     gemini or opencode stands for the user's files of that harness. Credentials are stored
-    write-only, tool lists become the policy and deny rules, and references are filled as the
-    harness fills them. A server that is already there is left as it is.
+    write-only, tool lists become the policy, and references are filled as the harness fills them.
+    A server that is already there is left as it is.
     """
     try:
         if file in HARNESSES and not os.path.isfile(file):
