@@ -9,6 +9,7 @@ import pytest
 from tests.support.daemon import Daemon
 from tests.support.harness import text_of
 from tests.support.paths import CHECKOUT
+from tests.support.users import FIRST_UID
 from tests.support.waiting import eventually
 
 
@@ -60,7 +61,9 @@ def test_the_accounts_that_the_units_name_are_declared(prefix, scratch):
     plan = output_of("systemd-sysusers", "--dry-run", f"--root={scratch}", users)
     units = "".join(path.read_text() for path in (prefix / "lib/systemd/system").iterdir())
     named = set(re.findall(r"(?i)(?:user|group)=(paddock\S*)", units))
-    assert named == set(re.findall(r"Creating group '(\S+)'", plan)) != set()
+    private = {f"paddock-{uid}" for uid in range(FIRST_UID, FIRST_UID + 64)}
+    assert named
+    assert named | private == set(re.findall(r"Creating group '(\S+)'", plan))
 
 
 def test_a_client_activates_the_daemon(scratch):
