@@ -48,3 +48,10 @@ def test_a_lost_call_fails_and_a_slow_one_survives(daemon, code, manner):
     errors = {case: call.exception() or call.result().get("error") for case, call in calls.items()}
     lost = {"code": code, "message": "lost"}
     assert errors == {case: lost if "lose" in case else None for case in cases}
+
+
+def test_the_first_call_through_the_bridge_fails_with_its_error(daemon):
+    daemon.add_scripted()
+    line = '{"jsonrpc":"2.0","id":null,"error":{"code":-32603,"message":"boom"}}\n'
+    response = daemon.harness().call("raw", {"line": line})
+    assert response["error"] == {"code": -32603, "message": "boom"}

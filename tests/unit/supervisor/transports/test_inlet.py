@@ -46,3 +46,25 @@ async def test_the_process_reads_whole_and_in_order_all_that_was_not_taken_back(
     assert got == wanted
     assert len(expected) < 59
     assert budget.used == 0
+
+
+async def test_a_process_that_reads_at_the_same_moment_gets_each_request_or_none(tmp_path, nursery):
+    chance, inlet, expected = random.Random(0), Inlet(Budget()), {}
+    reader, writer = os.pipe()
+    copy = ["dd", "bs=97", "status=none", f"of={tmp_path}/read"]
+    process = await trio.lowlevel.open_process(copy, stdin=reader)
+    os.close(reader)
+    async with FdStream(writer) as pipe:
+        nursery.start_soon(inlet.write_to, pipe)
+        for n in range(1, 1000):
+            params = {"x": "x" * chance.choice([0, 500, 9000])}
+            expected[n] = jsonrpc.encode_request(n, "m", params)
+            assert inlet.offer(expected[n], n)
+            await trio.lowlevel.checkpoint()
+            if n % 3 == 0:
+                for taken in inlet.take_back([n - 1]):
+                    del expected[taken]
+        await inlet.wait_until_written()
+    await process.wait()
+    assert (tmp_path / "read").read_bytes().splitlines() == list(expected.values())
+    assert len(expected) < 999
