@@ -18,6 +18,10 @@ NULL_ID: Final = Raw(b"null")
 _BREAKS_TO_SPACES: Final = bytes.maketrans(b"\r\n", b"  ")
 _BATCH: Final = re.compile(rb"\s*\[")
 _ID: Final = re.compile(rb'"|-?\d')
+_NAMES: Final = (
+    *("id", "method", "name", "uri", "cursor", "level", "protocolVersion"),
+    *("requestId", "taskId", "progressToken"),
+)
 _SLICE_BYTES: Final = 256 * 1024
 
 
@@ -96,7 +100,8 @@ def normalized(data: bytes) -> bytes:
     """The message as valid UTF-8 on one line.
 
     This comes before parsing, so what is judged is what is relayed, and no part of it can pass
-    for a message of its own on a line transport.
+    for a message of its own on a line transport. Replacing invalid bytes can make it too large:
+    then its middle is left out, and `parse` refuses it.
     """
     if b"\n" in data or b"\r" in data:
         data = data.translate(_BREAKS_TO_SPACES)
@@ -105,6 +110,11 @@ def normalized(data: bytes) -> bytes:
     # In slices, because as text it can take four times the room.
     decoder, valid = codecs.getincrementaldecoder("utf-8")("replace"), io.BytesIO()
     for start in range(3 * data.startswith(codecs.BOM_UTF8), len(data), _SLICE_BYTES):
+        if valid.tell() > limits.MESSAGE_BYTES:
+            valid.write(
+                data[max(start, len(data) - EDGE_BYTES) :].decode(errors="replace").encode()
+            )
+            break
         end = start + _SLICE_BYTES
         valid.write(decoder.decode(data[start:end], final=end >= len(data)).encode())
     return valid.getvalue()
@@ -114,6 +124,7 @@ def batch_items(data: bytes) -> list[Raw] | None:
     """The messages of a batch; None if `data` is no batch."""
     if not _BATCH.match(data):
         return None
+    _require_within_limit(data)
     try:
         if not scanning.has_more_values(data, limits.BATCH_VALUES):
             return rawjson.items(data, limits.BATCH_MESSAGES)
@@ -127,8 +138,11 @@ def batch_items(data: bytes) -> list[Raw] | None:
 
 def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     """Read one normalized message. `among_logs`, other JSON must not pass for one."""
+    _require_within_limit(data)
     try:
         fields = rawjson.members(data)
+        if is_long := len(data) > limits.NAME_BYTES:
+            _require_short_names(fields)
     except BadJson as error:
         raise Malformed(PARSE_ERROR, str(error), _id_at_edge(data)) from None
     except LimitExceeded as limit:
@@ -150,6 +164,8 @@ def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     given_params = fields.get("params", NULL_ID)
     try:
         params = {} if given_params == NULL_ID else rawjson.members(given_params)
+        if is_long:
+            _require_short_names(params)
         # Those who read it later, outside any request, then need expect no refusal.
         meta, most = params.get("_meta", ABSENT), limits.META_VALUES
         if len(meta) > most and scanning.has_more_values(meta, most):
@@ -163,6 +179,20 @@ def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     if request_id is NULL_ID:
         raise Malformed(INVALID_REQUEST, "id must be a string or a number")
     return Request(request_id, method, params, len(data) + len(params) * rawjson.MEMBER_BYTES)
+
+
+def _require_within_limit(data: bytes | Raw) -> None:
+    if len(data) > limits.MESSAGE_BYTES:
+        most = limits.MESSAGE_BYTES // limits.MIB
+        limit = LimitExceeded(f"the message is larger than {most} MiB as valid UTF-8")
+        raise Malformed.past_limit(limit, _id_at_edge(data))
+
+
+def _require_short_names(fields: Members) -> None:
+    """They are read as text, and often, which can take many times their size."""
+    for key in _NAMES:
+        if len(fields.get(key, ABSENT)) > limits.NAME_BYTES:
+            raise LimitExceeded(f"{key} is larger than {limits.NAME_BYTES // limits.MIB} MiB")
 
 
 def _id_at_edge(data: bytes | Raw) -> Raw:

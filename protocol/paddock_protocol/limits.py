@@ -24,6 +24,7 @@ MESSAGE_BYTES: Final = 64 * MIB
 # Of the JSON that the daemon takes apart or reads. What it only passes on may hold any number.
 OBJECT_MEMBERS: Final = 16_384
 META_VALUES: Final = 2 * OBJECT_MEMBERS
+NAME_BYTES: Final = 4 * MIB
 ARRAY_ITEMS: Final = 65_536
 VALUES_READ: Final = 500_000
 BUFFERED_BYTES: Final = 256 * MIB

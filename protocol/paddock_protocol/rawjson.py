@@ -54,7 +54,11 @@ def members(data: bytes | Raw) -> Members:
     parts = list(islice(scanning.parts(data, b"{}"), 2 * limits.OBJECT_MEMBERS + 1))
     if len(parts) > 2 * limits.OBJECT_MEMBERS:
         raise LimitExceeded(f"an object has more than {limits.OBJECT_MEMBERS} members")
-    return {load(key): value for key, value in zip(parts[::2], parts[1::2], strict=True)}
+    if sum(map(len, keys := parts[::2])) > limits.NAME_BYTES:
+        raise LimitExceeded(
+            f"an object has more than {limits.NAME_BYTES // limits.MIB} MiB of keys"
+        )
+    return {load(key): value for key, value in zip(keys, parts[1::2], strict=True)}
 
 
 def items(data: bytes | Raw, most: int = limits.ARRAY_ITEMS) -> list[Raw]:

@@ -31,6 +31,7 @@ _STAND_INS: Final = (
 # No word of JSON has either letter, and both are hex digits.
 _NO_SURROGATES: Final = bytes.maketrans(b"dD", b"cC")
 _SLICE_BYTES: Final = 256 * 1024
+_OVERLAP_BYTES: Final = len(b"-Infinity") - 1
 
 _HEAD_BYTES: Final = 64
 _REMEMBERED: Final = 8
@@ -153,11 +154,15 @@ def _before_spaces(view: memoryview, start: int, end: int) -> int:
 
 
 def _stand_in(data: bytes | Raw) -> memoryview:
-    text = bytes(data)
-    for letter, irregular, regular in _STAND_INS:
-        if letter in text:
-            text = text.replace(irregular, regular)
-    return memoryview(text.translate(_NO_SURROGATES) if b"\\" in text else text)
+    """Made in slices that overlap by a word: few of them need a change, and none a new page."""
+    view = memoryview(bytearray(data))
+    for start in range(0, len(view), _SLICE_BYTES):
+        text = bytes(part := view[start : start + _SLICE_BYTES + _OVERLAP_BYTES])
+        for letter, irregular, regular in _STAND_INS:
+            if letter in text:
+                text = text.replace(irregular, regular)
+        part[:] = text.translate(_NO_SURROGATES) if b"\\" in text else text
+    return view
 
 
 def _punctuation(view: memoryview, position: int) -> re.Match[bytes]:

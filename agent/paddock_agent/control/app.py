@@ -97,8 +97,8 @@ def _view(operation: Operation[Any], handlers: Handlers) -> Callable[..., Awaita
     limit = large_bodies.limit_for(operation.body)
 
     async def view(**path: str) -> Response:
-        # Asked afterwards too: a fork changes the token while a body may still be arriving.
-        body = await _read_body(limit, keep=_is_authorized(handlers))
+        # Before the token is judged: a fork changes that while a body may still be arriving.
+        body = await _read_body(limit)
         if operation.access == "control" and not _is_authorized(handlers):
             raise ControlError("unauthorized", "the control token is missing or wrong")
         environment_id = handlers.environment.identity.environment_id
@@ -136,13 +136,13 @@ def _is_authorized(handlers: Handlers) -> bool:
     return bears(request.headers.get("Authorization"), handlers.environment.identity.control_token)
 
 
-async def _read_body(limit: int, *, keep: bool) -> _Body:
+async def _read_body(limit: int) -> _Body:
     """Reads to the end even so: a client that is still sending would miss the refusal."""
     kept, size = io.BytesIO(), 0
     with trio.move_on_after(_BODY_SECONDS):
         async for chunk in request.body:
             size += len(chunk)
-            if keep and size <= limit:
+            if size <= limit:
                 kept.write(chunk)
         return _Body(kept.getvalue(), size > limit)
     raise shapes.invalid("body", f"did not arrive within {_BODY_SECONDS} s")

@@ -48,7 +48,7 @@ class ControlFront:
 
     async def handle(self, http: Http) -> None:
         token = self._handlers.environment.identity.control_token
-        if bears(http.headers.get("authorization"), token):
+        if is_authorized := bears(http.headers.get("authorization"), token):
             http.seat.work()
         else:
             http.seat.visit()
@@ -62,7 +62,7 @@ class ControlFront:
             raise BadMessage(f"the control API cannot be reached: {error.strerror}", 503) from None
         try:
             async with inner, trio.open_nursery() as nursery:
-                nursery.start_soon(_pass_request, http, inner)
+                nursery.start_soon(_pass_request, http, inner, is_authorized)
                 await _pass_response(http, inner)
                 nursery.cancel_scope.cancel()
         except* BadMessage as group:
@@ -99,13 +99,14 @@ async def _load() -> Any:
         sys.setswitchinterval(usual)
 
 
-async def _pass_request(http: Http, inner: trio.SocketStream) -> None:
+async def _pass_request(http: Http, inner: trio.SocketStream, with_body: bool) -> None:
+    """Nothing that is open to all takes a body, so that of a stranger goes no further."""
     head = http.head
     fields = [field for field in head.fields if field[0].lower() not in _NOT_PASSED_ON]
     fields += [(b"connection", b"close"), (PEER_HEADER.encode(), _peer_of(http.stream).encode())]
-    if head.chunked:
+    if with_body and head.chunked:
         fields.append((b"transfer-encoding", b"chunked"))
-    elif head.length:
+    elif with_body and head.length:
         fields.append((b"content-length", b"%d" % head.length))
     if "host" not in head.headers:
         fields.append((b"host", b"paddock"))
@@ -113,9 +114,9 @@ async def _pass_request(http: Http, inner: trio.SocketStream) -> None:
     with suppress(trio.BrokenResourceError):
         start_line = b"%b %b HTTP/1.1" % (head.method.encode(), head.target)
         await inner.send_all(http1.encode_head(start_line, fields))
-        while piece := await http.read_some():
+        while with_body and (piece := await http.read_some()):
             await inner.send_all(http1.encode_chunk(piece) if head.chunked else piece)
-        if head.chunked:
+        if with_body and head.chunked:
             await inner.send_all(http1.LAST_CHUNK)
     await http.discard_body()
     await http.reader.wait_for_hangup()

@@ -120,8 +120,11 @@ class HttpFace:
         media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type != "application/json":
             raise HttpFailure(415, "Content-Type must be application/json")
+        body = await bodies.read_message(http, self._budget)
+        # A request stays in memory until its answer is written, which is after it has ended.
+        http.while_blocked = partial(self._budget.keeping, len(body))
         try:
-            return read(await bodies.read_message(http, self._budget))
+            return read(body)
         except Malformed as error:
             status = 200 if error.code == LimitExceeded.number else 400
             raise HttpFailure(status, error, error.id) from None

@@ -18,16 +18,18 @@ def read(data: bytes) -> Message | list[Raw]:
     """Raises `Malformed`."""
     data = jsonrpc.normalized(data)
     parts = jsonrpc.batch_items(data)
-    return jsonrpc.parse(data) if parts is None else parts
+    # A view would keep the whole batch for as long as any one of its requests lasts.
+    return jsonrpc.parse(data) if parts is None else [part.copy() for part in parts]
 
 
 class Submission:
     """The requests of one line or body. `on_done` is called once, when each has ended.
 
     That may be before this has been made, and is inside whatever ended the last: it must not block.
+    A batch is emptied, so that each of its requests leaves memory when it leaves the budget.
     """
 
-    __slots__ = ("_exchanges", "_gathered", "_on_done", "_open", "answers")
+    __slots__ = ("_exchanges", "_gathered", "_on_done", "_open", "answers", "needs_answer")
 
     def __init__(
         self,
@@ -37,11 +39,12 @@ class Submission:
         on_done: Callable[["Submission"], None],
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        self._exchanges: list[Exchange] = []
+        self._exchanges: dict[int, Exchange] = {}
         self._on_done = on_done
         self._gathered: Share | None = None
         self._open = 1
         self.answers: list[tuple[Raw, Reply]] = []
+        self.needs_answer = False
         if not isinstance(given, list):
             self._submit(session, given, channel, headers)
         elif problem := _objection(given, session.client.version):
@@ -53,11 +56,8 @@ class Submission:
                     self._submit(session, jsonrpc.parse(part), channel, headers)
                 except Malformed as error:
                     self._refuse(session, error.id, error)
+            given.clear()
         self._close_one()
-
-    @property
-    def needs_answer(self) -> bool:
-        return bool(self._exchanges or self.answers)
 
     @property
     def is_tiny(self) -> bool:
@@ -65,7 +65,7 @@ class Submission:
         return not self._gathered and _size_of(*self.answers[0]) <= ALWAYS_BYTES
 
     def cancel(self) -> None:
-        for exchange in self._exchanges:
+        for exchange in list(self._exchanges.values()):
             exchange.cancel()
 
     def post(self, outbox: Outbox) -> None:
@@ -74,6 +74,7 @@ class Submission:
             refusal = Reply.failure(no_room("the server's reply"))
             self.answers = [(request_id, refusal) for request_id, _ in self.answers]
             outbox.insist(self.encoded())
+        self.answers.clear()
 
     def encoded(self) -> bytes:
         if not self._gathered:
@@ -89,16 +90,20 @@ class Submission:
     ) -> None:
         if isinstance(message, Request):
             self._open += 1
-            deliver = partial(self._take_answer, message.id)
-            self._exchanges.append(session.submit(message, channel, headers, deliver))
+            self.needs_answer = True
+            deliver = partial(self._take_answer, key := id(message), message.id)
+            if not (exchange := session.submit(message, channel, headers, deliver)).finished:
+                self._exchanges[key] = exchange
         else:
             session.accept(message)
 
     def _refuse(self, session: Session, request_id: Raw, error: RpcError) -> None:
         session.turn_away(None, error)
+        self.needs_answer = True
         self.answers.append((request_id, Reply.failure(error)))
 
-    def _take_answer(self, request_id: Raw, reply: Reply | None) -> None:
+    def _take_answer(self, key: int, request_id: Raw, reply: Reply | None) -> None:
+        self._exchanges.pop(key, None)
         if reply is not None:
             kept = _kept(self._gathered, request_id, reply) if self._gathered else reply
             self.answers.append((request_id, kept))

@@ -21,7 +21,7 @@ from paddock_supervisor.downstream.session import Session
 QUICK_SECONDS: Final = 0.05
 
 _JSON_SECONDS: Final = 3.0
-_MODERN_STATUS: Final[dict[object, int]] = {
+_MODERN_STATUS: Final[dict[int, int]] = {
     errors.METHOD_NOT_FOUND: 404,
     errors.HEADER_MISMATCH: 400,
     errors.MISSING_CAPABILITY: 400,
@@ -45,6 +45,8 @@ class Responder:
         self._waiting: trio.lowlevel.Task | None = None
         self._done = False
         self._as_json = False
+        self._status = 200
+        self._tiny_answer = b""
 
     def offer(self, data: bytes) -> bool:
         return self._may_stream and not self._done and self._open_outbox().offer(data)
@@ -70,13 +72,13 @@ class Responder:
                 self._quick.set(self._wake)
                 await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
             if self._done:
-                await self._write(submission, before_whole)
+                await self._write(before_whole)
                 return
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._leave_at_hangup)
                 with trio.move_on_after(_JSON_SECONDS if self._may_stream else math.inf):
                     await self._open_outbox().wait_for_news()
-                await self._write(submission, before_whole)
+                await self._write(before_whole)
                 nursery.cancel_scope.cancel()
         finally:
             if not self._done:
@@ -110,22 +112,25 @@ class Responder:
             has_said_more = self._http.begun or (self._outbox and self._outbox.has_messages)
             takes_json = self._http.accepts("application/json") or not self._may_stream
             self._as_json = takes_json and not has_said_more
-            if not (self._as_json and submission.is_tiny):
+            code = submission.answers[0][1].error_code if self._modern else None
+            if isinstance(code, int):
+                self._status = _MODERN_STATUS.get(code, 200)
+            if self._as_json and submission.is_tiny:
+                self._tiny_answer = submission.encoded()
+                submission.answers.clear()
+            else:
                 submission.post(self._open_outbox())
         if self._outbox:
             self._outbox.nudge()
         self._wake()
 
-    async def _write(self, submission: Submission, before_whole: Callable[[], None]) -> None:
+    async def _write(self, before_whole: Callable[[], None]) -> None:
         if self._done:
             before_whole()
-        if self._as_json:
-            code = submission.answers[0][1].error_code if self._modern else None
-            status = _MODERN_STATUS.get(code, 200) if isinstance(code, int) else 200
-            if self._outbox and self._outbox.has_messages:
-                await self._outbox.write_some(partial(self._http.respond, status), b"", b"")
-            else:
-                await self._http.respond(status, submission.encoded())
+        if self._tiny_answer:
+            await self._http.respond(self._status, self._tiny_answer)
+        elif self._as_json and self._outbox and self._outbox.has_messages:
+            await self._outbox.write_some(partial(self._http.respond, self._status), b"", b"")
         else:
             await bodies.open_stream(self._http)
             await bodies.stream(self._http, self._open_outbox(), lambda: self._done)

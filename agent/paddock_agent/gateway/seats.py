@@ -1,8 +1,9 @@
 """How many connections the daemon keeps, and which of them gives way to a new one.
 
 Theory of operation. A connection is a stranger until it has greeted or shown a token. From then on
-it is working or resting. When the seats are full, the oldest stranger loses its seat, or else the
-one that has rested longest. So silent connections displace only each other, and none that works is
+it is working or resting. When the seats are full, the one that has rested longest loses its seat,
+since a stranger has most likely just come. But once an eighth are strangers, or if none rests, the
+oldest stranger does. So silent connections soon displace only each other, and none that works is
 ever displaced.
 """
 
@@ -33,10 +34,11 @@ class Seats:
     def take(self) -> "Seat | None":
         """None if all are working."""
         if len(self.taken) >= self.capacity or len(self.strangers) >= _MOST_STRANGERS:
-            if self.strangers:
+            are_few = len(self.strangers) <= self.capacity // 8
+            if not (are_few and self.resting.ring_oldest()):
+                if not self.strangers:
+                    return None
                 next(iter(self.strangers)).leave()
-            elif not self.resting.ring_oldest():
-                return None
         return Seat(self)
 
     def close(self) -> None:

@@ -140,5 +140,6 @@ class _Peer:
             self._environment.sessions.turn_away(hello.server, None, error)
             raise
         self._session.open_outlet(self._outbox)
+        self._session.on_close.append(self.reading.cancel)
         record = self._session.revision.record
         return Welcome(record.id, record.spec.name, record.revision)

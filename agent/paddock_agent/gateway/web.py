@@ -8,7 +8,7 @@ while it reads the body, and that it can leave to `serve_requests`.
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from http import HTTPStatus
 from typing import Final
@@ -17,16 +17,21 @@ import trio
 
 from paddock_agent.gateway.seats import IDLE_SECONDS, Seat
 from paddock_supervisor.base import http1
+from paddock_supervisor.base.budget import ARRIVAL_SECONDS, STALLED_SECONDS
 from paddock_supervisor.base.http1 import BadMessage, RequestHead, RequestReader
 
-_STALLED_SECONDS: Final = 30
 _LINGER_SECONDS: Final = 1.0
 _JOINED_BYTES: Final = 256 * 1024
 _JSON: Final = b"content-type: application/json\r\n"
 
 
 class Http:
-    """One request and its response. `extra_headers` go into the response."""
+    """One request and its response. `extra_headers` go into the response.
+
+    `while_blocked` is entered for each wait for a client that does not read.
+    """
+
+    while_blocked: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __init__(
         self, head: RequestHead, reader: RequestReader, stream: trio.SocketStream, seat: Seat
@@ -51,14 +56,17 @@ class Http:
         if self._awaits_continue:
             self._awaits_continue = False
             await self._send(http1.CONTINUE)
-        with trio.move_on_after(_STALLED_SECONDS):
+        with trio.move_on_after(STALLED_SECONDS):
             return await self.reader.read_some()
-        raise BadMessage(f"the body stopped midway for {_STALLED_SECONDS} s", 408)
+        raise BadMessage(f"the body stopped midway for {STALLED_SECONDS} s", 408)
 
     async def discard_body(self) -> None:
         """A client that is still sending would miss a refusal. One that waits is not asked to."""
-        while self.reader.within_body and not self._awaits_continue:
-            await self.read_some()
+        with trio.move_on_after(ARRIVAL_SECONDS):
+            while self.reader.within_body and not self._awaits_continue:
+                await self.read_some()
+            return
+        raise BadMessage(f"the body took more than {ARRIVAL_SECONDS} s to arrive", 408)
 
     async def respond(self, status: int, body: bytes = b"", kind: bytes = _JSON) -> None:
         """A whole response. `kind` is the header line that says what its body is."""
@@ -117,7 +125,7 @@ class Http:
                         written = os.write(socket.fileno(), rest)
                         rest = memoryview(rest)[written:] if written < len(rest) else b""
                     except BlockingIOError:
-                        with trio.fail_after(IDLE_SECONDS):
+                        with self.while_blocked(), trio.fail_after(IDLE_SECONDS):
                             await trio.lowlevel.wait_writable(socket)
         except (OSError, trio.TooSlowError):
             self.seat.leave()

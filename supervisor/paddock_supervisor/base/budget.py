@@ -20,13 +20,13 @@ from paddock_protocol.errors import LimitExceeded, Unavailable
 ALWAYS_BYTES: Final = 4096
 SMALL_BYTES: Final = 64 * 1024
 MUCH_BYTES: Final = 8 * limits.MIB
+STALLED_SECONDS: Final = 30
+ARRIVAL_SECONDS: Final = 300
 
 _RESERVE: Final = 16 * limits.MIB
 _LEFT_BY_HOARDERS: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
 
 _OVERDUE_SECONDS: Final = 2.0
-_STALLED_SECONDS: Final = 30
-_ARRIVAL_SECONDS: Final = 300
 
 
 def too_large(what: str) -> LimitExceeded:
@@ -68,6 +68,15 @@ class Budget:
 
     def give(self, size: int) -> None:
         self.used -= size
+
+    @contextmanager
+    def keeping(self, size: int) -> Iterator[None]:
+        """Count what is in memory already, and so cannot be refused."""
+        self.used += size
+        try:
+            yield
+        finally:
+            self.give(size)
 
     @contextmanager
     def holding(self) -> Iterator["Holding"]:
@@ -172,13 +181,13 @@ class Arrival:
     def waiting(self) -> Iterator[None]:
         """Around a wait for more of the message, which is cut short if the message fails."""
         now = trio.current_time()
-        last = (self.began if self._has_begun else now) + _ARRIVAL_SECONDS
-        with trio.move_on_at(deadline := min(now + _STALLED_SECONDS, last)) as self._waiting:
+        last = (self.began if self._has_begun else now) + ARRIVAL_SECONDS
+        with trio.move_on_at(deadline := min(now + STALLED_SECONDS, last)) as self._waiting:
             yield
         if self._waiting.cancelled_caught and trio.current_time() >= deadline:
-            is_slow = last < now + _STALLED_SECONDS
-            stalled = f"stopped midway for {_STALLED_SECONDS} s"
-            how = f"took more than {_ARRIVAL_SECONDS} s to arrive" if is_slow else stalled
+            is_slow = last < now + STALLED_SECONDS
+            stalled = f"stopped midway for {STALLED_SECONDS} s"
+            how = f"took more than {ARRIVAL_SECONDS} s to arrive" if is_slow else stalled
             self.fail(Unavailable(f"a message {how}"))
 
     def fail(self, failure: LimitExceeded | Unavailable) -> None:

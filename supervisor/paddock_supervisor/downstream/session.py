@@ -90,6 +90,10 @@ class Session:
     def initialized(self) -> bool:
         return self._setup.initialized
 
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._exchanges)
+
     def submit(
         self,
         request: Request,

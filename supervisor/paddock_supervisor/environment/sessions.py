@@ -1,8 +1,9 @@
 """Opens sessions, bounds their number, and ends those that were abandoned."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Final
 
 import trio
 
@@ -19,6 +20,8 @@ from paddock_protocol.jsonrpc import Notification, Request
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.server import ManagedServer
 
+_FEW_OF_A_HOLDER: Final = 64
+
 
 class UnknownServer(Unavailable):
     pass
@@ -29,7 +32,7 @@ class SessionTable:
 
     def __init__(self, find: Callable[[str], ManagedServer | None]) -> None:
         self._find = find
-        self._open: set[Session] = set()
+        self._open: dict[Session, None] = {}
         self._stateless: set[Session] = set()
         self._idle_since: OrderedDict[Session, float] = OrderedDict()
         self._someone_idle = trio.Event()
@@ -40,13 +43,13 @@ class SessionTable:
             raise self._refusal.anew()
         server = self._server_for(name_or_id, options)
         if not options.stateless:
-            self._make_room()
+            self._make_room(options.pid)
         session = server.open_session(options)
         if options.stateless:
             self._stateless.add(session)
             session.on_close.append(partial(self._stateless.discard, session))
         else:
-            self._open.add(session)
+            self._open[session] = None
             server.monitor.metrics.sessions += 1
             session.on_close.append(partial(self._forget, server, session))
         return session
@@ -110,14 +113,28 @@ class SessionTable:
             )
         return server
 
-    def _make_room(self) -> None:
+    def _make_room(self, pid: int | None) -> None:
         if len(self._open) >= limits.SESSIONS:
-            if not self._idle_since:
+            session = next(iter(self._idle_since), None) or self._spare_session(pid)
+            if session is None:
                 raise LimitExceeded(f"{limits.SESSIONS} sessions are open already")
-            next(iter(self._idle_since)).close()
+            session.close()
+
+    def _spare_session(self, pid: int | None) -> Session | None:
+        """The oldest with no call, of whoever holds the most: if that is many, and not of `pid`."""
+        quiet = [session for session in self._open if not session.has_calls]
+        for holder, count in Counter(map(_holder_of, quiet)).most_common(1):
+            if count > _FEW_OF_A_HOLDER and holder != pid:
+                return next(session for session in quiet if _holder_of(session) == holder)
+        return None
 
     def _forget(self, server: ManagedServer, session: Session) -> None:
         self._idle_since.pop(session, None)
         if session in self._open:
-            self._open.remove(session)
+            del self._open[session]
             server.monitor.metrics.sessions -= 1
+
+
+def _holder_of(session: Session) -> int | str:
+    """Its process. Over HTTP, only the name that the client gave tells one from another."""
+    return session.caller.pid or session.caller.client or ""

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import resource
+import select
 import socket
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -53,6 +54,17 @@ def call(request_id, tool, **arguments):
     return {"jsonrpc": "2.0", "id": request_id, "method": "tools/call", "params": params}
 
 
+def post(harness, message):
+    body = json.dumps(message)
+    head = harness.headers | {"Host": "localhost", "Content-Length": len(body)}
+    lines = [f"POST {harness.path} HTTP/1.1", *(f"{k}: {v}" for k, v in head.items()), "", body]
+    return "\r\n".join(lines).encode()
+
+
+def buffered_mib(daemon):
+    return float(daemon.metrics().partition("\npaddock_buffered_bytes ")[2].split()[0]) / MIB
+
+
 def test_no_message_stalls_the_loop_or_fills_the_memory(daemon, sockets):
     daemon.add_scripted()
     harness = daemon.harness()
@@ -66,7 +78,7 @@ def test_no_message_stalls_the_loop_or_fills_the_memory(daemon, sockets):
             ((b"[NaN,", zeros, b"0]"), 1004),
             ((b"[", zeros), 1004),
             ((b'{"id":1,"method":"ping","params":{"a":[', zeros), -32700),
-            ((b'{"id":1,"method":[', zeros, b"0]}"), -32600),
+            ((b'{"id":1,"method":[', zeros, b"0]}"), 1004),
             ((b'{"id":1,"method":"ping","params":{"a":[', zeros, b"NaN]}}"), None),
             ((b'{"id":1,"method":"ping","params":{', keys, b"}}"), 1004),
             (
@@ -97,6 +109,38 @@ def test_the_answers_of_a_batch_are_counted_and_given_back(daemon):
     eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 20)
 
 
+def test_one_open_call_does_not_keep_the_rest_of_its_batch(daemon, sockets):
+    server = daemon.add_scripted("scripted", "--ignore=tools/call")
+    harness = daemon.harness(face="http", version=BATCHING)
+    resting = memory_mib(daemon, "VmRSS")
+    large = {"id": 0, "method": "ping", "params": {"padding": "x" * 20 * MIB}}
+    for number in range(1, 5):
+        connection = sockets.open(address_of(daemon.endpoints["mcpUrl"]))
+        connection.sendall(post(harness, [large, call(number, "echo")]))
+    eventually(lambda: daemon.status(server)["callsInFlight"] == 4)
+    eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 20)
+
+
+def test_a_client_that_does_not_read_is_charged_for_all_that_it_keeps(daemon, sockets):
+    daemon.add_scripted()
+    harness = daemon.harness(face="http")
+    resting = memory_mib(daemon, "VmRSS")
+    request = call(1, "raw", line=REPLY % '"$PAD"', padding=40 * MIB)
+    request["params"]["padding"] = "x" * 10 * MIB
+    with sockets.open(address_of(daemon.endpoints["mcpUrl"])) as connection:
+        connection.sendall(post(harness, request))
+        eventually(lambda: buffered_mib(daemon) > 50)
+        eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 70)
+    eventually(lambda: buffered_mib(daemon) == 0)
+
+
+def test_a_body_without_the_token_is_refused_before_it_is_sent(daemon, sockets):
+    connection = sockets.open(daemon.runtime_dir / "control.sock")
+    path = daemon.api.base_url.raw_path + b"mcp-config"
+    connection.sendall(b"PUT %b HTTP/1.1\r\nHost: x\r\nContent-Length: 999999\r\n\r\n" % path)
+    assert connection.recv(4096).startswith(b"HTTP/1.1 401")
+
+
 def test_unfinished_lines_keep_nobody_out(daemon, sockets):
     daemon.add_scripted()
     harnesses = [daemon.harness(face=face) for face in ("bridge", "http")]
@@ -115,7 +159,7 @@ def test_control_and_the_watchdog_get_through_a_crowd(start_daemon, scratch, soc
     daemon = start_daemon(
         "--control-listen=127.0.0.1:0",
         launcher=["prlimit", "--nofile=1024"],
-        env={"NOTIFY_SOCKET": str(scratch / "notify"), "WATCHDOG_USEC": "3000000"},
+        env={"NOTIFY_SOCKET": str(scratch / "notify"), "WATCHDOG_USEC": "1000000"},
     )
     ports = [address_of(daemon.endpoints[name]) for name in ("mcpUrl", "controlUrl")]
     for address in (*ports, daemon.runtime_dir / "mcp.sock"):
@@ -127,8 +171,9 @@ def test_control_and_the_watchdog_get_through_a_crowd(start_daemon, scratch, soc
             server = daemon.add_scripted(f"s{len(daemon.status()['servers'])}")
             for face in ("bridge", "http"):
                 assert "result" in daemon.harness(server["name"], face).call("echo")
-            while manager.recv(100) != b"WATCHDOG=1":
-                pass
+            while select.select([manager], [], [], 0)[0]:
+                manager.recv(100)
+            assert manager.recv(100) == b"WATCHDOG=1"
 
     while "error" not in (welcome := sockets.session(daemon, "s0")[1]):
         pass
@@ -179,10 +224,7 @@ def test_at_sigterm_every_http_call_gets_its_answer(daemon, sockets):
     harness = daemon.harness(face="http")
     connections = [sockets.open(address_of(daemon.endpoints["mcpUrl"])) for _ in range(1000)]
     for number, connection in enumerate(connections):
-        body = json.dumps(call(number, "echo"))
-        head = harness.headers | {"Host": "localhost", "Content-Length": len(body)}
-        lines = [f"POST {harness.path} HTTP/1.1", *(f"{k}: {v}" for k, v in head.items()), "", body]
-        connection.sendall("\r\n".join(lines).encode())
+        connection.sendall(post(harness, call(number, "echo")))
     eventually(lambda: daemon.status(server)["callsInFlight"] == len(connections))
     assert daemon.stop() == 0
     for connection in connections:

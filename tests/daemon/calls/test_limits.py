@@ -69,10 +69,23 @@ def test_sessions_and_the_longest_idle_makes_room(daemon, open_socket):
     last, welcome = open_socket()
     assert "id" in welcome
     assert refusal_of(open_socket()[1]) == "mcp_limit_exceeded"
-    assert refusal_of(idle[1].request("initialize")) == "mcp_limit_exceeded"
     last.close()
     eventually(lambda: daemon.status(server)["sessions"] < limits.SESSIONS)
     assert "result" in daemon.harness().call("echo")
+
+
+def test_the_process_with_the_most_sessions_gives_way(daemon, open_socket):
+    daemon.add_scripted("scripted", "--ignore=prompts/list")
+    earlier = daemon.harness()
+    calling, *quiet = [open_socket()[0] for _ in range(limits.SESSIONS - 1)]
+    calling.sendall(b'{"id":1,"method":"prompts/list"}\n')
+    eventually(lambda: daemon.received(method="prompts/list"))
+    for harness in (daemon.harness(), daemon.harness(face="http"), earlier):
+        assert "result" in harness.call("echo")
+    assert [each.recv(1) for each in quiet[:2]] == [b"", b""]
+    for kept in (calling, quiet[2]):
+        kept.sendall(b'{"id":2,"method":"ping"}\n')
+        assert json.loads(kept.recv(4096))["result"] == {}
 
 
 def test_calls_in_flight(daemon):

@@ -24,6 +24,7 @@ WORDS = (
     *(b'"id":', b'"name":', b'"method":', b'"params":', b'"error":', b'"x-mcp-header":'),
     *(b"data:", b"event:", b"id:", b"retry:", b"\r\n", b"\xef\xbb\xbf", b"\xe2\x80\xa8"),
     *(b"/*", b"*/", b"//", b"=?base64?", b"?=", b"Bearer "),
+    *(b"Content-Length: ", b"Transfer-Encoding: chunked", b"0\r\n\r\n", b" HTTP/1.1\r\n"),
 )
 
 

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 
 from paddock_agent.connect.ledger import Ledger
-from paddock_protocol import headers, jsonrpc, policy, rawjson
+from paddock_protocol import headers, jsonrpc, policy, rawjson, scanning
 from paddock_protocol.errors import PARSE_ERROR, RpcError
 from paddock_protocol.jsonrpc import Malformed, Reply, Request, Response
 from paddock_protocol.rawjson import BadJson
@@ -70,6 +70,24 @@ def rawjson_agrees_with_the_standard_library(data):
         assert same({key: standard(each) for key, each in members.items()}, by_key)
         extended = standard(rawjson.extended(rawjson.Raw(data.strip()), {"id": 7}))
         assert same(extended, expected | {"id": expected.get("id", 7)})
+
+
+def _flat(pairs):
+    return [each for pair in pairs for each in pair]
+
+
+@target("scanning", *MESSAGES, b' { "a" : {"b":[NaN],"c":{}} , "a":"\\\\ud\\"," } ', b"[[],{},1 ]")
+def the_scanner_agrees_with_the_standard_library(data):
+    """`rawjson` gives it only what is large or irregular, and no input here is large."""
+    found = [_read(lambda d, b=b: list(scanning.parts(d, b)), data) for b in (b"{}", b"[]")]
+    if not is_shallow(data) or data.decode(errors="ignore").encode() != data:
+        return
+    expected = standard(data, object_pairs_hook=_flat)
+    for kind, parts in zip((dict, list), found, strict=True):
+        assert (parts is not REFUSED) == isinstance(standard(data), kind)
+        if parts is not REFUSED:
+            assert same([standard(each, object_pairs_hook=_flat) for each in parts], expected)
+            assert not parts or scanning.has_more_values(data, len(parts) - 1)
 
 
 @target("jsonrpc", *MESSAGES)

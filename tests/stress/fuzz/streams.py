@@ -2,12 +2,17 @@
 
 import codecs
 import re
+from contextlib import suppress
+
+import h11
+import trio
 
 from paddock_protocol import jsonrpc
 from paddock_protocol.framing import Dropped, LineSplitter
 from paddock_protocol.sse import EventParser
+from paddock_supervisor.base.http1 import BadMessage, RequestReader
 from paddock_supervisor.base.redaction import MASK, RedactedStream, Redactor
-from tests.stress.fuzz.oracle import chunks, fields, same, standard, target, texts
+from tests.stress.fuzz.oracle import SEPARATOR, chunks, fields, same, standard, target, texts
 
 LIMIT = 32
 
@@ -30,6 +35,66 @@ def lines_are_those_of_split(data):
         pairs = standard(line, object_pairs_hook=tuple)
         if isinstance(pairs, tuple) and salvaged is not jsonrpc.NULL_ID:
             assert any(key == "id" and same(value, standard(salvaged)) for key, value in pairs)
+
+
+class _Pieces(trio.abc.ReceiveStream):
+    def __init__(self, pieces):
+        self._pieces = iter(pieces)
+
+    async def receive_some(self, max_bytes=None):
+        return next(self._pieces, b"")
+
+    async def aclose(self):
+        pass
+
+
+async def _requests(pieces):
+    """Those that are whole, up to the first that is refused or that ends the connection."""
+    reader, found = RequestReader(_Pieces(pieces)), []
+    with suppress(BadMessage):
+        while head := await reader.next_head():
+            body = b""
+            while piece := await reader.read_some():
+                body += piece
+            found.append((head.method.encode(), head.target, body))
+            if not head.keep_alive:
+                break
+    return found
+
+
+def _requests_by_h11(stream):
+    with suppress(h11.RemoteProtocolError):
+        while stream:
+            parser, body = h11.Connection(h11.SERVER), b""
+            parser.receive_data(stream)
+            if not isinstance(head := parser.next_event(), h11.Request):
+                return
+            while isinstance(event := parser.next_event(), h11.Data):
+                body += event.data
+            if not isinstance(event, h11.EndOfMessage):
+                return
+            yield head.method, head.target, body
+            stream = parser.trailing_data[0]
+
+
+POST = b"POST /a HTTP/1.1\r\nHost: x\r\n"
+
+
+@target(
+    "http",
+    b"\x00\xff%bContent-Length: 1\r\n\r\na\xff%bContent-Length: 4\r\n\r\n\r\n\r\n" % (POST, POST),
+    b"\x05\xff%bTransfer-Encoding: chunked\r\n\r\n2;a=b\r\n\r\n\r\n0\r\nA: b\r\n\r\n%b\r\n"
+    % (POST, POST),
+    b"\x01\xff%bConnection: upgrade\r\nUpgrade: h2c\r\n\r\nGET / HTTP/1.0\r\n\r\n" % POST,
+)
+def requests_are_those_of_h11(data):
+    """Each separator ends a read, so that a head which repeats the last can begin one."""
+    sizes, *reads = data.split(SEPARATOR)
+    stream = b"".join(reads)
+    found = trio.run(_requests, filter(None, reads))
+    assert found == trio.run(_requests, chunks(stream, sizes))
+    for ours, theirs in zip(found, _requests_by_h11(stream), strict=False):
+        assert ours == theirs
 
 
 def _by_the_standard(stream):

@@ -87,3 +87,28 @@ def test_a_value_that_only_begins_like_a_remembered_one_is_scanned_anew():
     for arguments, name in [(honest, b'"a"'), (disguised, b'"x"'), (honest, b'"a"')]:
         line = b'{"id":1,"method":"m","params":{"name":"a","arguments":%b}}' % arguments
         assert bytes(jsonrpc.parse(line).params["name"]) == name
+
+
+@pytest.mark.parametrize("word", [b"-Infinity", b"NaN", b'"\\ud800"'])
+def test_an_irregular_word_is_found_across_the_end_of_a_slice(word):
+    for spaces in range(256 * 1024 - 12, 256 * 1024 + 2):
+        assert [*map(bytes, rawjson.items(b"[%b%b]" % (b" " * spaces, word)))] == [word]
+
+
+@pytest.mark.parametrize(
+    ("shape", "unit", "mib", "answered_as"),
+    [
+        (b'{"id":7,"method":"%b"}', b"a", 4, b"7"),
+        (b'{"id":"%b","method":"m"}', b"a", 4, b"null"),
+        (b'{"id":7,"method":"m","params":{"name":"%b"}}', b"a", 4, b"7"),
+        (b'{"id":7,"method":"m","params":{"%b":1}}', b"a", 4, b"7"),
+        (b'{"result":"%b","id":7}', b"\xff", 23, b"7"),
+        (b'["%b"]', b"\xff", 23, b"null"),
+    ],
+)
+def test_what_would_swell_as_text_is_refused(shape, unit, mib, answered_as):
+    line = jsonrpc.normalized(shape % (unit * mib * limits.MIB))
+    assert len(line) < limits.MESSAGE_BYTES + limits.MIB
+    with pytest.raises(Malformed) as caught:
+        jsonrpc.batch_items(line) or jsonrpc.parse(line)
+    assert (bytes(caught.value.id), caught.value.code) == (answered_as, LimitExceeded.number)

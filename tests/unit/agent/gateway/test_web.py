@@ -9,7 +9,7 @@ import trio
 from paddock_agent.gateway import bodies
 from paddock_agent.gateway.seats import GREETING_SECONDS, IDLE_SECONDS, Seats
 from paddock_agent.gateway.web import serve_requests
-from paddock_supervisor.base.budget import Budget
+from paddock_supervisor.base.budget import ARRIVAL_SECONDS, Budget
 
 HOUR = 3600
 LARGE = bytes(range(256)) * 40_000
@@ -173,7 +173,7 @@ async def test_http_1_0_gets_a_stream_without_chunks(connect, autojump_clock):
     assert (await until_closed(client)).endswith(b"connection: close\r\n\r\nplain")
 
 
-async def test_strangers_give_way_first_then_the_idle_and_never_those_at_work():
+async def test_many_strangers_give_way_before_the_idle_and_never_those_at_work():
     seats = Seats(3)
     working, resting, stranger = (seats.take() for _ in range(3))
     working.work()
@@ -185,3 +185,33 @@ async def test_strangers_give_way_first_then_the_idle_and_never_those_at_work():
         gone.append([each.scope.cancel_called for each in (working, resting, stranger)])
     assert gone == [[False, False, True], [False, True, True]]
     assert seats.take() is None
+
+
+async def test_newcomers_do_not_displace_each_other_while_others_are_idle():
+    seats = Seats(64)
+    for seat in [seats.take() for _ in range(64)]:
+        seat.work()
+        seat.rest()
+    newcomers = [seats.take() for _ in range(8)]
+    assert not any(each.has_left for each in newcomers)
+    for _ in range(100):
+        seats.take()
+    assert len(seats.taken) - len(seats.strangers) == 55
+
+
+async def test_a_refused_body_has_a_deadline_too(connect, nursery, autojump_clock):
+    async def refuse(http):
+        http.seat.work()
+        await http.discard_body()
+
+    async def trickle():
+        for _ in range(ARRIVAL_SECONDS // 7):
+            await trio.sleep(7)
+            await client.send_all(b"x")
+
+    client, _ = connect(refuse)
+    await client.send_all(POST + b"Content-Length: 9999\r\n\r\n")
+    nursery.start_soon(trickle)
+    assert responses(await until_closed(client)) == [
+        (408, b"the body took more than 300 s to arrive\n")
+    ]
