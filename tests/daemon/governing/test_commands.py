@@ -49,6 +49,15 @@ def test_allow_a_tool_only_with_approval(daemon, paddock, server):
         assert refusal_of(harness.response(call)) == "mcp_call_rejected"
 
 
+def test_what_shows_as_nothing_is_spelled_out_for_who_decides(daemon, paddock, server):
+    set_rules(daemon, server, {"tools": ["echo"], "ask": True})
+    arguments = {"path": "/é\u200d\xad\xa0\U000e0100", "text": "a\r\n\tb\u3164"}
+    daemon.harness().send_call("echo", arguments)
+    held_call(daemon)
+    shown = 'path: "/é\\u200d\\xad\\xa0\\U000e0100"\n  text:\n    | a\\r\n    | \tb\\u3164\n'
+    assert shown in paddock("approvals").stdout
+
+
 def test_stop_a_loop(daemon, paddock, server):
     paddock("rules", "scripted", "add", "*", "--rate", "2/h", "--timeout", "2m")
     rule = {"tools": ["*"], "rate": {"calls": 2, "seconds": 3600}, "timeoutSeconds": 120}
