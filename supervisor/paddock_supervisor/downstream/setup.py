@@ -76,7 +76,7 @@ class Setup:
                 self.client = self.client._replace(log_level=level)
                 if link := self._route.asleep(self.client):
                     self.interest.join(link)
-                    link.want_log_level(level)
+                    link.log_level.want(level)
                     return jsonrpc.DONE
                 work = partial(self._set_log_level, level)
             case "resources/subscribe":
@@ -146,7 +146,7 @@ class Setup:
 
     async def _set_log_level(self, level: str | None, link: Link, connection: Connection) -> Reply:
         self.interest.join(link)
-        await link.set_log_level(connection, level)
+        await link.log_level.set(connection, level)
         return jsonrpc.DONE
 
     async def _listen(self, exchange: Exchange) -> Reply:

@@ -26,6 +26,9 @@ def stamp_of(record: ServerRecord, workdir: str) -> bytes:
 
 
 def _look_at(path: str) -> tuple[int, ...] | None:
+    # Who wrote a file cannot be told, but a log is no part of a program. A database may be.
+    if path.endswith(".log"):
+        return None
     try:
         found = os.stat(path)
     except (OSError, ValueError):

@@ -23,24 +23,20 @@ import trio
 
 from paddock_protocol import conversions, eras, headers, rawjson
 from paddock_protocol.eras import Client, Era, Peer
-from paddock_protocol.errors import (
-    HEADER_MISMATCH,
-    UNSUPPORTED_VERSION,
-    LimitExceeded,
-    Refusal,
-    Unavailable,
-)
+from paddock_protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.process import ServerProcess
 from paddock_supervisor.transports.base import Rejected, SessionExpired
+from paddock_supervisor.upstream import probe
 from paddock_supervisor.upstream.calls import Call, Caller, Question
 from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.handshake import shake_hands
 from paddock_supervisor.upstream.listing import Listing, ToolList, gather
 from paddock_supervisor.upstream.router import Router
 from paddock_supervisor.upstream.states import CLOSED, State, StateMachine
+from paddock_supervisor.upstream.usage import Usage
 
 T = TypeVar("T")
 
@@ -48,18 +44,8 @@ T = TypeVar("T")
 _PROCESS_START_SECONDS: Final = 600.0
 _FAREWELL_SECONDS: Final = 1.0
 _PROBE_SECONDS: Final = 10.0
-# The end of a call is polled for, so that the calls themselves pay nothing for being watched.
-_POLL_SECONDS: Final = 0.1
-# These are no sign that anybody needs the server.
-_UPKEEP: Final = frozenset({"ping", "server/discover", "subscriptions/listen"})
-# These leave nothing in a process that its next start would lack.
-_STATELESS: Final = _UPKEEP | eras.LIST_METHODS | {"logging/setLevel"}
 
 _log: Final = logging.getLogger("paddock")
-
-
-class Unresponsive(Unavailable):
-    """The server is there, but answers nothing."""
 
 
 class Ending(NamedTuple):
@@ -99,18 +85,14 @@ class Connection:
         self._greeting = greeting
         self._listener = listener
         self._transport = destination.new_transport()
-        self._router = Router(self._transport, self._traits, self._monitor, self)
+        self._router = router = Router(self._transport, self._traits, self._monitor, self)
         self.tasks = self._router.tasks
         self._first_id_of_session = 0
         self._life = trio.CancelScope()
         self._tasks: trio.Nursery | None = None
         self._probing = False
         self.states = StateMachine()
-        # How many tasks have been handed this connection, and may be about to send on it.
-        self.users = 0
-        # Whether it has had a request that may have left some state in the server.
-        self.has_served = False
-        self._requested: trio.Event | None = None
+        self.usage = Usage(lambda: router.busy)
         self.ending: Ending | None = None
         # Both are None while there is no session with the server.
         self.peer: Peer | None = None
@@ -153,19 +135,6 @@ class Connection:
 
     def callers(self) -> list[Caller]:
         return [call.caller for call in self._router.calls.values() if call.caller]
-
-    def has_calls(self) -> bool:
-        return self._router.busy
-
-    def is_in_use(self) -> bool:
-        return self.users > 0 or self.has_calls()
-
-    async def wait_until_unused(self) -> None:
-        await _wait_while(self.is_in_use)
-
-    async def wait_for_request(self) -> None:
-        self._requested = trio.Event()
-        await self._requested.wait()
 
     async def run(self, turn: Job) -> None:
         """Live until closed. `turn` returns when it may start."""
@@ -231,11 +200,7 @@ class Connection:
         if (era := self.era) is None:
             self.require_open()
             raise SessionExpired("the session has expired")
-        if method not in _STATELESS:
-            self.has_served = True
-        if self._requested is not None and method not in _UPKEEP:
-            self._requested.set()
-            self._requested = None
+        self.usage.note(method)
         restated: dict[str, object] = dict(params)
         token = sent_headers = None
         if "_meta" in params or era == "modern":
@@ -330,25 +295,12 @@ class Connection:
     async def _probe(self) -> None:
         method = "ping" if self.era == "legacy" else "server/discover"
         seconds = min(self._destination.connect_timeout, _PROBE_SECONDS)
-        while True:
-            # A server that does one thing at a time is rightly silent while it works on a call.
-            was_busy = self.has_calls()
-            with trio.move_on_after(seconds) as patience:
-                try:
-                    await self.start(method, {}).result()
-                except LimitExceeded:
-                    await trio.sleep_forever()  # It does not even read.
-                except Refusal:
-                    pass  # The transport has failed in a way of its own, which has been noted.
-            if not patience.cancelled_caught:
-                self._probing = False
-                return
-            if not was_busy and not self.has_calls():
-                name = self._destination.name
-                message = f"server {name} has stopped answering, even {method}, and is replaced"
-                self._router.close(Unresponsive(message + self._transport.last_words()))
-                return
-            await _wait_while(self.has_calls)
+        if await probe.answers(partial(self.start, method, {}), self.usage, seconds):
+            self._probing = False
+            return
+        name = self._destination.name
+        message = f"server {name} has stopped answering, even {method}, and is replaced"
+        self._router.close(probe.Unresponsive(message + self._transport.last_words()))
 
     async def _open(self, turn: Job) -> None:
         await turn()
@@ -403,11 +355,6 @@ class Connection:
     def _timed_out(self, what: str, seconds: float) -> Unavailable:
         message = f"timed out: server {self._destination.name} did not {what} in {seconds:g} s"
         return Unavailable(message + self._transport.last_words())
-
-
-async def _wait_while(condition: Callable[[], bool]) -> None:
-    while condition():  # noqa: ASYNC110
-        await trio.sleep(_POLL_SECONDS)
 
 
 def _first_refusal(error: BaseException) -> Refusal:

@@ -13,7 +13,7 @@ stopped, and the link is then asleep: its `Recollection` answers what it can.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Final, Protocol
+from typing import Final
 
 import trio
 
@@ -27,25 +27,19 @@ from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.state.remembered import Ticket
 from paddock_supervisor.upstream import resting
 from paddock_supervisor.upstream.calls import Question
-from paddock_supervisor.upstream.connection import Connection, Unresponsive
+from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.destination import Destination, Greeting
 from paddock_supervisor.upstream.handshake import EraRefused
 from paddock_supervisor.upstream.listing import Listing
-from paddock_supervisor.upstream.recollection import Recollection, speaks_unasked
+from paddock_supervisor.upstream.log_level import LogLevel, Member
+from paddock_supervisor.upstream.probe import Unresponsive
+from paddock_supervisor.upstream.recollection import Recollection
 from paddock_supervisor.upstream.states import CLOSED, State, StateMachine
 from paddock_supervisor.upstream.subscriptions import Listener, Subscriptions
 
 _DRAIN_SECONDS: Final = 30.0
 _SLOW_START_SECONDS: Final = 5.0
 _LONGEST_UNASKED_PAUSE_SECONDS: Final = 60.0
-
-
-class Member(Listener, Protocol):
-    """A listener that has joined a link."""
-
-    @property
-    def log_level(self) -> str | None:
-        """The level that it needs of a legacy server; None if it takes no log messages."""
 
 
 class Superseded(Unavailable):
@@ -77,11 +71,10 @@ class Link:
         self._claimed = False
         self._closed = False
         self._early_questions: list[Question] = []
-        self._asked_log_level: str | None = None
-        self._log_level_in_force: str | None = None
         self.greeting = greeting
         self.ask_owner: Callable[[Question], None] | None = None
         self.members: set[Member] = set()
+        self.log_level = LogLevel(self.members)
         self.subscriptions = Subscriptions()
         self.recollection = Recollection(destination, greeting, partial(self._pass_on, params={}))
 
@@ -118,8 +111,9 @@ class Link:
         return connection
 
     def connect_at_once(self) -> Connection | None:
+        """The first request takes the long way, so that a process that has served is claimed."""
         connection = self._connection
-        return connection if connection and connection.takes_at_once else None
+        return connection if self._claimed and connection and connection.takes_at_once else None
 
     def close(self, failure: Refusal) -> None:
         """For good."""
@@ -135,11 +129,11 @@ class Link:
                 self._start_unasked()
             return
         self._let_go(old)
-        if old.state is State.READY and old.is_in_use():
+        if old.state is State.READY and old.usage.is_in_use():
             self._draining = old
             old.spawn(partial(_drain, old, cause))
         else:
-            old.close(cause if old.has_calls() else Superseded(cause.message))
+            old.close(cause if old.usage.has_calls() else Superseded(cause.message))
         self._start_unasked()
 
     async def keep_running(self) -> None:
@@ -168,29 +162,12 @@ class Link:
             return await self._connection.with_timeout("resources/unsubscribe", call.result)
         return DONE
 
-    def want_log_level(self, level: str | None) -> None:
-        """It is put in force at the next start."""
-        self._asked_log_level = level or self._asked_log_level
-
     async def set_log_level(self, connection: Connection, level: str | None) -> None:
-        """Have a legacy server send what the most curious member wants, and `level` too."""
-        self.want_log_level(level)
-        peer = connection.peer
-        if not self._asked_log_level or not peer or peer.era != "legacy":
-            return
-        wanted = [level, *(member.log_level for member in self.members)]
-        # A modern request in flight may be counting on the level that it had put in force.
-        if connection.callers():
-            wanted.append(self._log_level_in_force)
-        lowest = min(filter(None, wanted), key=eras.LOG_LEVELS.index, default=self._asked_log_level)
-        if lowest != self._log_level_in_force and "logging" in peer.capabilities:
-            self._log_level_in_force = lowest
-            await connection.request("logging/setLevel", level=lowest)
+        await self.log_level.set(connection, level)
 
     async def prepare(self, connection: Connection) -> None:
-        self._log_level_in_force = None
         with suppress(Refusal):
-            await self.set_log_level(connection, None)
+            await self.log_level.restore(connection)
         await self.subscriptions.restore(connection)
         self._monitor.clear_failure()
 
@@ -273,13 +250,13 @@ class Link:
         def allowed() -> float:
             if self.greeting.private and not self._claimed:
                 return resting.LISTINGS_ONLY_SECONDS
-            return resting.idle_seconds(self._destination.settings, connection)
+            return resting.idle_seconds(self._destination.settings, connection.usage)
 
         def is_listened_to() -> bool:
-            speaks = connection.peer is not None and speaks_unasked(connection.peer, self.greeting)
-            return bool(self.subscriptions or (speaks and (self.members or self.ask_owner)))
+            has_audience = self.members or self.ask_owner
+            return bool(self.subscriptions or (has_audience and self.recollection.needs_process))
 
-        if await resting.wait_until_idle(connection, allowed, is_listened_to):
+        if await resting.wait_until_idle(connection.usage, allowed, is_listened_to):
             self._monitor.log.note(f"stopped after {allowed():g} s without a request")
             connection.close(Unavailable("the server was stopped while it was idle"))
             self._next_is_restart = False
@@ -291,7 +268,7 @@ class Link:
 
     def _let_go(self, connection: Connection) -> None:
         self._connection = self._ticket = None
-        self.recollection.end()
+        self.recollection.end(has_audience=bool(self.members))
         is_process = self._destination.traits.runs_process
         self._next_is_restart |= is_process or connection.was_ready
         # Two processes of one server would compete for its ports and files.
@@ -302,5 +279,5 @@ class Link:
 
 async def _drain(connection: Connection, cause: Refusal) -> None:
     with trio.move_on_after(_DRAIN_SECONDS):
-        await connection.wait_until_unused()
+        await connection.usage.wait_until_unused()
     connection.close(cause)

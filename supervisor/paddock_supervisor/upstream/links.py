@@ -213,8 +213,8 @@ class Links:
 
 
 async def _as_user(work: Work[T], link: Link, connection: Connection) -> T:
-    connection.users += 1
+    connection.usage.holders += 1
     try:
         return await work(link, connection)
     finally:
-        connection.users -= 1
+        connection.usage.holders -= 1

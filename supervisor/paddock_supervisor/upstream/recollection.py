@@ -4,8 +4,12 @@ Theory of operation. Each process is asked for its lists before any request of a
 so what is remembered is what a fresh process says. That first survey is also compared with what
 the link's harnesses were last told, and they hear `list_changed` if it differs.
 
-A process may change its lists later. Until it has served a call, that is a part of its start, and
-the memory follows it. After that, a fresh process might say either, so nothing is remembered.
+A process may change its lists later. Nothing is remembered then, since the call that wakes the next
+process would meet the first lists. If no call caused the change, as when a server finds its tools
+some time after its start, its harnesses need the running process.
+
+What a harness was told cannot always be compared: resources are never surveyed, and only so many
+kinds of harness are. Such a list is announced as changed when the next process is ready.
 
 A legacy server learns who its client is from the handshake, and a modern one from each request.
 Both clients are therefore in the key of a view.
@@ -41,6 +45,7 @@ _ITEMS: Final = {
     "prompts/list": "prompts",
     "resources/templates/list": "resourceTemplates",
 }
+_RESOURCES_CHANGED: Final = "notifications/resources/list_changed"
 _CHANGED_BY: Final = {
     eras.TOOLS_CHANGED: _TOOLS,
     "notifications/prompts/list_changed": "prompts/list",
@@ -50,9 +55,11 @@ _CHANGES_FOLLOWED: Final = 8
 # A remembered list is taken apart in one step of the event loop.
 _MOST_ITEMS: Final = 4096
 _RENEWAL_SECONDS: Final = 600.0
+# An audience's client is kept for as long as the link.
+_CLIENT_BYTES: Final = 16 * 1024
 
 
-def speaks_unasked(peer: Peer, greeting: Greeting) -> bool:
+def _speaks_unasked(peer: Peer, greeting: Greeting) -> bool:
     """Whether a harness needs the process itself, though it asks nothing of it.
 
     Experimental capabilities are how servers push messages. A server that is offered roots asks for
@@ -95,6 +102,15 @@ class Recollection:
         self._running: tuple[Connection, Peer, Ticket] | None = None
         self._findings: dict[bytes, _Findings] = {}
         self._changes = 0
+        self._changed_unasked = False
+        self._owed: set[str] = set()
+
+    @property
+    def needs_process(self) -> bool:
+        """Whether the running process is of use to a harness that asks nothing of it."""
+        if self._running is None:
+            return False
+        return self._changed_unasked or _speaks_unasked(self._running[1], self._greeting)
 
     def peer(self) -> Peer | None:
         """The remembered greeting."""
@@ -118,12 +134,21 @@ class Recollection:
         peer = connection.peer
         assert peer is not None
         self._running, self._changes = (connection, peer, ticket), 0
-        if self._audiences or not speaks_unasked(peer, self._greeting):
+        self._changed_unasked = False
+        while self._owed:
+            self._announce(self._owed.pop())
+        if self._audiences or not _speaks_unasked(peer, self._greeting):
             self._audience_of(self._greeting.client)
             for key in self._audiences:
                 self._survey(key, at_start=True)
 
-    def end(self) -> None:
+    def end(self, *, has_audience: bool) -> None:
+        if self._running:
+            connection, peer, _ = self._running
+            if connection.usage.has_listed_resources and _announces(peer, "resources"):
+                self._owed.add(_RESOURCES_CHANGED)
+        if not has_audience:
+            self._owed.clear()
         self._running, self._findings = None, {}
 
     def hear(self, notification: str) -> None:
@@ -137,9 +162,11 @@ class Recollection:
 
     def see(self, listing: Listing, client: Client) -> None:
         """Take a complete listing that the process has given to someone else."""
-        if self._running is None or not self._findings:
+        if self._running is None:
             return
-        if (key := self._audience_of(self._as_seen_by(self._running[1], client))) is None:
+        asker = self._as_seen_by(self._running[1], client)
+        if not self._findings or (key := self._audience_of(asker)) is None:
+            self._owed.add(eras.TOOLS_CHANGED)
             return
         findings = self._findings.get(key)
         if findings is None:
@@ -165,10 +192,11 @@ class Recollection:
         return hashlib.sha256(rawjson.encode([self._greeting.private, *clients])).digest()
 
     def _audience_of(self, client: Client) -> bytes | None:
-        """None if there are too many to keep track of."""
+        """None if it is too much to keep track of."""
         key = self._key(client)
         if key not in self._audiences:
-            if len(self._audiences) >= VIEWS:
+            size = len(client.info) + len(rawjson.encode(client.capabilities))
+            if len(self._audiences) >= VIEWS or size > _CLIENT_BYTES:
                 return None
             # A modern client is a view of its request, which may be large.
             capabilities = {name: value.copy() for name, value in client.capabilities.items()}
@@ -199,7 +227,7 @@ class Recollection:
         with suppress(Refusal):
             calls = {method: start(method, {}) for method in _ITEMS if _offers(peer, method)}
             findings.pending, findings.asked_at = trio.Event(), trio.current_time()
-            is_fresh = at_start or not connection.has_served
+            is_fresh = at_start or not (connection.usage.has_served or self._changes)
 
             async def collect(done: trio.Event) -> None:
                 try:
@@ -224,21 +252,27 @@ class Recollection:
 
     def _learn(self, key: bytes, lists: dict[str, bytes], *, is_fresh: bool) -> None:
         assert self._running is not None
-        (_, peer, ticket), findings = self._running, self._findings[key]
+        (connection, peer, ticket), findings = self._running, self._findings[key]
         fields = (rawjson.raw(peer.capabilities), peer.info, rawjson.raw(peer.other_fields))
         capabilities, info, other_fields = map(bytes, fields)
         view = View(peer.version, capabilities, info, other_fields, lists)
         tools = lists.get(_TOOLS)
         findings.tools = _hash_of(rawjson.items(rawjson.members(tools)["tools"])) if tools else None
         findings.pending = None
-        if is_fresh:
-            findings.when_fresh = hash(frozenset(lists.items()))
+        said = hash(frozenset(lists.items()))
+        if findings.when_fresh is None and is_fresh:
+            findings.when_fresh = said
+        if findings.when_fresh not in (None, said) and not connection.usage.has_served:
+            self._changed_unasked = True
+        # Tools are yet to come, and the process may be stopped before they do.
+        if tools and findings.tools == _hash_of(()) and _announces(peer, "tools"):
+            self._changed_unasked = True
         if findings.ask_again:
             findings.ask_again = False
             self._survey(key)
-        elif speaks_unasked(peer, self._greeting) or self._changes > _CHANGES_FOLLOWED:
+        elif self.needs_process or self._changes > _CHANGES_FOLLOWED:
             self._memory.doubt()
-        elif findings.when_fresh == hash(frozenset(lists.items())):
+        elif findings.when_fresh == said:
             self._memory.keep(ticket, key, view)
         elif self._memory.view(key) not in (None, view):
             self._memory.doubt()
@@ -247,6 +281,10 @@ class Recollection:
 def _offers(peer: Peer, method: str) -> bool:
     """Some servers have tools without saying so."""
     return method == _TOOLS or method.partition("/")[0] in peer.capabilities
+
+
+def _announces(peer: Peer, kind: str) -> bool:
+    return rawjson.get(rawjson.members_or_none(peer.capabilities.get(kind)), "listChanged") is True
 
 
 def _hash_of(items: Iterable[Raw]) -> int:

@@ -86,13 +86,17 @@ async def test_it_is_bounded(tmp_path):
 
 @pytest.mark.parametrize(
     ("touched", "differs"),
-    [("bin/server", True), ("main.js", True), ("a.toml", True), ("data/file", False)],
+    [
+        *((name, True) for name in ("bin/server", "main.js", "a.toml")),
+        *((name, False) for name in ("data/file", "out.log")),
+    ],
 )
 def test_a_program_is_its_executable_and_the_files_in_its_arguments(tmp_path, touched, differs):
     for name in ("bin/server", "main.js", "data/file"):
         (tmp_path / "cwd" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "cwd" / name).touch(0o755)
-    record = new_server("server", "main.js", "--config=a.toml", "data", "x" * 5000).record
+    args = ("main.js", "--config=a.toml", "data", "--log=out.log", "x" * 5000)
+    record = new_server("server", *args).record
     record = replace(record, settings=Settings(cwd="cwd", env={"PATH": "/nowhere:bin"}))
     before = stamp_of(record, str(tmp_path))
     (tmp_path / "cwd" / touched).write_text("new")

@@ -3,6 +3,7 @@
 import pytest
 import trio
 
+from paddock_protocol import eras, rawjson
 from paddock_protocol.errors import Unavailable
 from paddock_protocol.jsonrpc import Reply
 from tests.support.wired_links import Harness, WiredServer
@@ -98,3 +99,90 @@ async def test_a_server_kept_running_that_cannot_start_is_tried_ever_more_seldom
         await server.links.keep_running()
     starts = [wire.started_at for wire in server.wires]
     assert (starts[1] - starts[0], starts[-1] - starts[-2]) == (1, 60)
+
+
+@pytest.mark.parametrize("attempt", range(8))
+async def test_idle_time_counts_from_the_end_of_the_waking_call(nursery, attempt, autojump_clock):
+    """Whether that call goes out before the watch begins is the scheduler's choice."""
+    server = WiredServer(nursery, idle_stop_seconds=100)
+    await server.begin_call()
+    await trio.sleep_until(99)
+    server.wires[0].finish_call()
+    assert await running_at(server, 198, 200) == [1, 0]
+
+
+async def test_a_slow_start_that_serves_the_retry_is_that_session_s_own(nursery, autojump_clock):
+    server, owner = WiredServer(nursery, start_seconds=40, isolation="session"), Harness()
+    with pytest.raises(Unavailable):
+        await server.connect(owner)
+    await trio.sleep(15)
+
+    async def call(link, connection):
+        connection.start("tools/call", {}, caller=owner)
+
+    # As the relay does it.
+    at_once = server.links.connect_at_once(owner)
+    await (call(*at_once) if at_once else server.use(call, owner))
+    server.wires[0].finish_call()
+    assert await running_at(server, 1000) == [1]
+    assert server.links.connect_at_once(owner)
+    server.links.release(owner)
+    assert await running_at(server, 1002) == [0]
+
+
+@pytest.mark.parametrize("first_tools", [[], [{"name": "first"}]])
+async def test_tools_that_come_late_are_not_promised_of_a_fresh_process(
+    nursery, first_tools, autojump_clock
+):
+    server = WiredServer(nursery)
+    server.results["initialize"]["capabilities"]["tools"] = {"listChanged": True}
+    server.results["tools/list"] = {"tools": first_tools}
+    link = await server.connect()
+    link.members.add(Harness())
+    await trio.sleep(3)
+    assert bool(server.memory) == bool(first_tools)
+    server.results["tools/list"] = {"tools": [*first_tools, {"name": "late"}]}
+    server.wires[0].say(method=eras.TOOLS_CHANGED)
+    assert await running_at(server, 1000) == [1]
+    assert not server.memory
+    link.members.clear()
+    assert await running_at(server, 1061) == [0]
+
+
+async def test_an_announcement_that_changes_nothing_leaves_it_remembered(nursery, autojump_clock):
+    server = WiredServer(nursery)
+    (await server.connect()).members.add(Harness())
+    await trio.sleep(3)
+    server.wires[0].say(method=eras.TOOLS_CHANGED)
+    assert await running_at(server, 64) == [0]
+    assert server.memory
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+async def test_resources_may_have_changed_while_it_slept(nursery, is_listed, autojump_clock):
+    server, harness = WiredServer(nursery), Harness()
+    server.results["initialize"]["capabilities"]["resources"] = {"listChanged": True}
+    server.results["resources/list"] = {"resources": []}
+    server.results["resources/templates/list"] = {"resourceTemplates": []}
+    (await server.connect()).members.add(harness)
+    if is_listed:
+        await server.use(lambda link, connection: connection.request("resources/list"))
+    assert (await running_at(server, 61), harness.heard) == ([0], [])
+    await server.connect()
+    await trio.sleep(1)
+    assert harness.heard == ["notifications/resources/list_changed"] * is_listed
+
+
+@pytest.mark.parametrize(
+    "capabilities", [{"roots": {}}, {"large": "x" * 20_000}], ids=["roots", "large"]
+)
+async def test_tools_that_cannot_be_compared_are_announced(nursery, capabilities, autojump_clock):
+    server, harness = WiredServer(nursery, isolation="session"), Harness()
+    client = eras.SHARED_CLIENT._replace(capabilities=rawjson.members(rawjson.raw(capabilities)))
+    link = await server.connect(harness, client)
+    link.members.add(harness)
+    await server.use(lambda link, connection: connection.tools.fetch(), harness)
+    server.links.interrupt(Unavailable("restarted"))
+    await server.connect(harness)
+    assert harness.heard == [eras.TOOLS_CHANGED]
+    assert not server.memory
