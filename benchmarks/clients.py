@@ -24,13 +24,15 @@ class Client:
 
     def __init__(self):
         self.ids = itertools.count(1)
+        self.offered = {}
 
     def initialize(self, capabilities=None):
         about = {
             "capabilities": capabilities or {},
             "clientInfo": {"name": "bench", "version": "1"},
         }
-        self.request("initialize", {"protocolVersion": VERSION, **about})
+        greeting = self.request("initialize", {"protocolVersion": VERSION, **about})
+        self.offered = greeting["capabilities"]
         self.notify(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
         return self
 

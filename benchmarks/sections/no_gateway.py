@@ -17,9 +17,12 @@ from tests.support.daemon import deny
 IN_USE, ITS_TOOL = "filesystem", "list_allowed_directories"
 # Those that Paddock declares for all sessions, since one of the servers lists tools by them.
 CAPABILITIES = {"sampling": {}, "elicitation": {"form": {}, "url": {}}}
+# What the harness lists before the tools, of a server that declares it.
+KINDS = ("prompts",)
 TITLES = {
     "direct": "No gateway",
     "warm": "Paddock, listings remembered",
+    "resources": "Paddock, listings remembered, harness lists resources",
     "cold": "Paddock, nothing remembered",
 }
 
@@ -40,7 +43,8 @@ def measure(options):
         for number in range(options.rounds):
             print(f"round {number + 1} of {options.rounds}: six servers", file=sys.stderr)
             # A cold boot leaves the listings that the next round's warm one uses.
-            for name, boot in (("warm", _warm), ("direct", _direct), ("cold", _cold)):
+            ways = {"warm": _warm, "resources": _warm_with_resources, "direct": _direct}
+            for name, boot in (*ways.items(), ("cold", _cold)):
                 figures, tools = boot(paddock, commands)
                 if tools != expected:
                     raise BadAnswer(f"{name}: the tools differ from the first direct listing")
@@ -48,7 +52,7 @@ def measure(options):
     medians = {
         name: Boot(*map(statistics.median, zip(*each, strict=True))) for name, each in boots.items()
     }
-    direct, warm, cold = medians.values()
+    direct, warm, _, cold = medians.values()
     head = ["Six servers", "To six tool lists, ms", "Ratio", "First call, ms", "MiB", "Ratio"]
     yield report.table(head, [_row(TITLES[name], boot, direct) for name, boot in medians.items()])
     yield report.Target("Six tool lists, warm", warm.lists_ms / direct.lists_ms, 0.2)
@@ -83,12 +87,16 @@ def _direct(paddock, commands):
         return _boot(harness, commands)
 
 
-def _warm(paddock, commands):
+def _warm(paddock, commands, kinds=KINDS):
     with paddock.daemon as daemon, Subject(paddock.home) as harness:
         # A daemon in service has had a control request, and has loaded what that needs.
         daemon.status()
         harness.processes.append(daemon.process)
-        return _boot(harness, {name: daemon.bridge_command(name) for name in commands})
+        return _boot(harness, {name: daemon.bridge_command(name) for name in commands}, kinds)
+
+
+def _warm_with_resources(paddock, commands):
+    return _warm(paddock, commands, (*KINDS, "resources"))
 
 
 def _cold(paddock, commands):
@@ -96,11 +104,16 @@ def _cold(paddock, commands):
     return _warm(paddock, commands)
 
 
-def _boot(harness, commands):
+def _boot(harness, commands, kinds=KINDS):
     """Start all servers at once, as harnesses do. Returns the figures, and each server's tools."""
 
     def list_tools(client):
-        tools = client.initialize(CAPABILITIES).request("tools/list", {})["tools"]
+        offered = client.initialize(CAPABILITIES).offered
+        if "logging" in offered:
+            client.request("logging/setLevel", {"level": "info"})
+        for kind in filter(offered.__contains__, kinds):
+            client.request(f"{kind}/list", {})
+        tools = client.request("tools/list", {})["tools"]
         return {tool["name"] for tool in tools}
 
     began = time.perf_counter()
