@@ -1,5 +1,7 @@
 """Each verdict is taken from what the server received."""
 
+import json
+
 import pytest
 
 from tests.support.daemon import ALL_TOOLS, allow, deny
@@ -77,7 +79,7 @@ def test_a_call_inside_a_pretty_printed_body_stays_an_argument(daemon, line_brea
 
     (line,) = calls_at_server(daemon, harness)
 
-    assert line.startswith(b'{"jsonrpc":"2.0","id":2,"method":"tools/call","params":{"name":"echo"')
+    assert json.loads(line)["params"] == {"name": "echo", "arguments": {"text": json.loads(DENIED)}}
 
 
 @pytest.mark.parametrize("version", [LEGACY, MODERN])

@@ -102,7 +102,7 @@ def test_secrets_come_from_the_environment_a_file_and_standard_input(daemon, pad
 
 
 def test_a_secret_typed_at_the_prompt_is_not_shown(daemon, paddock):
-    with Terminal(daemon, "add", "x", "--env", "KEY", *SCRIPTED) as terminal:
+    with Terminal(daemon, "add", "x", "--no-mask-results", "--env", "KEY", *SCRIPTED) as terminal:
         terminal.expect("Value of KEY")
         terminal.waitnoecho()
         terminal.sendline(SECRET)

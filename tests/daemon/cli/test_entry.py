@@ -15,10 +15,12 @@ from tests.support.daemon import deny
 from tests.support.terminal import environment, unprivileged_shell
 
 NAMES = root.list_commands(click.Context(root))
-SERVER_COMMANDS = "show logs enable disable remove login logout check tools restart suspend resume"
+WITH_A_NAME = """show logs enable disable remove login logout check tools restart suspend resume
+    rotate rules confine approve reject cancel"""
 LINES = [
     *("list", "status", "events", "events -f", "logs x -f", "export", "pins x", "release x"),
-    *(f"{name} x" for name in SERVER_COMMANDS.split()),
+    *(f"{name} x" for name in WITH_A_NAME.split()),
+    *("doctor", "approvals", "approvals -f", "calls"),
     *("add x -- true", "edit x --name y", "allow x t", "deny x t", "call x t a=1", "run -- true"),
     *("apply {home}/exported.json", "import {home}/mcp.json", "harness claude"),
 ]
@@ -28,7 +30,8 @@ LINES = [
 def lines(scratch):
     (scratch / "exported.json").write_text('{"version": 1, "servers": []}')
     (scratch / "mcp.json").write_text('{"mcpServers": {"x": {"command": "true"}}}')
-    assert {line.split()[0] for line in LINES} == set(NAMES) - {"serve", "shell", "completion"}
+    left_out = {"serve", "shell", "completion", "tui"}
+    assert {line.split()[0] for line in LINES} == set(NAMES) - left_out
     return [line.format(home=scratch) for line in LINES]
 
 

@@ -10,6 +10,7 @@ from tests.support.waiting import eventually
 # The prompt turns bracketed paste on while it reads a line.
 READING = "\x1b[?2004h"
 UP = "\x1b[A"
+CLEAR = "\x15"
 
 
 @pytest.fixture
@@ -32,7 +33,8 @@ def test_tab_completes_commands_servers_tools_and_arguments(daemon, offer, open_
     offer({"name": "echo", "inputSchema": {"properties": {"text": {"type": "string"}}}})
     with open_shell() as shell:
         shell.expect_exact(READING)
-        for typed, completed in [("ca", "ll"), ("s", "cripted"), ("e", "cho"), ("t", "ext=")]:
+        words = [("susp", "end"), (CLEAR + "call s", "cripted"), ("e", "cho"), ("t", "ext=")]
+        for typed, completed in words:
             shell.send(typed + "\t")
             shell.expect_exact(completed)
         shell.send("42\r")
@@ -96,6 +98,7 @@ def test_piped_input_goes_on_past_a_failure_and_reports_it(daemon):
 
 def test_a_piped_command_takes_its_secret_from_the_next_line(daemon):
     daemon.add_scripted()
-    result = daemon.cli("shell", input="edit scripted --env KEY=-\nsesame\ncall scripted whoami\n")
+    script = "edit scripted --no-mask-results --env KEY=-\nsesame\ncall scripted whoami\n"
+    result = daemon.cli("shell", input=script)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1])["env"]["KEY"] == "sesame"

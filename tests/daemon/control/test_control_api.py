@@ -1,6 +1,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -206,7 +207,8 @@ def test_credentials_are_cleared_on_request_and_leave_no_trace(daemon):
     removed = data(daemon.api.delete(f"mcp-servers/{server['id']}/authorization"))
 
     assert (removed["revision"], removed["credentialConfigured"]) == (4, False)
-    assert not any(SECRET.encode() in file.read_bytes() for file in daemon.state_dir.iterdir())
+    files = filter(Path.is_file, daemon.state_dir.rglob("*"))
+    assert not any(SECRET.encode() in file.read_bytes() for file in files)
     refused = daemon.api.post(f"mcp-servers/{server['id']}/authorization")
     error(refused, 409, "mcp_oauth_not_configured")
 

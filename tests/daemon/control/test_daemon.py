@@ -24,11 +24,14 @@ def test_the_runtime_directory_has_its_files_with_their_modes(daemon):
     for name, expected in (modes | {"harness.token": 0o640, "endpoints.json": 0o644}).items():
         assert mode(daemon.runtime_dir / name) == expected, name
     assert mode(daemon.state_dir) == 0o700
-    assert {mode(file) for file in daemon.state_dir.iterdir()} == {0o600}
+    found = {(path.is_dir(), mode(path)) for path in daemon.state_dir.rglob("*")}
+    assert found == {(False, 0o600), (True, 0o700)}
 
 
 def test_an_answered_change_and_the_tokens_survive_sigkill(daemon):
     server = daemon.add_scripted(material={"env": {"KEY": "kept-across-a-kill"}})
+    daemon.put_settings(server, maskResults=False)
+    server = daemon.get(server)
     tokens = daemon.token("control"), daemon.token("harness")
     daemon.kill()
     daemon.start()

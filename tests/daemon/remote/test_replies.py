@@ -89,7 +89,7 @@ def test_a_reply_under_no_id_of_ours_harms_no_other_call(stand_in, harness):
 
     slow = harness.send_call("slow")
     eventually(lambda: stand_in.seen("tools/call"))
-    assert refusal_of(harness.call("wrong")) == "mcp_unavailable"
+    assert harness.call("wrong")["error"] == {"code": -32700, "message": "Parse error"}
     assert text_of(harness.response(slow)) == "spared"
 
 

@@ -10,10 +10,17 @@ from paddock_protocol.errors import LimitExceeded
 from paddock_protocol.limits import MIB
 from paddock_supervisor.base.buffers import Budget
 from paddock_supervisor.transports.base import Outgoing
-from paddock_supervisor.transports.choice import FixedHeaders
 from paddock_supervisor.transports.http import HttpTransport
 from tests.support.standin import words
 from tests.support.waiting import PATIENCE
+
+
+class NoCredentials:
+    async def headers(self):
+        return {}
+
+    async def challenged(self, status, challenge, sent):
+        return False
 
 
 class Outcomes(dict):
@@ -44,7 +51,7 @@ def call(request_id, **params):
 async def running(stand_in, credentials=None):
     """Its budget has 1 MiB for large messages, and must be whole again at the end."""
     budget, outcomes = Budget(17 * MIB), Outcomes()
-    transport = HttpTransport(stand_in.url, credentials or FixedHeaders({}), budget)
+    transport = HttpTransport(stand_in.url, credentials or NoCredentials(), budget)
     async with trio.open_nursery() as nursery:
         await nursery.start(transport.run, outcomes)
         yield transport, outcomes
@@ -77,14 +84,14 @@ async def test_a_message_that_the_budget_has_no_room_for_fails_alone(stand_in, f
 
 
 async def test_a_withdrawn_request_never_leaves(stand_in):
-    class SlowToRenew(FixedHeaders):
+    class SlowToRenew(NoCredentials):
         async def headers(self):
             asked.set()
             await renewed.wait()
             return {}
 
     asked, renewed = trio.Event(), trio.Event()
-    async with running(stand_in, SlowToRenew({})) as (transport, _):
+    async with running(stand_in, SlowToRenew()) as (transport, _):
         transport.send(call(1))
         await asked.wait()
         transport.send(call(2))
@@ -96,14 +103,14 @@ async def test_a_withdrawn_request_never_leaves(stand_in):
 
 
 async def test_a_401_is_worth_one_renewal_and_one_repeat(stand_in):
-    class AlwaysRenews(FixedHeaders):
+    class AlwaysRenews(NoCredentials):
         async def challenged(self, status, challenge, sent):
             challenges.append(challenge)
             return True
 
     challenges = []
     stand_in.on("*")(lambda exchange: exchange.reply(401, headers={"WWW-Authenticate": "Bearer"}))
-    async with running(stand_in, AlwaysRenews({})) as (transport, outcomes):
+    async with running(stand_in, AlwaysRenews()) as (transport, outcomes):
         transport.send(call(1))
         assert (await outcomes.of(1)).reason == "mcp_authentication_required"
     assert (challenges, len(stand_in.exchanges)) == (["Bearer"], 2)
