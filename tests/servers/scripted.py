@@ -18,11 +18,9 @@ parser.add_argument("--banner", action="store_true", help="print noise, a BOM an
 parser.add_argument("--wait-for", help="read nothing until this file exists")
 parser.add_argument("--require-env", help="exit unless this variable is set")
 parser.add_argument("--ignore", action="append", default=[], help="never answer this method")
-parser.add_argument("--tools-only", action="store_true", help="declare no resources")
 parser.add_argument("--version", default="2025-11-25")
 options = parser.parse_args()
 
-RESOURCES = {} if options.tools_only else {"resources": {"subscribe": True}}
 TOOLS = {}
 writing = threading.Lock()
 answers = {}
@@ -171,7 +169,7 @@ def serve(request):
         case "initialize":
             value = {
                 "protocolVersion": options.version,
-                "capabilities": {"tools": {}, "logging": {}, **RESOURCES},
+                "capabilities": {"tools": {}, "logging": {}, "resources": {"subscribe": True}},
                 "serverInfo": {"name": "scripted", "version": "1"},
                 "instructions": "Call echo.",
             }

@@ -86,7 +86,8 @@ def test_a_call_cancelled_in_the_same_breath_is_audited_and_never_answered(daemo
     assert "result" in harness.call("echo")
     assert harness.inbox == []
     assert daemon.status(server)["callsInFlight"] == 0
-    outcomes = [event["outcome"] for event in daemon.events("tool.called")]
+    # One that is cancelled before it has gone out is `tool.unsent`.
+    outcomes = [event["outcome"] for event in daemon.events() if event["type"].startswith("tool.")]
     assert outcomes == ["cancelled"] * 50 + ["ok"]
 
 

@@ -13,7 +13,7 @@ from tests.support.waiting import eventually
 
 SECRET = "ghp_0123456789abcdefghijABCDEFGHIJ012345"
 # Enough to fill the store several times over. More takes longer, and shows nothing else.
-FLOOD = int(os.environ.get("PADDOCK_TEST_FLOOD", 16_000))
+FLOOD = int(os.environ.get("PADDOCK_TEST_FLOOD", "16000"))
 
 
 def stored(daemon):

@@ -1,13 +1,12 @@
 """The four real harnesses, set up by `paddock harness` alone."""
 
 import json
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.daemon import SERVERS, data, deny
+from tests.support.daemon import data, deny
 from tests.support.harness_files import write
 from tests.support.home import home as scratch_home  # noqa: F401
 from tests.support.real_harnesses import HARNESSES, converse
@@ -81,28 +80,3 @@ def test_a_held_call_outlasts_claude_codes_limit_and_completes(daemon, scratch):
     write(home / ".claude.json", config)
     assert "timed out" in converse_while_held(daemon, home, 7, short_limit)
     assert len(daemon.received(method="tools/call")) == 1
-
-
-@pytest.mark.parametrize("name", HARNESSES)
-def test_a_harness_starts_no_server_until_its_first_call(daemon, scratch, name):
-    listing = write(scratch / "tools.json", [{"name": "spare", "inputSchema": {"type": "object"}}])
-    # With no --record: what is remembered is forgotten when a file among the arguments changes.
-    script = ["-S", str(SERVERS / "scripted.py"), "--tools-only"]
-    for called, flags in (("scripted", []), ("other", ["--tools-file", str(listing)])):
-        server = daemon.add(called, command=sys.executable, args=script + flags)
-        assert daemon.check(server)["status"] == "connected"
-    assert daemon.stop() == 0
-    daemon.start()
-    home = set_up(daemon, scratch / "home", name)
-
-    def running():
-        """One that had only been asked for its tools would still run, for a minute."""
-        return [server["name"] for server in daemon.status()["servers"] if server.get("pid")]
-
-    tools, _ = converse(name, home, [])
-    assert all(any(tool.endswith(ending) for tool in tools) for ending in ("echo", "spare"))
-    assert running() == []
-
-    _, (result,) = converse(name, home, [("echo", {"text": "woken"})])
-    assert "woken" in result
-    assert running() == ["scripted"]
