@@ -2,7 +2,7 @@
 
 Its docstring's first line is its heading. Its `measure(options)` yields paragraphs and tables of
 Markdown, and any `report.Target`, which only the terminal shows. `options.rounds` says how often
-to repeat; at the default of 3, a section should take no more than half a minute.
+to repeat; at the default of 3, a section should take no more than a minute.
 """
 
 import importlib

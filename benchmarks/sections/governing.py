@@ -1,19 +1,21 @@
 """What the audit trail and rules cost a call through the bridge."""
 
 import itertools
-import statistics
 import sys
+import time
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from benchmarks import report, usage, work
 from benchmarks.comparison import prepared
 from benchmarks.subjects import PaddockBridge
+from benchmarks.turns import in_turns, median, ratio
 from tests.support.daemon import data
 from tests.support.governing import set_rules
 
 IN_FLIGHT = 32
 SECONDS = 0.3
-TURNS_IN_A_ROUND = 3
+TURNS_IN_A_ROUND = 8
 
 # The trail cannot be turned off, so the daemon without one is patched to make no event of a call.
 _WITHOUT_TRAIL = """
@@ -43,29 +45,41 @@ RULES = {
     NO_TRAIL: [],
     TRAIL: [],
     TEN: TEN_RULES,
-    "The same, with `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
     "The nine that are not on a path": [rule for rule in TEN_RULES if rule != ON_A_PATH],
-    "The one on a path": [ON_A_PATH],
+    "The ten, and `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
 }
 
 
+class Turn(NamedTuple):
+    rate: float
+    cpu_us: float
+
+
 def measure(options):
-    with ExitStack() as stack:
-        subjects = {name: _started(stack, name) for name in RULES}
-        turns = [
-            {name: _turn(*subject) for name, subject in subjects.items()}
-            for _ in range(1 + TURNS_IN_A_ROUND * options.rounds)
-        ][1:]
-    rate = {name: statistics.median(turn[name][0] for turn in turns) for name in RULES}
-    cpu = {name: statistics.median(turn[name][1] for turn in turns) for name in RULES}
+    turns = []
+    # New daemons in each round, since one process can be slower than its twin all its life.
+    for _ in range(options.rounds):
+        with ExitStack() as stack:
+            subjects = {name: _started(stack, name) for name in RULES}
+            turns += in_turns(subjects, _turn, TURNS_IN_A_ROUND)
+
+    def cost(name):
+        return 100 - 100 * ratio(turns, "rate", name, NO_TRAIL if name == TRAIL else TRAIL)
+
     yield report.table(
-        ["Daemon", "Calls a second", "CPU for a call (µs)"],
-        [[name, f"{rate[name]:,.0f}", f"{cpu[name]:.1f}"] for name in RULES],
+        ["Daemon", "Calls a second", "CPU µs a call", "Cost"],
+        [
+            [
+                name,
+                f"{median(turns, 'rate', name):,.0f}",
+                f"{median(turns, 'cpu_us', name):.0f}",
+                "" if name == NO_TRAIL else f"{cost(name):.0f}%",
+            ]
+            for name in RULES
+        ],
     )
-    yield report.Target(
-        "Percent of calls that the trail costs", 100 - 100 * rate[TRAIL] / rate[NO_TRAIL], 15
-    )
-    yield report.Target("Percent more that ten rules cost", 100 - 100 * rate[TEN] / rate[TRAIL], 15)
+    yield report.Target("Percent of calls that the trail costs", cost(TRAIL), 15)
+    yield report.Target("Percent more that ten rules cost", cost(TEN), 15)
 
 
 def _started(stack, name):
@@ -79,20 +93,25 @@ def _started(stack, name):
     return subject, _WithPath(subject.client("echo").initialize())
 
 
-def _turn(subject, client):
+def _turn(started):
+    subject, client = started
     before = usage.cpu_seconds(*subject.processes)
     durations, seconds = work.echoes(client, IN_FLIGHT, SECONDS)
+    # A read of the trail has it written, which would otherwise happen during the next one's turn.
+    began = time.perf_counter()
+    data(subject.daemon.api.get("events", params={"limit": 1}))
+    seconds += time.perf_counter() - began
     used = usage.cpu_seconds(*subject.processes) - before
-    return len(durations) / seconds, 1e6 * used / len(durations)
+    return Turn(len(durations) / seconds, 1e6 * used / len(durations))
 
 
 class _WithPath:
-    """A client whose every call has a path of its own, as of a file to be made."""
+    """A client whose calls each have a path, as of a file to be made."""
 
     def __init__(self, client):
         self.ids, self.receive, self._send = client.ids, client.receive, client.send
-        self._files = itertools.count()
+        self._numbers = itertools.cycle(range(1000))
 
     def send(self, message):
-        path = b'"path":"/usr/share/doc/notes-%d.txt"' % (next(self._files) % 1000)
+        path = b'"path":"/usr/share/doc/notes-%d.txt"' % next(self._numbers)
         self._send(message.replace(b'{"text"', b'{%b,"text"' % path))

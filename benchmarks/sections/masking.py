@@ -1,16 +1,18 @@
 """What masking adds to a call, with 64 credentials."""
 
 import secrets
-import statistics
+from typing import NamedTuple
 
 from benchmarks import report, work
 from benchmarks.comparison import IN_FLIGHT, LARGE_MIB, prepared
 from benchmarks.subjects import PaddockBridge
+from benchmarks.turns import in_turns, median, ratio
 from benchmarks.usage import ECHO
 
 CREDENTIALS = 64
-TURNS_IN_A_ROUND = 5
-BUSY_SECONDS = 0.25
+SMALL_TURNS = 20
+LARGE_TURNS = 5
+BUSY_SECONDS = 0.1
 
 
 class Pair(PaddockBridge):
@@ -23,23 +25,31 @@ class Pair(PaddockBridge):
             self.daemon.put_settings(server, maskResults=masked)
 
 
+class Turn(NamedTuple):
+    seconds: float
+
+
 def measure(options):
-    with prepared(Pair) as subject:
-        clients = subject.start().initialize(), subject.bridge("unmasked").initialize()
-        turns = [list(map(_costs, clients)) for _ in range(1 + TURNS_IN_A_ROUND * options.rounds)]
+    small, large = [], []
+    for _ in range(options.rounds):
+        with prepared(Pair) as subject:
+            on, off = subject.start().initialize(), subject.bridge("unmasked").initialize()
+            small += in_turns({"on": on, "off": off}, _small_call, SMALL_TURNS)
+            large += in_turns({"on": on, "off": off}, _large_result, LARGE_TURNS)
     rows, targets = [], []
-    for index, (name, bound) in enumerate(
-        (("A small call", 15), (f"A {LARGE_MIB} MiB result", 30))
-    ):
-        on, off = (statistics.median(turn[side][index] for turn in turns[1:]) for side in (0, 1))
-        added = 100 * (on / off - 1)
-        rows.append([name, f"{1000 * off:.3g}", f"{1000 * on:.3g}", f"{added:.0f}%"])
+    for name, turns, bound in ("A small call", small, 15), (f"A {LARGE_MIB} MiB result", large, 30):
+        times = (f"{1000 * median(turns, 'seconds', side):.3g}" for side in ("off", "on"))
+        added = 100 * (ratio(turns, "seconds", "on", "off") - 1)
+        rows.append([name, *times, f"{added:.0f}%"])
         targets.append(report.Target(f"Percent that masking adds. {name}", added, bound))
     yield report.table(["Through the bridge", "Masking off, ms", "On, ms", "Added"], rows)
-    yield f"The two take turns. A small call's time is that of one among {IN_FLIGHT} in flight."
     yield from targets
 
 
-def _costs(client):
+def _small_call(client):
     durations, seconds = work.echoes(client, IN_FLIGHT, BUSY_SECONDS)
-    return seconds / len(durations), work.large_result(client, LARGE_MIB)
+    return Turn(seconds / len(durations))
+
+
+def _large_result(client):
+    return Turn(work.large_result(client, LARGE_MIB))

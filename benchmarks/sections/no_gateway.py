@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 from benchmarks import install, report, usage
@@ -22,7 +23,8 @@ KINDS = ("prompts",)
 TITLES = {
     "direct": "No gateway",
     "warm": "Paddock, listings remembered",
-    "resources": "Paddock, listings remembered, harness lists resources",
+    "alone": "The same, before any control request",
+    "resources": "Listings remembered, but the harness lists resources",
     "cold": "Paddock, nothing remembered",
 }
 
@@ -43,8 +45,14 @@ def measure(options):
         for number in range(options.rounds):
             print(f"round {number + 1} of {options.rounds}: six servers", file=sys.stderr)
             # A cold boot leaves the listings that the next round's warm one uses.
-            ways = {"warm": _warm, "resources": _warm_with_resources, "direct": _direct}
-            for name, boot in (*ways.items(), ("cold", _cold)):
+            ways = {
+                "warm": _warm,
+                "alone": partial(_warm, controlled=False),
+                "resources": partial(_warm, kinds=(*KINDS, "resources")),
+                "direct": _direct,
+                "cold": _cold,
+            }
+            for name, boot in ways.items():
                 figures, tools = boot(paddock, commands)
                 if tools != expected:
                     raise BadAnswer(f"{name}: the tools differ from the first direct listing")
@@ -52,7 +60,7 @@ def measure(options):
     medians = {
         name: Boot(*map(statistics.median, zip(*each, strict=True))) for name, each in boots.items()
     }
-    direct, warm, _, cold = medians.values()
+    direct, warm, cold = medians["direct"], medians["warm"], medians["cold"]
     head = ["Six servers", "To six tool lists, ms", "Ratio", "First call, ms", "MiB", "Ratio"]
     yield report.table(head, [_row(TITLES[name], boot, direct) for name, boot in medians.items()])
     yield report.Target("Six tool lists, warm", warm.lists_ms / direct.lists_ms, 0.2)
@@ -87,16 +95,13 @@ def _direct(paddock, commands):
         return _boot(harness, commands)
 
 
-def _warm(paddock, commands, kinds=KINDS):
+def _warm(paddock, commands, kinds=KINDS, controlled=True):
     with paddock.daemon as daemon, Subject(paddock.home) as harness:
         # A daemon in service has had a control request, and has loaded what that needs.
-        daemon.status()
+        if controlled:
+            daemon.status()
         harness.processes.append(daemon.process)
         return _boot(harness, {name: daemon.bridge_command(name) for name in commands}, kinds)
-
-
-def _warm_with_resources(paddock, commands):
-    return _warm(paddock, commands, (*KINDS, "resources"))
 
 
 def _cold(paddock, commands):
