@@ -42,7 +42,7 @@ cat >> /etc/paddock/paddock.env <<END
 PADDOCK_HOME_TEMPLATE={TEMPLATE}
 npm_config_offline=true
 UV_INDEX_URL={SITE}/simple
-UV_FIND_LINKS=/opt/wheels
+UV_FIND_LINKS=/opt/packages
 SSL_CERT_FILE=/opt/authority.pem
 END
 chmod -R go=u-w {TEMPLATE} /opt
@@ -94,7 +94,7 @@ def launchers(root):
 
     pip = [sys.executable, "-m", "pip", "--quiet"]
     run(*pip, "install", "--ignore-installed", "--prefix", local, UV)
-    wheels = ["--dest", root / "opt/wheels", "--python-version=3.11", "--only-binary=:all:"]
+    wheels = ["--dest", root / "opt/packages", "--python-version=3.11", "--only-binary=:all:"]
     run(*pip, "download", *wheels, "-c", CHECKOUT / "constraints.txt", GIT)
 
 
