@@ -24,8 +24,9 @@ if unknown := set(options.sections).difference(sections.NAMES):
     parser.error(f"there is no section {min(unknown)}; there are {', '.join(sections.NAMES)}")
 if options.rounds < 1:
     parser.error("--rounds must be at least 1")
-if options.write and (set(options.subjects), set(options.parts)) != (set(SUBJECTS), set(PARTS)):
-    parser.error("--write needs every subject and every part")
+is_whole = (set(options.subjects), set(options.parts)) == (set(SUBJECTS), set(PARTS))
+if options.write and (options.sections or not is_whole):
+    parser.error("--write needs every section, subject and part, since the page shows one run")
 if os.geteuid() != 0 and (options.sections != ["peers"] or "idle" in options.parts):
     parser.error("only root can read the daemon's memory; try peers --parts calls latency large")
 
@@ -33,7 +34,7 @@ if os.geteuid() != 0 and (options.sections != ["peers"] or "idle" in options.par
 _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
 
-targets = []
+targets, shown = [], {}
 for name in options.sections or sections.NAMES:
     section, began = sections.load(name), time.monotonic()
     heading = section.__doc__.partition("\n")[0].removesuffix(".")
@@ -42,7 +43,10 @@ for name in options.sections or sections.NAMES:
     results = "\n\n".join(each for each in found if each and isinstance(each, str))
     print(f"## {heading}\n\n{results}\n", flush=True)
     print(f"{name} took {time.monotonic() - began:.0f} s", file=sys.stderr)
-    if options.write:
-        text = page.PATH.read_text()
-        page.PATH.write_text(page.filled(text, name, heading, f"{results}\n\n{report.machine()}"))
+    shown[name] = heading, results
+if options.write:
+    text = page.filled(page.PATH.read_text(), "machine", "The machine", report.machine())
+    for name, (heading, results) in shown.items():
+        text = page.filled(text, name, heading, results)
+    page.PATH.write_text(text)
 print(report.verdicts(targets))

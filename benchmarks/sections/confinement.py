@@ -1,13 +1,69 @@
 """What confinement adds to a server's start."""
 
-from benchmarks import confined_start, report
+import statistics
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import report
+from tests.support.users import confine, open_sandbox
+from tests.support.waiting import eventually
 
 STARTS_IN_A_ROUND = 5
+FILES = {"files": {"read": ["/var"]}}
+NETWORK = {"network": {"allow": ["api.example"]}}
+EVERYTHING = {**FILES, **NETWORK, "broker": {"API_KEY": ["api.example"]}, "memoryMiB": 512}
+KINDS = {"None": {}, "Files": FILES, "Network": NETWORK, "All, with a brokered key": EVERYTHING}
+
+
+class Start(NamedTuple):
+    """Until the tools are listed. CPU time is the daemon's, the keeper's and the server's."""
+
+    ms: float
+    cpu_ms: float
+    processes: float
+
+
+def _cpu_ms(processes):
+    threads = (each for one in processes for each in Path(f"/proc/{one.pid}/task").iterdir())
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
+
+
+def _start(daemon, server):
+    itself = psutil.Process(daemon.process.pid)
+    cpu_before, began = _cpu_ms([itself]), time.perf_counter()
+    check = daemon.check(server)
+    seconds = time.perf_counter() - began
+    assert check["status"] == "connected", check
+    tree = itself.children(recursive=True)
+    start = Start(1000 * seconds, _cpu_ms([itself, *tree]) - cpu_before, len(tree))
+    for method in "PUT", "DELETE":
+        daemon.api.request(method, f"mcp-servers/{server['id']}/suspension").raise_for_status()
+    eventually(lambda: not itself.children())
+    return start
+
+
+def _median_starts(starts):
+    """The median start of each kind. They take turns, so that a change of pace hits all alike."""
+    with open_sandbox() as sandbox, sandbox.daemon() as daemon:
+        servers = {}
+        for number, (kind, limits) in enumerate(KINDS.items()):
+            fields = sandbox.server("prying", key="kT9x2LmQ7vB4nR8sW1zY")
+            servers[kind] = daemon.add(f"server-{number}", **fields)
+            confine(daemon, servers[kind], **limits)
+        rounds = [[_start(daemon, server) for server in servers.values()] for _ in range(starts)]
+    return {
+        kind: Start(*map(statistics.median, zip(*each, strict=True)))
+        for kind, each in zip(KINDS, zip(*rounds, strict=True), strict=True)
+    }
 
 
 def measure(options):
-    starts = confined_start.measure(STARTS_IN_A_ROUND * options.rounds)
-    yield confined_start.table(starts)
+    starts = _median_starts(STARTS_IN_A_ROUND * options.rounds)
+    rows = [[kind, *(f"{figure:.0f}" for figure in start)] for kind, start in starts.items()]
+    yield report.table(["Confinement", "Start, ms", "CPU, ms", "Processes"], rows)
     free = starts.pop("None")
     added = max(start.ms for start in starts.values()) - free.ms
     yield report.Target("Milliseconds that confinement adds to a start", added, 30)
