@@ -25,12 +25,14 @@ async def enforce(
     """Returns when the tree is gone. That includes a stop, in which a server could still grow."""
     excess = None
     while not await server.is_gone_within(_POLL_SECONDS):
-        if excess is None and (excess := await trio.to_thread.run_sync(_excess, server, limits)):
-            server.blame(f"was killed, because {excess}")
-            report("process.limited", f"process {server.pid} was killed, because {excess}")
-        if excess:
-            # Again each time, for whatever was forked while the tree was being listed.
-            await trio.to_thread.run_sync(server.kill)
+        # Reading /proc takes a descriptor, which the daemon may lack for the moment.
+        with contextlib.suppress(OSError):
+            if not excess and (excess := await trio.to_thread.run_sync(_excess, server, limits)):
+                server.blame(f"was killed, because {excess}")
+                report("process.limited", f"process {server.pid} was killed, because {excess}")
+            if excess:
+                # Again each time, for whatever was forked while the tree was being listed.
+                await trio.to_thread.run_sync(server.kill)
 
 
 def _excess(server: ServerProcess, limits: Confinement) -> str | None:

@@ -1,7 +1,10 @@
 """How soon a limit acts, on trio's virtual clock, and what it counts."""
 
+import errno
 import sys
+from unittest.mock import Mock
 
+import psutil
 import trio
 
 from tests.support.launching import running
@@ -34,3 +37,12 @@ async def test_a_family_that_keeps_forking_does_not_outrun_it(launcher, family):
         assert "past its limit of 8" in await server.exited()
         assert await server.is_gone_within(30)
         assert family.is_gone()
+
+
+async def test_a_poll_that_finds_no_free_descriptor_is_made_again(launcher, monkeypatch):
+    too_much = Mock(rss=1 << 30, pss=1 << 30)
+    readings = [OSError(errno.EMFILE, "Too many open files"), *[too_much] * 8]
+    monkeypatch.setattr(psutil.Process, "memory_info", Mock(side_effect=readings))
+    monkeypatch.setattr(psutil.Process, "memory_full_info", Mock(return_value=too_much))
+    async with running(launcher, "sleep", "60", memory_mib=100) as server:
+        assert "past its memory limit of 100 MiB" in await server.exited()
