@@ -140,7 +140,8 @@ class ConfinedNetwork:
 
     def _hide(self, text: str) -> str:
         """People give one key under two names, or again within a URL."""
-        for name, value in self._real.items():
+        # The longest first, or one that holds another would be left in part.
+        for name, value in sorted(self._real.items(), key=lambda pair: -len(pair[1])):
             if len(value) >= _SHORTEST_SOUGHT:
                 for spelling in (value, quote(value, safe="")):
                     text = text.replace(spelling, self._stand_ins[name])

@@ -1,8 +1,13 @@
-"""What the first confined start and the first dial load, they load while calls go on."""
+"""What a confined start hides from the process, and what it loads while calls go on."""
 
 import json
 import subprocess
 import sys
+
+from paddock_protocol.confinement import Confinement
+from paddock_protocol.servers import Material, ServerSpec
+from paddock_supervisor.egress.passage import ConfinedNetwork
+from paddock_supervisor.state.records import ServerRecord
 
 FIRST_USE = """
 import json, sys, threading, trio
@@ -45,3 +50,19 @@ def test_the_large_modules_are_not_imported_on_the_event_loop():
     on_loop = json.loads(done.stdout)
     large = ("cryptography", "httptools", "httpx", "paddock_supervisor.egress.proxy")
     assert [name for name in large if on_loop[name]] == []
+
+
+def test_a_brokered_value_that_holds_another_is_hidden_whole():
+    brokered = {"KEY_ID": "key-12345", "LOGIN": "key-12345:the-password"}
+    spec = ServerSpec(
+        name="demo", transport="stdio", enabled=True, authentication="none", tool_policy=None
+    )
+    record = ServerRecord(
+        id="S1",
+        revision=1,
+        spec=spec,
+        material=Material(env=brokered | {"URL": f"https://{brokered['LOGIN']}@api.example.test"}),
+        confinement=Confinement(broker={name: ["api.example.test"] for name in brokered}),
+    )
+    given = ConfinedNetwork(record, None, None, None).record.material.env
+    assert given["URL"] == f"https://{given['LOGIN']}@api.example.test"
