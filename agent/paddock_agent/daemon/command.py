@@ -33,7 +33,8 @@ def _address(text: str) -> Address | None:
 
 def _group(name: str) -> int:
     try:
-        return int(name) if name.isdecimal() else grp.getgrnam(name).gr_gid
+        is_gid = name.isdecimal() and int(name) < 2**32 - 1
+        return int(name) if is_gid else grp.getgrnam(name).gr_gid
     except KeyError:
         raise ValueError(f"there is no group {name!r}") from None
 

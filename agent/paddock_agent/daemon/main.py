@@ -40,7 +40,7 @@ _log: Final = logging.getLogger("paddock")
 
 
 def run(options: Options) -> None:
-    """Serve until SIGTERM or SIGINT. Raises `CannotServe` if it cannot begin."""
+    """Serve until a signal stops it. Raises `CannotServe` if it cannot begin."""
     leave_process_one()
     redactor = Redactor()
     with closing(JsonLog(redactor)) as log:

@@ -90,11 +90,10 @@ class RuntimeDir:
             listener = next(
                 (each for each in self._inherited if each.getsockname()[:2] == resolved[:2]), None
             ) or socket.create_server(resolved, family=family, backlog=_BACKLOG)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             flag = "--mcp-listen" if url_name == "mcpUrl" else "--control-listen"
-            raise CannotServe(
-                f"cannot listen on {address}: {error.strerror}; change {flag}"
-            ) from None
+            cause = error.strerror if isinstance(error, OSError) else "the host is malformed"
+            raise CannotServe(f"cannot listen on {address}: {cause}; change {flag}") from None
         host, port = listener.getsockname()[:2]
         if ipaddress.ip_address(host).is_unspecified:
             host = "::1" if family == socket.AF_INET6 else "127.0.0.1"

@@ -97,7 +97,9 @@ def test_a_second_daemon_is_refused(daemon, scratch, shared):
     ("flags", "named"),
     [
         (["--mcp-listen", "7421"], "HOST:PORT"),
+        (["--mcp-listen", "127.0..1:0"], "change --mcp-listen"),
         (["--harness-group", "no-such-group"], "no-such-group"),
+        (["--harness-group", "99999999999"], "there is no group"),
         (["--server-user", "no-such-user"], "no-such-user"),
         (["--environment", "a/b"], "environmentId"),
         (["--connect-timeout", "0"], "--connect-timeout"),
