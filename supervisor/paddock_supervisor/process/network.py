@@ -8,7 +8,7 @@ from typing import Protocol
 
 import trio
 
-from .keeper.network import LISTENER
+from .keeper import LISTENER
 
 
 @dataclass(frozen=True)

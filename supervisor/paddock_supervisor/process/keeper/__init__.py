@@ -12,6 +12,8 @@ library and each other, and nothing else.
 
 # The server's process sends its pid, receives what to run, and answers only if it cannot.
 LAUNCH_FD = 3
+# Sent there with each listener of a network namespace. No failure's text begins with it.
+LISTENER = b"\0"
 # The keeper sends the server's exit status, as a shell reports it. The end of file is its own exit.
 STATUS_FD = 4
 

@@ -11,11 +11,11 @@ PR_SET_NO_NEW_PRIVS = 38
 
 _CAPABILITY_VERSION_3 = 0x20080522
 
-_libc = ctypes.CDLL(None, use_errno=True)
+libc = ctypes.CDLL(None, use_errno=True)
 
 
 def prctl(option: int, value: int) -> None:
-    _check(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+    check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
 def drop_capabilities() -> None:
@@ -23,7 +23,7 @@ def drop_capabilities() -> None:
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     this_process = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     empty_sets = (ctypes.c_uint32 * 6)()
-    _check(_libc.capset(this_process, empty_sets))
+    check(libc.capset(this_process, empty_sets))
 
 
 def reset_signals() -> None:
@@ -33,7 +33,9 @@ def reset_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def _check(result: int) -> None:
-    if result != 0:
+def check(result: int) -> int:
+    """The result of a call to `libc`, or else its error as an OSError."""
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return result

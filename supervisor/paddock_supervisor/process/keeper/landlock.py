@@ -6,6 +6,8 @@ import os
 import stat
 import struct
 
+from . import kernel
+
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = 1
 _PATH_BENEATH = 1
@@ -17,8 +19,6 @@ _SIGNALS_TO_OTHERS = 2
 
 READ = _EXECUTE | _READ_FILE | _READ_FOLDER
 WRITE = (1 << 16) - 1
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def obstacle() -> str | None:
@@ -69,8 +69,4 @@ def _version() -> int:
 
 def _call(*arguments: int | bytes) -> int:
     words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
-    result: int = _libc.syscall(*words)
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
+    return kernel.check(kernel.libc.syscall(*words))

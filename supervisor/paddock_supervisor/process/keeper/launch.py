@@ -69,8 +69,8 @@ def _become(
         if own_home:
             home.prepare(uid, **own_home)
         os.setresuid(uid, uid, uid)
-        if listeners is not None and (failure := network.enter(listeners)):
-            raise Refused(failure)
+        if listeners is not None:
+            network.enter(listeners)
         kernel.drop_capabilities()
     except OSError as error:
         raise Refused(f"cannot drop privileges to user {user}: {error.strerror}") from None

@@ -17,9 +17,7 @@ import fcntl
 import os
 import struct
 
-from . import LAUNCH_FD, kernel
-
-LISTENER = b"\0"
+from . import LAUNCH_FD, LISTENER, Refused, kernel
 
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
@@ -34,11 +32,9 @@ _MACHINES = {
 _IO_URING_SETUP = 425
 _X32_CALLS = 0x40000000
 
-_libc = ctypes.CDLL(None, use_errno=True)
 
-
-def enter(addresses: list[tuple[str, int]]) -> str | None:
-    """Call it as the server's user, before capabilities are dropped. Returns why it failed."""
+def enter(addresses: list[tuple[str, int]]) -> None:
+    """Call it as the server's user, before capabilities are dropped."""
     needs = "user and network namespaces"
     try:
         _unshare()
@@ -50,16 +46,15 @@ def enter(addresses: list[tuple[str, int]]) -> str | None:
         needs = "a seccomp filter, to close Unix sockets"
         _close_other_sockets()
     except OSError as error:
-        return (
+        raise Refused(
             f"its network limit needs {needs}, which this machine refuses ({error.strerror}); "
             "allow that, or lift the limit with `paddock confine SERVER --lift network`"
-        )
-    return None
+        ) from None
 
 
 def _unshare() -> None:
     uid, gid = os.geteuid(), os.getegid()
-    _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET))
+    kernel.check(kernel.libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET))
     # The files in /proc of a process that is not dumpable belong to root.
     kernel.prctl(kernel.PR_SET_DUMPABLE, 1)
     maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
@@ -93,7 +88,8 @@ def _close_other_sockets() -> None:
     program = _filter(*_MACHINES[machine])
     code = ctypes.create_string_buffer(b"".join(program))
     description = struct.pack("HP", len(program), ctypes.addressof(code))
-    _check(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), description))
+    mode = ctypes.c_ulong(_SECCOMP_MODE_FILTER)
+    kernel.check(kernel.libc.prctl(_PR_SET_SECCOMP, mode, description))
 
 
 def _filter(architecture: int, socket_call: int, socketpair_call: int) -> list[bytes]:
@@ -126,9 +122,3 @@ def _filter(architecture: int, socket_call: int, socketpair_call: int) -> list[b
         *when(socketpair_call, pairs),
         allow,
     ]
-
-
-def _check(result: int) -> None:
-    if result != 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
