@@ -14,7 +14,8 @@ from paddock_agent.gateway.intake import Submission
 from paddock_agent.gateway.web import Http
 from paddock_protocol import errors
 from paddock_protocol.jsonrpc import Message
-from paddock_supervisor.base.buffers import Budget, Outbox
+from paddock_supervisor.base.budget import Budget
+from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.downstream.session import Session
 

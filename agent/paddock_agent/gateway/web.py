@@ -183,10 +183,10 @@ async def serve_requests(
             text = b"content-type: text/plain\r\n"
             await refusal.respond(error.status, f"{error}\n".encode(), text)
     seat.rest()
-    await linger(stream)
+    await _linger(stream)
 
 
-async def linger(stream: trio.SocketStream) -> None:
+async def _linger(stream: trio.SocketStream) -> None:
     """Closing with bytes unread would reset the connection, and the peer could lose its answer."""
     with trio.move_on_after(_LINGER_SECONDS), suppress(trio.BrokenResourceError):
         await stream.send_eof()
