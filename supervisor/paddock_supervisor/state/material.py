@@ -56,16 +56,20 @@ def credentials_in(material: Material, spec: ServerSpec) -> Iterator[Credential]
         yield credentials.declared(CLIENT_SECRET, material.client_secret, "client_secret=")
 
 
-def rotated(material: Material, spec: ServerSpec, missing: list[str], new: Material) -> Material:
+def rotated(
+    material: Material, spec: ServerSpec, missing: MaterialNames, new: Material
+) -> Material:
     """Anything but a credential could change what the server does, which takes a revision."""
-    allowed = {*missing, *(each.name for each in credentials_in(material, spec))}
+    allowed = {*missing.flat(), *(each.name for each in credentials_in(material, spec))}
     allowed.update(filter(secret_looks.names_a_secret, names_of(material).flat()))
-    spelled = {name.lower(): name for name in allowed}
+    spelled = {name.lower(): name for name in (*missing.headers, *(material.headers or ()))}
     headers = {spelled.get(name.lower(), name): v for name, v in (new.headers or {}).items()}
     given = names_of(Material(headers, new.env, new.client_secret)).flat()
     if not given or "" in (*headers.values(), *(new.env or {}).values()):
         raise invalid("material", "gives no value, or an empty one")
-    if refused := [name for name in given if name not in allowed]:
+    # A header may be named like a variable, and is no more the server's for that.
+    unknown = [name for name in headers if name.lower() not in spelled]
+    if refused := unknown or [name for name in given if name not in allowed]:
         raise invalid(
             "material",
             f"{refused[0]} is neither a stored credential nor a missing name; "

@@ -71,9 +71,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def restored(cls, mirrored: ConfiguredServer) -> Self:
         """A mirror that names no tenancy is from when the server user ran every server."""
         record = cls.imported(mirrored)
-        return replace(record, tenancy=mirrored.tenancy, suspended=mirrored.suspended).housed(
-            "server"
-        )
+        record = replace(record, tenancy=mirrored.tenancy, suspended=mirrored.suspended)
+        return record.housed("server")
 
     @property
     def has_credentials(self) -> bool:
@@ -149,11 +148,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if material is None:
             wanted = materials.joined(materials.names_of(self.material), self.lost)
             material = self.material if _destination(old) == _destination(spec) else Material()
-        same_grant = (old.url, old.authentication, old.oauth) == (
-            spec.url,
-            spec.authentication,
-            spec.oauth,
-        )
+        same_login = old.authentication == spec.authentication and old.oauth == spec.oauth
+        same_grant = same_login and old.url == spec.url
         return self._next(
             spec=ServerSpec(**spec.spec_fields()),
             material=material,
@@ -199,7 +195,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def rotated(self, new: Material) -> Self:
         validate_material(self.spec, new)
-        material = materials.rotated(self.material, self.spec, self.missing.flat(), new)
+        material = materials.rotated(self.material, self.spec, self.missing, new)
         lost = materials.lacking(self.lost, self.spec, material)
         return replace(self, material=material, lost=lost, last_check=None)
 
