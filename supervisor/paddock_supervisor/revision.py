@@ -7,7 +7,6 @@ was built from the old definition goes together.
 import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
-from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.base.tasks import Job, TaskGroup
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline import filters
@@ -33,7 +32,6 @@ class Revision:
         stored: StoredServer,
         *,
         monitor: Monitor,
-        redactor: Redactor,
         quota: Quota,
         transports: Transports,
         connect_timeout: float,
@@ -53,7 +51,7 @@ class Revision:
         self._tasks = TaskGroup(record.spec.name)
         self._keeping_up = trio.CancelScope()
         self.memory = Memory(shelf, stored)
-        self.listings = Listings(stored, monitor, redactor)
+        self.listings = Listings(stored, monitor, monitor.secrets.redactor)
         self.calls = CallTable(monitor, self.spawn, self._obstacle)
         in_order = filters.filters_for(stored, monitor, self.listings, self.calls)
         self.chain = Chain(record.spec.name, in_order, self.spawn)
@@ -95,26 +93,17 @@ class Revision:
         self.chain.abandon(session)
         self.links.release(session)
 
-    def rotate(self, *, reconnect: bool = False) -> Job:
-        """Put newly stored credentials in force. Returns what waits for the old processes' end.
+    def rotate(self, *, reconnect: bool) -> None:
+        """Put newly stored credentials in force.
 
         Headers and brokered values are read for each request, so those need no `reconnect`.
         """
         self.record = record = self._stored.record
         self._monitor.clear_failure()
         self.memory.forget()
-        replaced = []
         if reconnect:
             cause = f"server {record.spec.name} was restarted with new credentials"
-            replaced = self.links.replace(Unavailable(cause))
-
-        async def wait_until_gone() -> None:
-            for each in replaced:
-                await each.wait_until_gone()
-            if self.predecessor_gone is not None:
-                await self.predecessor_gone.wait()
-
-        return wait_until_gone
+            self.links.replace(Unavailable(cause))
 
     def fence(self, cause: Refusal, *, farewell: bool = True) -> list[StateMachine]:
         """From this moment, no request goes out at this revision."""

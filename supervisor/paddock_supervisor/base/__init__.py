@@ -1,1 +1,1 @@
-"""Bounded buffers, lines, files and masking. Nothing here knows of a server."""
+"""Bounded buffers, lines, HTTP/1.1, files, tasks and masking. Nothing here knows of a server."""

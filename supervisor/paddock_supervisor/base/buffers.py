@@ -17,7 +17,7 @@ from paddock_supervisor.base.budget import (
 )
 from paddock_supervisor.base.tasks import do_nothing
 
-__all__ = ["Budget", "Outbox", "Share", "no_room", "too_large"]
+__all__ = ["Budget", "Outbox", "no_room", "too_large"]
 
 # What a queued message costs beyond its bytes.
 _ENTRY_BYTES: Final = 64

@@ -112,14 +112,13 @@ class Environment:
             return await self._commit("credentials.rotated", message, record)
 
     def inspect(self, server_id: str) -> Inspection:
-        server = self.registry.get(server_id)
-        return Inspection(server, server.monitor.secrets.redactor)
+        return Inspection(self.registry.get(server_id))
 
     async def check(self, server_id: str) -> Check:
         await self.lock.require_free()
         server = self.registry.get(server_id)
         before = server.record
-        check = await self.inspect(server_id).check()
+        check = await Inspection(server).check()
 
         def keep(record: ServerRecord) -> ServerRecord | None:
             stands = (record.revision, record.material) == (before.revision, before.material)
@@ -148,11 +147,10 @@ class Environment:
     async def restart(self, server_id: str) -> ManagedServer:
         server = self.registry.get(server_id)
         server.monitor.report("server.restarted", "restarted on request")
-        closed = server.restart()
-        for closing in closed:
+        for closing in server.restart():
             await closing.wait_until_gone()
         if server.record.settings.isolation == "shared" and not server.obstacle():
-            await Inspection(server, server.monitor.secrets.redactor).list_tools()
+            await Inspection(server).list_tools()
         return server
 
     async def set_suspended(self, server_id: str, suspended: bool) -> ManagedServer:

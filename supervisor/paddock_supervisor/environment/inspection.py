@@ -16,7 +16,6 @@ from paddock_protocol.errors import (
 )
 from paddock_protocol.pins import Pin, PinChange, Pins
 from paddock_protocol.servers import Check, CheckedTool, CheckStatus, ToolListing, ToolVerdict
-from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.upstream.calls import Question
@@ -43,7 +42,7 @@ class _Visitor:
 class Inspection:
     """One look at a server, at the revision at which it stands when this is made."""
 
-    def __init__(self, server: ManagedServer, redactor: Redactor) -> None:
+    def __init__(self, server: ManagedServer) -> None:
         revision = server.revision
         self._record = revision.record
         self._links = revision.links
@@ -51,7 +50,7 @@ class Inspection:
         self._judge = revision.chain.judge_tool
         self._stored = server.stored
         self._monitor = server.monitor
-        self._redactor = redactor
+        self._redactor = server.monitor.secrets.redactor
 
     async def check(self) -> Check:
         status, tools, message = await self._look()

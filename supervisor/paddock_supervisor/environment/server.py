@@ -187,7 +187,6 @@ class ManagedServer:
         revision = Revision(
             self.stored,
             monitor=self.monitor,
-            redactor=self.monitor.secrets.redactor,
             quota=self._quota,
             transports=self._transports,
             connect_timeout=self._services.connect_timeout,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from paddock_protocol.servers import RunAs
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail, TrailOptions
 from paddock_supervisor.pipeline.quota import CallCount
