@@ -181,7 +181,7 @@ class Relay:
         if client.era == "modern" and self._server_era == "legacy":
             params = _for_legacy_server(params)
             if client.log_level:
-                await link.set_log_level(connection, client.log_level)
+                await link.log_level.set(connection, client.log_level)
         elif client.era != self._server_era and "cursor" in params:
             params = conversions.modern_params(params)
         await connection.wait_for_room()

@@ -7,7 +7,7 @@ import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.process import ServerProcess
 
 

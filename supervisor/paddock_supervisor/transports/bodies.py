@@ -10,7 +10,7 @@ import trio
 from paddock_protocol import limits, rawjson
 from paddock_protocol.framing import Dropped
 from paddock_protocol.sse import Event, EventParser
-from paddock_supervisor.base.buffers import Budget, no_room, too_large
+from paddock_supervisor.base.budget import Budget, no_room, too_large
 from paddock_supervisor.transports.base import Receiver
 
 EVENT_STREAM: Final = "text/event-stream"

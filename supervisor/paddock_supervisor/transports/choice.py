@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import Launcher
 from paddock_supervisor.process.network import Network

@@ -18,7 +18,7 @@ from paddock_protocol.errors import (
     LimitExceeded,
     Unavailable,
 )
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.base import Rejected
 from paddock_supervisor.transports.bodies import media_type, read_whole
 

@@ -13,7 +13,7 @@ from paddock_protocol import jsonrpc
 from paddock_protocol.errors import Refusal
 from paddock_protocol.jsonrpc import Malformed, Reply, Response
 from paddock_protocol.sse import EventParser
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.bodies import EVENT_STREAM, media_type, read_whole
 from paddock_supervisor.transports.complaints import OF_A_HANDLER, is_of_the_session
 from paddock_supervisor.transports.endpoint import Body, Endpoint

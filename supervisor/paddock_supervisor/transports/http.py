@@ -10,7 +10,7 @@ import trio
 from paddock_protocol.errors import AuthenticationRequired, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.sse import Event
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.base import (
     Credentials,
     Outgoing,

@@ -9,7 +9,7 @@ import trio
 
 from paddock_protocol import limits
 from paddock_protocol.errors import Refusal, Unavailable
-from paddock_supervisor.base.buffers import Budget, no_room
+from paddock_supervisor.base.budget import Budget, no_room
 from paddock_supervisor.transports.base import (
     Credentials,
     Outgoing,

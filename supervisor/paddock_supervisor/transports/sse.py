@@ -8,7 +8,7 @@ import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.sse import Event
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.base import Credentials, Outgoing, Receiver
 from paddock_supervisor.transports.bodies import EVENT_STREAM, EventReader, media_type
 from paddock_supervisor.transports.complaints import Complaint

@@ -7,7 +7,7 @@ from typing import Final
 import trio
 
 from paddock_protocol.errors import Unavailable
-from paddock_supervisor.base.buffers import Budget, no_room
+from paddock_supervisor.base.budget import Budget, no_room
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import CannotStart, Launcher, ServerProcess

@@ -17,7 +17,7 @@ import trio
 
 from paddock_protocol import eras, limits, rawjson
 from paddock_protocol.rawjson import Members
-from paddock_supervisor.upstream.calls import Addressee, Call, CallTable, fingerprint
+from paddock_supervisor.upstream.calls import Addressee, Call, PendingCalls, fingerprint
 from paddock_supervisor.upstream.tasks import Tasks
 
 DOUBT_SECONDS: Final = 600.0
@@ -39,7 +39,7 @@ class _Ending(NamedTuple):
 class Attribution:
     """`calls` is the router's own table of the calls in flight."""
 
-    def __init__(self, calls: CallTable, tasks: Tasks) -> None:
+    def __init__(self, calls: PendingCalls, tasks: Tasks) -> None:
         self._calls = calls
         self._tasks = tasks
         self._given_up: dict[int, _GivenUp] = {}

@@ -94,7 +94,7 @@ class Call:
 
     task_id: str | None = None
     is_probe = False
-    table: "CallTable | None" = None
+    table: "PendingCalls | None" = None
 
     def __init__(
         self,
@@ -185,7 +185,7 @@ class Call:
             self.on_unsent = do_nothing
 
 
-class CallTable(dict[int, Call]):
+class PendingCalls(dict[int, Call]):
     """The calls in flight, to be changed only by `add` and `remove`.
 
     They are also kept by session, or each message that names no call would cost a look at all.

@@ -89,7 +89,7 @@ class Connection:
         self.tasks = self._router.tasks
         self._first_id_of_session = 0
         self._life = trio.CancelScope()
-        self._tasks: trio.Nursery | None = None
+        self._nursery: trio.Nursery | None = None
         self._probing = False
         self.states = StateMachine()
         self.usage = Usage(lambda: router.busy)
@@ -143,8 +143,8 @@ class Connection:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._contained, partial(self._open, turn))
                     await self.states.wait_for(CLOSED)
-                    if self._tasks:
-                        self._tasks.cancel_scope.cancel()
+                    if self._nursery:
+                        self._nursery.cancel_scope.cancel()
                         with trio.move_on_after(_FAREWELL_SECONDS):
                             await self._transport.take_leave()
                     self._life.cancel()
@@ -254,8 +254,8 @@ class Connection:
 
     def spawn(self, job: Job) -> None:
         """Run a task for as long as the connection is open."""
-        if self._tasks and not self.ending:
-            self._tasks.start_soon(job)
+        if self._nursery and not self.ending:
+            self._nursery.start_soon(job)
 
     def broadcast(self, method: str, params: Members) -> None:
         if method == eras.TOOLS_CHANGED:
@@ -310,8 +310,8 @@ class Connection:
         async with trio.open_nursery() as carrier:
             await carrier.start(self._transport.run, self._router)
             # These end first, while the transport still has a farewell to deliver.
-            async with trio.open_nursery() as self._tasks:
-                self._tasks.start_soon(self._router.run)
+            async with trio.open_nursery() as self._nursery:
+                self._nursery.start_soon(self._router.run)
                 await self._contained(self._keep_session)
 
     async def _keep_session(self) -> None:

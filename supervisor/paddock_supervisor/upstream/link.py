@@ -162,9 +162,6 @@ class Link:
             return await self._connection.with_timeout("resources/unsubscribe", call.result)
         return DONE
 
-    async def set_log_level(self, connection: Connection, level: str | None) -> None:
-        await self.log_level.set(connection, level)
-
     async def prepare(self, connection: Connection) -> None:
         with suppress(Refusal):
             await self.log_level.restore(connection)

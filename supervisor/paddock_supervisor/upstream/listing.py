@@ -225,22 +225,25 @@ async def gather(
             if listing.is_large and not share.take(cost - share.size):
                 raise no_room("the server's list of tools")
             await _add_in_turns(listing, sources, headers_matter=headers_matter)
-            cursor = rawjson.get_text(page, "nextCursor")
-            next_page = page.pop("nextCursor", None)
+            cursor = take_cursor(page, era, cursors)
             listing.add_fields(page)
-            # Some servers mark the last page with a cursor already given, and legacy ones with "".
-            if (
-                not next_page
-                or cursor is None
-                or cursor in cursors
-                or (era, cursor) == ("legacy", "")
-            ):
+            if cursor is None:
                 return listing
-            cursors.add(cursor)
-            params = {**params, "cursor": next_page}
+            params = {**params, "cursor": cursor}
     except BaseException:
         release()
         raise
+
+
+def take_cursor(page: Members, era: Era, seen: set[str]) -> Raw | None:
+    """Move the cursor of the next page from `page` to `seen`. None if this page is the last."""
+    cursor = rawjson.get_text(page, "nextCursor")
+    spelled = page.pop("nextCursor", None)
+    # Some servers mark the last page with a cursor already given, and legacy ones with "".
+    if cursor is None or cursor in seen or (era, cursor) == ("legacy", ""):
+        return None
+    seen.add(cursor)
+    return spelled
 
 
 def _read_page(reply: Reply) -> tuple[Members, list[Raw], int]:

@@ -34,7 +34,7 @@ from paddock_supervisor.state.remembered import SERVER_BYTES, VIEWS, Ticket, Vie
 from paddock_supervisor.upstream.calls import Call
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.destination import Destination, Greeting
-from paddock_supervisor.upstream.listing import Listing
+from paddock_supervisor.upstream.listing import Listing, take_cursor
 
 _Start: TypeAlias = Callable[[str, Members], Call]
 
@@ -309,6 +309,7 @@ async def _gather_all(
 
 
 async def _gather(method: str, call: Call, start: _Start, era: Era) -> bytes | None:
+    """All pages as one. Empty if the server has no such method, and None if it cannot be kept."""
     items: list[Raw] = []
     fields: Members = {}
     cursors: set[str] = set()
@@ -321,12 +322,10 @@ async def _gather(method: str, call: Call, start: _Start, era: Era) -> bytes | N
             return None
         page = rawjson.members(reply.result)
         items += rawjson.items(page.pop(_ITEMS[method]))
-        cursor = rawjson.get_text(page, "nextCursor")
-        page.pop("nextCursor", None)
-        fields = page | fields
         if len(items) + len(cursors) > _MOST_ITEMS:
             return None
-        if cursor is None or cursor in cursors or (era, cursor) == ("legacy", ""):
+        cursor = take_cursor(page, era, cursors)
+        fields = page | fields
+        if cursor is None:
             return bytes(rawjson.encode({_ITEMS[method]: items, **fields}))
-        cursors.add(cursor)
-        call = start(method, {"cursor": rawjson.raw(cursor)})
+        call = start(method, {"cursor": cursor})

@@ -21,12 +21,19 @@ from paddock_protocol.eras import Era
 from paddock_protocol.errors import URL_ELICITATION_REQUIRED, LimitExceeded, Refusal, Unavailable
 from paddock_protocol.framing import Dropped
 from paddock_protocol.jsonrpc import Malformed, Notification, Reply, Request, Response
-from paddock_supervisor.base.buffers import no_room
+from paddock_supervisor.base.budget import no_room
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.transports.base import Outgoing, Transport
 from paddock_supervisor.transports.traits import Traits
 from paddock_supervisor.upstream.attribution import Attribution
-from paddock_supervisor.upstream.calls import Addressee, Call, Caller, CallTable, Recalled, our_id
+from paddock_supervisor.upstream.calls import (
+    Addressee,
+    Call,
+    Caller,
+    PendingCalls,
+    Recalled,
+    our_id,
+)
 from paddock_supervisor.upstream.inbound import Audience, Inbound
 from paddock_supervisor.upstream.null_ids import NullIdErrors
 from paddock_supervisor.upstream.strays import Strays
@@ -53,7 +60,7 @@ class Router:
         self._transport = transport
         self._monitor = monitor
         self._listener = listener
-        self.calls = CallTable()
+        self.calls = PendingCalls()
         self.tasks = Tasks()
         self._attribution = Attribution(self.calls, self.tasks)
         self._inbound = Inbound(

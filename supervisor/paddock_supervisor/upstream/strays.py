@@ -17,7 +17,7 @@ from paddock_protocol import jsonrpc
 from paddock_protocol.errors import LimitExceeded, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply, Response
 from paddock_supervisor.upstream.attribution import DOUBT_SECONDS, Attribution
-from paddock_supervisor.upstream.calls import CallTable
+from paddock_supervisor.upstream.calls import PendingCalls
 from paddock_supervisor.upstream.null_ids import NullIdErrors
 from paddock_supervisor.upstream.unmatched import UnmatchedReplies
 
@@ -32,7 +32,7 @@ class Strays:
 
     def __init__(
         self,
-        calls: CallTable,
+        calls: PendingCalls,
         attribution: Attribution,
         null_ids: NullIdErrors,
         fail: Callable[[int, Reply | Refusal], None],

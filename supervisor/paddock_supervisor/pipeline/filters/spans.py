@@ -61,14 +61,12 @@ class Spans(Filter):
         return self._open[exchange.summary][0]
 
     def _start(self, exchange: Exchange) -> Span:
-        request, shown = exchange.request, self._shown
+        request, session, shown = exchange.request, exchange.session, self._shown
         method, target = shown(request.method), shown(exchange.tool)
         attributes = {
             "mcp.method.name": method,
             "mcp.protocol.version": exchange.client.version,
-            "mcp.session.id": None
-            if exchange.session.stateless
-            else exchange.session.caller.session,
+            "mcp.session.id": None if session.stateless else session.caller.session,
             "jsonrpc.request.id": shown(str(jsonrpc.id_key(request.id))),
             "paddock.server": self._server_name,
         }

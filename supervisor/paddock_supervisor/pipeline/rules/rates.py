@@ -11,9 +11,8 @@ _SLICES: Final = 1000
 class Window:
     """Calls that come close together share a slice, so a large rate takes no more memory.
 
-    A slice is forgotten with its last call. So a call may be refused a
-    thousandth of the stretch too long, and never passes too early. Unless the window `is_crowded`,
-    there is room for a call.
+    A slice is forgotten with its last call. So a call may be refused a thousandth of the stretch
+    too long, and never passes too early. Unless the window `is_crowded`, there is room for a call.
     """
 
     def __init__(self, rate: Rate) -> None:

@@ -7,7 +7,7 @@ import trio.testing
 from trio.lowlevel import FdStream
 
 from paddock_protocol import jsonrpc
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.inlet import Inlet
 
 

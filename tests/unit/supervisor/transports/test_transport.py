@@ -8,7 +8,7 @@ import trio
 
 from paddock_protocol.errors import LimitExceeded
 from paddock_protocol.limits import MIB
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.transports.base import Outgoing
 from paddock_supervisor.transports.http import HttpTransport
 from tests.support.standin import words
