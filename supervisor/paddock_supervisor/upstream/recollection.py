@@ -102,6 +102,7 @@ class Recollection:
         self._running: tuple[Connection, Peer, Ticket] | None = None
         self._findings: dict[bytes, _Findings] = {}
         self._changes = 0
+        self._resource_changes = 0
         self._changed_unasked = False
         self._owed: set[str] = set()
 
@@ -133,7 +134,8 @@ class Recollection:
         """Survey a process that has just become ready."""
         peer = connection.peer
         assert peer is not None
-        self._running, self._changes = (connection, peer, ticket), 0
+        self._running = connection, peer, ticket
+        self._changes = self._resource_changes = 0
         self._changed_unasked = False
         while self._owed:
             self._announce(self._owed.pop())
@@ -159,6 +161,11 @@ class Recollection:
                 audience.told[method] = None
                 if self._changes <= _CHANGES_FOLLOWED:
                     self._survey(key)
+        elif notification == _RESOURCES_CHANGED and self._resource_changes < _CHANGES_FOLLOWED:
+            # It covers templates too, but seldom means them: so it takes a survey to cast doubt.
+            self._resource_changes += 1
+            for key in self._findings:
+                self._survey(key)
 
     def see(self, listing: Listing, client: Client) -> None:
         """Take a complete listing that the process has given to someone else."""

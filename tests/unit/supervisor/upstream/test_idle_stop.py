@@ -186,3 +186,21 @@ async def test_tools_that_cannot_be_compared_are_announced(nursery, capabilities
     await server.connect(harness)
     assert harness.heard == [eras.TOOLS_CHANGED]
     assert not server.memory
+
+
+@pytest.mark.parametrize("templates", [[], [{"name": "late"}]])
+async def test_changed_templates_are_forgotten_but_changed_resources_cost_nothing(
+    nursery, templates, autojump_clock
+):
+    server = WiredServer(nursery)
+    server.results["initialize"]["capabilities"]["resources"] = {"listChanged": True}
+    server.results["resources/templates/list"] = {"resourceTemplates": []}
+    (await server.connect()).members.add(Harness())
+    await trio.sleep(3)
+    server.results["resources/templates/list"] = {"resourceTemplates": templates}
+    for _ in range(30):
+        server.wires[0].say(method="notifications/resources/list_changed")
+        await trio.sleep(1)
+    assert await running_at(server, 1000) == [len(templates)]
+    assert bool(server.memory) == (not templates)
+    assert server.wires[0].methods.count("resources/templates/list") <= 9
