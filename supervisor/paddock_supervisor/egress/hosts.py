@@ -1,16 +1,12 @@
 """Which hosts a server may reach, and which addresses their names may stand for."""
 
-import ipaddress
 from collections.abc import Iterable
 from typing import Final
 
 from paddock_protocol.confinement import Destination, HostPattern, address_of, is_loopback
+from paddock_supervisor.base.addresses import is_public
 
 LOOPBACK: Final = "127.0.0.1"
-
-_NAT64: Final = ipaddress.ip_network("64:ff9b::/96")
-# `is_global` also holds for what is merely unassigned or withdrawn, such as site-local addresses.
-_GLOBAL_UNICAST: Final = ipaddress.ip_network("2000::/3")
 
 
 class Denied(Exception):
@@ -66,9 +62,4 @@ def spellings_of(destination: Destination) -> list[Destination]:
 
 def _is_public(text: str) -> bool:
     address = address_of(text)
-    if isinstance(address, ipaddress.IPv6Address):
-        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
-        if not translated and address not in _GLOBAL_UNICAST:
-            return False
-        address = translated or address.sixtofour or address
-    return address is not None and address.is_global and not address.is_multicast
+    return address is not None and is_public(address)

@@ -11,6 +11,7 @@ from typing import Final, Literal
 import httpx
 import trio
 
+from paddock_supervisor.base.addresses import behind, is_public
 from paddock_supervisor.oauth.failures import OAuthFailure, shown
 
 _LOOKUP_SECONDS: Final = 5
@@ -91,11 +92,11 @@ def _zone(address: IPv4Address | IPv6Address) -> Zone:
         address = address.ipv4_mapped or address
     if address.is_loopback:
         return "loopback"
-    if address.is_link_local:
+    if behind(address).is_link_local:
         return "link-local"
     if address.is_unspecified or address.is_multicast:
         return "reserved"
-    return "public" if address.is_global else "private"
+    return "public" if is_public(address) else "private"
 
 
 def _out_of_bounds(url: httpx.URL, zone: Zone) -> OAuthFailure:
