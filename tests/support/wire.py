@@ -6,7 +6,7 @@ import trio
 
 from paddock_protocol.errors import Unavailable
 from paddock_protocol.servers import ServerSpec, ToolPolicy
-from paddock_supervisor.base.buffers import Budget
+from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.monitor import Monitor

@@ -12,12 +12,8 @@ from paddock_supervisor.base.budget import (
     SMALL_BYTES,
     Budget,
     Share,
-    no_room,
-    too_large,
 )
 from paddock_supervisor.base.tasks import do_nothing
-
-__all__ = ["Budget", "Outbox", "no_room", "too_large"]
 
 # What a queued message costs beyond its bytes.
 _ENTRY_BYTES: Final = 64
