@@ -11,6 +11,14 @@ from paddock_agent.cli.support.credentials import SOURCES
 from tests.manual.markdown import GENERATED, document, flat, table
 
 SHARED_OPTIONS = ("--json", "--help")
+# What click adds in brackets.
+IN_WORDS = {
+    r"\[env var: \w+\]|env var: \w+; ": "",
+    r"; (?=\d+<=x)": "] [",
+    r"\[(\d+)<=x<=(\d+)\]": r"From \1 to \2.",
+    r"\[x>=(\d+)\]": r"At least \1.",
+    r"\[default: (.*?)\]": r"Default: \1.",
+}
 
 
 def page():
@@ -54,5 +62,6 @@ def _options(context):
         shared = option.opts[0] in SHARED_OPTIONS or (option.name == "runtime_dir" and not serves)
         if isinstance(option, click.Option) and not shared and not option.hidden:
             spelling, meaning = option.get_help_record(context)
-            meaning = re.sub(r"\[env var: \w+\]|env var: \w+; ", "", meaning)
-            yield f"`{spelling}`", re.sub(r"\[default: (.*)\]", r"Default: \1.", meaning)
+            for pattern, words in IN_WORDS.items():
+                meaning = re.sub(pattern, words, meaning)
+            yield f"`{spelling}`", meaning
