@@ -25,17 +25,38 @@ def under_asyncio(test):
 class Operator:
     def __init__(self, pilot):
         self.app = pilot.app
-        self.press = pilot.press
         self._pilot = pilot
 
     @property
     def screen(self):
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
 
+    async def settle(self):
+        """The pilot takes an idle CPU for an idle application, which a busy machine belies."""
+        deadline = time.monotonic() + PATIENCE
+        while any(node.message_queue_size for node in self._nodes()):
+            assert time.monotonic() < deadline, f"it never comes to rest:\n{self.screen}"
+            await asyncio.sleep(0.001)
+
+    def _nodes(self):
+        return self.app, *self.app.screen.walk_children(with_self=True)
+
+    async def press(self, *keys):
+        for key in keys:
+            await self._pilot.press(key)
+            await self.settle()
+
+    async def burst(self, *keys):
+        """Keys that arrive in one piece, as over a slow link."""
+        for key in keys:
+            self.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await self.settle()
+
     async def sees(self, *phrases, gone=()):
         """Waits for them. Runs of spaces and line ends count as one space."""
         deadline = time.monotonic() + PATIENCE
         while True:
+            await self.settle()
             shown = " ".join(self.screen.split())
             if all(p in shown for p in phrases) and not any(p in shown for p in gone):
                 return
@@ -54,7 +75,7 @@ class Operator:
 
     async def paste(self, text):
         self.app.post_message(events.Paste(text))
-        await self._pilot.pause()
+        await self.settle()
 
     async def go_to(self, label):
         for _ in range(20):
