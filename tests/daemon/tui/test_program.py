@@ -40,6 +40,16 @@ async def test_many_servers_fit_a_small_screen(daemon):
         await user.sees("Keys and words", "confinement The files")
 
 
+def test_ctrl_c_quits_at_a_question_too(daemon):
+    daemon.add_scripted()
+    with Terminal(daemon, "tui", columns=80) as terminal:
+        terminal.expect("Remove")
+        terminal.send("d")
+        terminal.expect("with its secrets")
+        terminal.sendintr()
+        assert terminal.finish() == 0
+
+
 def test_with_no_color_it_uses_none_and_the_cursor_still_shows(daemon):
     daemon.add_scripted()
     with Terminal(daemon, "tui", columns=80, NO_COLOR="1") as terminal:

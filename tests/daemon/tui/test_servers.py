@@ -63,6 +63,37 @@ async def test_a_server_is_added_checked_stopped_and_removed(daemon):
 
 
 @under_asyncio
+async def test_keys_that_arrive_together_reach_their_own_fields(daemon):
+    async with operating(daemon) as user:
+        await user.open("a", "Add a server")
+        await user.burst(
+            *(*"minx", "backspace", "e", "down", *"true"),
+            *(*["down"] * 7, "space", "down", "up", "up", "enter"),
+        )
+        await user.sees("Added")
+    server = only_server(daemon)
+    assert (server["name"], server["command"]) == ("mine", "true")
+    settings = daemon.get(server, "settings")
+    assert (settings["isolation"], settings.get("keepRunning")) == ("session", None)
+
+
+@under_asyncio
+async def test_a_secret_is_given_to_a_server_as_it_stops_running_as_the_agent(daemon):
+    server = daemon.add_scripted(enabled=False)
+    daemon.put_settings(server, runAs="agent")
+    async with operating(daemon) as user:
+        await user.open("e", "Edit scripted")
+        await user.fill("Secret", "API_KEY")
+        await user.press("down")
+        await user.paste("the-first-token")
+        await user.choose("Runs as", 2)
+        await user.press("enter")
+        await user.sees("Saved scripted")
+    assert daemon.get(server, "credentials")["stored"] == ["API_KEY"]
+    assert daemon.get(server, "settings").get("runAs") != "agent"
+
+
+@under_asyncio
 async def test_a_conflict_is_explained_and_loses_neither_change(daemon):
     server = daemon.add_scripted()
     daemon.put_settings(server, env={"OLD": "1"})
@@ -113,7 +144,7 @@ async def test_an_edit_asks_before_it_drops_secrets_and_sends_nothing_for_no_cha
         await user.sees("drops the stored secrets of scripted")
         await user.press("n")
         assert daemon.get(server)["revision"] == 1
-        await user.sees(gone=["Saving"])
+        await user.sees(gone=["Go on?", "Saving"])
         await user.press("enter")
         await user.sees("Go on?")
         await user.press("y")

@@ -85,6 +85,11 @@ class ServerForm(Form):
         for consequence in self._consequences(draft, spec):
             if not await agreed(self.app, f"This {consequence}. Go on?"):
                 return None
+        if before and material and self._settings.run_as == "agent":
+            # Material would be refused while the server is still to run as the agent.
+            apart = replace(self._settings, run_as="auto", revision=before.revision)
+            self._settings = await client.update_settings(before.id, apart)
+            self._server = before = replace(before, revision=self._settings.revision)
         if before is None:
             self._server = await client.create_server(
                 Definition(**spec.spec_fields(), material=material)

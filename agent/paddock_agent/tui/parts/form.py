@@ -25,6 +25,13 @@ from paddock_agent.tui.parts.watch import CONFLICT, PROBLEMS
 NO_YES: Final = ("no", "yes")
 
 
+async def _obey(field: Widget, event: events.Key) -> None:
+    """Textual would look the key up later, for whichever field has the focus by then."""
+    for binding in Binding.make_bindings(field.BINDINGS):
+        if binding.key == event.key and await field.app.run_action(binding.action, field):
+            event.stop()
+
+
 class Entry(Input):
     """One line of text. A secret shows as dots."""
 
@@ -43,6 +50,9 @@ class Entry(Input):
     def typed(self) -> str:
         """Control characters are spelled out for the eye, and kept while nothing is changed."""
         return self.value.strip() if self.changed else self._original
+
+    async def on_key(self, event: events.Key) -> None:
+        await _obey(self, event)
 
     def on_paste(self, event: events.Paste) -> None:
         """Textual would keep the first line alone, and so cut a key file short unseen."""
@@ -86,6 +96,9 @@ class Choice(Widget, can_focus=True):
                 "  ",
             ]
         return text(*cells)
+
+    async def on_key(self, event: events.Key) -> None:
+        await _obey(self, event)
 
     def action_step(self, step: int) -> None:
         index = self._options.index(self.typed) + step

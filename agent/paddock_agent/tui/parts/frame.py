@@ -100,6 +100,7 @@ class Confirm(ModalScreen[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "dismiss(True)"),
         Binding("n,escape", "dismiss(False)"),
+        Binding("ctrl+c", "app.quit"),
     ]
 
     def __init__(self, question: str) -> None:

@@ -37,6 +37,8 @@ class Watch:
         self.approvals: list[Approval] = []
         self.calls: list[CallInFlight] = []
         self.outage: str | None = None
+        # Of two looks at once, the older could end last, and bring back what is gone.
+        self._turn = asyncio.Lock()
 
     @property
     def epoch(self) -> object:
@@ -45,7 +47,7 @@ class Watch:
 
     async def look(self) -> None:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with self._turn, asyncio.timeout(_PATIENCE_SECONDS):
                 await self._look()
             self.outage = None
         except PaddockError as error:
