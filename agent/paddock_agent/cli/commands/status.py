@@ -24,7 +24,7 @@ _NEXT_STEP: Final = {
 
 @command("status", GET_STATUS.summary, examples=["paddock status", "paddock status --json"])
 def status(cli: Invocation) -> None:
-    """An idle server is well: its process starts at first need."""
+    """An idle server has no process, and starts one at first need."""
     report = cli.client.get_status()
     if cli.as_json:
         output.say_json(report)

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Final
 
@@ -11,6 +11,7 @@ import click
 
 from paddock_agent.cli.support import output, stdin
 from paddock_agent.cli.support.invocation import Failure
+from paddock_agent.cli.support.options import together
 from paddock_protocol.servers import Material, Server, ServerSpec
 from paddock_protocol.validation import HEADER_NAME, origin
 
@@ -31,10 +32,7 @@ _OPTIONS: Final = (
 )
 
 
-def secret_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+secret_options: Final = together(_OPTIONS)
 
 
 def read_material(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final, TypeVar
@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from paddock_agent.cli.support.credentials import read_material, secret_options
+from paddock_agent.cli.support.options import together
 from paddock_protocol.destinations import usual_transport
 from paddock_protocol.extraction import Extraction
 from paddock_protocol.servers import (
@@ -113,10 +114,7 @@ class DraftCommand(click.Command):
         return rest
 
 
-def draft_options(function: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+draft_options: Final = together(_OPTIONS)
 
 
 @dataclass(frozen=True)

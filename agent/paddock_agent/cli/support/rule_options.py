@@ -1,7 +1,7 @@
 """A rule out of a command's options, and a rule in words."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Final
@@ -12,6 +12,7 @@ import msgspec
 from paddock_agent.cli.support import arguments
 from paddock_agent.cli.support.durations import seconds_in
 from paddock_agent.cli.support.invocation import guess
+from paddock_agent.cli.support.options import together
 from paddock_protocol import rawjson, rule_schemas, shapes
 from paddock_protocol.rules import Rule
 
@@ -51,10 +52,7 @@ _OPTIONS: Final = (
 )
 
 
-def rule_options(function: Callable[..., int | None]) -> Callable[..., int | None]:
-    for option in reversed(_OPTIONS):
-        function = option(function)
-    return function
+rule_options: Final = together(_OPTIONS)
 
 
 def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas) -> Rule:
