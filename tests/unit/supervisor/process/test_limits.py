@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import psutil
 import trio
+import trio.testing
 
 from tests.support.launching import running
 from tests.support.waiting import eventually, is_running
@@ -16,6 +17,7 @@ async def test_a_server_past_its_limit_is_killed_within_a_second(launcher, mock_
     async with running(launcher, "sh", "-c", "sleep 60 & echo; wait", processes=1) as server:
         await server.stdout.receive_some()
         assert is_running(server.pid)
+        await trio.testing.wait_all_tasks_blocked()
         # The clock then stands still, so no later poll can do the work.
         mock_clock.jump(1)
         await trio.to_thread.run_sync(eventually, lambda: not is_running(server.pid))
