@@ -33,7 +33,8 @@ _REPEATS: Final = {
     },
 }
 # A server with several threads need not answer in order.
-_SETTLE_SECONDS: Final = 0.3
+_SETTLE_SECONDS: Final = 0.5
+_LATEST_ANSWER_SECONDS: Final = 5
 _MOST_ERRORS: Final = 256
 _LONGEST_COMPLAINT: Final = 16 * 1024
 
@@ -57,15 +58,18 @@ class NullIdErrors:
         self._notices = Counter[str]()
         self._errors: deque[_Error] = deque(maxlen=_MOST_ERRORS)
         self._first_id_after_notices = 0
+        self._answered_by = 0.0
         self._news = trio.Event()
 
     def note_notice(self, method: str, next_id: int) -> None:
         self._notices[method if method in _REPEATS else _UNKNOWN] += 1
         self._first_id_after_notices = next_id
+        self._answered_by = trio.current_time() + _LATEST_ANSWER_SECONDS
 
     def note_last_reply(self, call_id: int) -> None:
-        """No call is left. Notifications from before this one have had any answer by now."""
-        if self._notices and call_id >= self._first_id_after_notices:
+        """No call is left. Notifications from well before this one have had any answer by now."""
+        came_after = self._notices and call_id >= self._first_id_after_notices
+        if came_after and trio.current_time() >= self._answered_by:
             self._notices.clear()
             self._errors.clear()
 

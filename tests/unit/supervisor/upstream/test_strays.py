@@ -8,7 +8,7 @@ from tests.unit.supervisor.upstream.routing import start
 
 
 async def answer_lists(router, wire, seconds):
-    for _ in range(10 * seconds):
+    for _ in range(round(10 * seconds)):
         await trio.sleep(0.1)
         for call in [each for each in router.calls.values() if each.method == "tools/list"]:
             wire.say(id=call.id, result={"tools": []})
@@ -101,3 +101,20 @@ async def test_one_session_after_another_gets_its_error_with_no_id(router, wire,
         wire.say(id=None, error={"code": -32603})
         await answer_lists(router, wire, 7)
         assert call.outcome.error_code == -32603
+
+
+async def test_an_answer_to_a_notification_may_come_after_that_to_a_later_call(
+    router, wire, autojump_clock
+):
+    router.notify("notifications/custom")
+    wire.say(id=start(router, "a")[0].id, result={})
+    (healthy,) = start(router, "a")
+    seen = 0
+    for _ in range(50):
+        notifications = [message for message in wire.sent if "id" not in message]
+        for _ in notifications[seen:]:
+            wire.say(id=None, error={"code": -32601, "message": "unknown"})
+        seen = len(notifications)
+        await answer_lists(router, wire, 0.1)
+    await trio.sleep(3600)
+    assert healthy.outcome is None
