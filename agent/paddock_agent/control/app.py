@@ -12,7 +12,7 @@ import msgspec
 import trio
 from hypercorn import Config
 from hypercorn import trio as hypercorn_trio
-from quart import Response, g, request
+from quart import Response, g, request, wrappers
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
@@ -37,6 +37,9 @@ _PATH_ARGUMENTS: Final = {
     "callId": "call_id",
 }
 
+# From 0.23 on, which needs Python 3.13, Quart raises this for a client that has left.
+_CLIENT_LEFT: Final[Any] = getattr(wrappers, "ClientDisconnectedError", ())
+
 _log: Final = logging.getLogger("paddock")
 
 
@@ -59,8 +62,15 @@ async def serve(handlers: Handlers, listener: int) -> None:
     # A full queue would block for ever once the app has answered. The app reads without pause.
     config.max_app_queue_size = sys.maxsize
     app = await trio.to_thread.run_sync(_control_app, handlers)
+
+    async def respond(scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await app(scope, receive, send)
+        except* _CLIENT_LEFT:
+            pass
+
     async with trio.open_nursery() as nursery:
-        await nursery.start(hypercorn_trio.serve, app, config)
+        await nursery.start(hypercorn_trio.serve, respond, config)
         os.set_inheritable(listener, False)
 
 
@@ -180,6 +190,8 @@ def _error_response(error: Exception, handlers: Handlers) -> Response:
             failure = ControlError("not_found", "there is no such route; see /openapi.json")
         case HTTPException():
             failure = ControlError("invalid_request", f"request: {error.name}")
+        case _ if isinstance(error, _CLIENT_LEFT):
+            failure = ControlError("invalid_request", "request: the client has left")
         case _:
             _log.error("a request failed", exc_info=error, extra={"requestId": _request_id()})
             failure = ControlError("internal_error", "the daemon's log has the details")

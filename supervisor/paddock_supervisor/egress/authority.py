@@ -4,7 +4,6 @@ Each process gets a new one, which only that process trusts. Its key is never wr
 """
 
 import functools
-import os
 import secrets
 import ssl
 from datetime import timedelta
@@ -18,6 +17,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from paddock_protocol.confinement import Destination, address_of
 from paddock_protocol.shapes import now
 from paddock_supervisor.egress.hosts import spellings_of
+from paddock_supervisor.process.keeper import kernel
 
 _PEM: Final = serialization.Encoding.PEM
 _HOSTS_REMEMBERED: Final = 32
@@ -58,7 +58,7 @@ class Authority:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
         # `ssl` takes a key only by a path.
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        with open(kernel.memory_file(), "wb", buffering=0) as file:
             pkcs8, unencrypted = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
             file.write(certificate + key.private_bytes(_PEM, pkcs8, unencrypted))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

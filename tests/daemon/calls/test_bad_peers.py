@@ -48,7 +48,7 @@ def test_a_reply_that_cannot_be_read_fails_its_call_alone(daemon, layout):
     harness = daemon.harness()
     asking = harness.send_call("ask", {"method": "wait"})
     for value, padding, reason in [
-        ("[" * 100_000 + "]" * 100_000, 0, "mcp_unavailable"),
+        ("[" * 1_000_000 + "]" * 1_000_000, 0, "mcp_unavailable"),
         ('{"method":"GET","body":"unterminated', 0, "mcp_unavailable"),
         ('"$PAD"', MESSAGE_BYTES, "mcp_limit_exceeded"),
     ]:

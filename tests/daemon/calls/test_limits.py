@@ -138,10 +138,10 @@ def test_nesting(daemon, face):
     daemon.add_scripted()
     harness = daemon.harness(face=face)
     request = '{"id":%d,"method":"tools/call","params":{"name":"result","arguments":{"value":%s}}}'
-    for depth in (200, 100_000):
+    for depth in (200, 1_000_000):
         harness.write_bytes((request % (depth, "[" * depth + "]" * depth)).encode())
     assert "result" in harness.response(200)
-    assert "nested too deeply" in harness.response(100_000)["error"]["message"]
+    assert "nested too deeply" in harness.response(1_000_000)["error"]["message"]
 
 
 def test_all_that_is_buffered(daemon, open_socket):

@@ -10,6 +10,7 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,6 +25,11 @@ def drop_capabilities() -> None:
     this_process = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     empty_sets = (ctypes.c_uint32 * 6)()
     check(libc.capset(this_process, empty_sets))
+
+
+def memory_file() -> int:
+    """A Python that is built for an old libc, as conda's is, has no `os.memfd_create`."""
+    return check(libc.memfd_create(b"paddock", _MFD_CLOEXEC))
 
 
 def reset_signals() -> None:

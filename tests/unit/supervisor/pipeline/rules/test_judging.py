@@ -236,7 +236,7 @@ async def test_a_stored_rule_that_cannot_be_evaluated_refuses(
         '{"count":1e999}',
         '{"count":NaN}',
         '[{"force":true}]',
-        '{"a":' * 5000 + "1" + "}" * 5000,
+        '{"a":' * 500_000 + "1" + "}" * 500_000,
     ],
     ids=lambda text: text[:40],
 )
