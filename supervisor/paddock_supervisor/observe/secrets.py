@@ -1,7 +1,9 @@
 """What has to be hidden for one server: its secrets, and those that it had a short while ago."""
 
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Final, TypeVar
 
 from paddock_protocol.credentials import Credential, declared
@@ -24,15 +26,26 @@ class ServerSecrets:
         self.masker = Masker()
         self._values: dict[str, float | None] = {}
         self._credentials: dict[Credential, float | None] = {}
+        self._connected_since: list[float] = []
         self.update(record)
 
     def update(self, record: ServerRecord, passing: Iterable[str] = ()) -> None:
         """`passing` are secrets that are not stored, such as an authorization code."""
         for value in passing:
             self._credentials[declared("oauth", value)] = None
-        self._values = _with_former(record.secrets(), self._values)
-        self._credentials = _with_former(record.credentials(), self._credentials)
+        oldest = min(self._connected_since, default=math.inf)
+        self._values = _with_former(record.secrets(), self._values, oldest)
+        self._credentials = _with_former(record.credentials(), self._credentials, oldest)
         self._publish()
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """For the life of a connection, whose server may know any secret of that time."""
+        self._connected_since.append(began := time.monotonic())
+        try:
+            yield
+        finally:
+            self._connected_since.remove(began)
 
     def forget(self) -> None:
         self._values, self._credentials = {}, {}
@@ -45,13 +58,16 @@ class ServerSecrets:
             self.masker = Masker(self._credentials)
 
 
-def _with_former(current: Iterable[T], known: dict[T, float | None]) -> dict[T, float | None]:
+def _with_former(
+    current: Iterable[T], known: dict[T, float | None], oldest_connection: float
+) -> dict[T, float | None]:
     """Each secret, with the time since when it is no longer in use."""
     now, in_use = time.monotonic(), dict.fromkeys(current)
     former = [(each, since or now) for each, since in known.items() if each not in in_use]
     former.sort(key=lambda entry: entry[1], reverse=True)
+    still_held_from = max(oldest_connection, now - _FORMER_SECONDS)
     return in_use | {
         each: since
         for place, (each, since) in enumerate(former)
-        if place < _FORMER_KEPT_LONGER or now - since < _FORMER_SECONDS
+        if place < _FORMER_KEPT_LONGER or since >= still_held_from
     }

@@ -139,7 +139,7 @@ class Connection:
     async def run(self, turn: Job) -> None:
         """Live until closed. `turn` returns when it may start."""
         try:
-            with self._life:
+            with self._monitor.secrets.connected(), self._life:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._contained, partial(self._open, turn))
                     await self.states.wait_for(CLOSED)

@@ -15,6 +15,8 @@ from tests.support.stalls import StallWatch, memory_mib
 from tests.support.waiting import eventually
 
 EVENTS_KEPT = 5000
+# A server keeps 64 former secrets, and one of the servers gets only every fourth PUT.
+PUTS_TO_FILL = 4 * 65
 PUT_SECONDS = 0.25
 KILL_SECONDS = 1.0
 # The allocator's slack. In the long form, it comes to about 300 bytes an abandoned session.
@@ -70,12 +72,14 @@ def soak(daemon, remote, *, rounds, seconds, sessions, report=print):
 
 
 def _fill_bounded_tables(load):
-    """Memory may grow until the audit trail and the session table are full."""
+    """Memory may grow until the trail, the sessions and the former secrets are at their bounds."""
     with closing(BridgeHarness(load.daemon, "steady", LEGACY)) as harness:
         for _ in range(EVENTS_KEPT // BURST):
             load.burst(harness, "steady")
     while load.done["abandoned sessions"] < limits.SESSIONS:
         load.abandon()
+    while load.done["PUTs"] < PUTS_TO_FILL:
+        load.put()
     load.done.clear()
 
 
