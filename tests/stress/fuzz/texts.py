@@ -5,6 +5,7 @@ import re
 from paddock_agent.harnesses.formats import jsonc
 from paddock_supervisor.oauth.challenge import Challenge
 from tests.stress.fuzz.oracle import REFUSED, is_shallow, same, standard, target, texts
+from tests.support.harness_files import is_subsequence
 
 
 def _load(text):
@@ -24,6 +25,7 @@ def _comments(text):
     b'mcp\xffa\xff// c\r\n{\r\n\t"mcp": {"a": [1,], /* d */ "b": "//", // e\r\n},}',
     b'x\xffy\xff{"a":1 /* } */ // f\xc2\xa0\n}',
     b'x\xffy\xff{\n  "x": {\n    // g\n    "z": 1,\n    "y": {}\n  }\n}\n',
+    b'x\xffy\xff{"x": {"y": {}, "y": /* h */ {}}}',
 )
 def an_edit_changes_its_member_alone(data):
     parent, key, text = texts(data, 3)
@@ -39,12 +41,13 @@ def an_edit_changes_its_member_alone(data):
     edited = jsonc.put(text, (parent, key), members[key])
     assert same(jsonc.loads(edited), document)
     removed = jsonc.remove(edited, (parent, key))
-    remaining = jsonc.loads(removed)
-    assert _comments(removed) == _comments(edited)
+    del members[key]
+    assert same(jsonc.loads(removed), document)
     if is_new:
-        del members[key]
-        assert same(remaining, document)
-        assert _comments(edited) == _comments(text)
+        assert _comments(removed) == _comments(edited) == _comments(text)
+    else:
+        # A comment within the member, as between its key and its value, goes with it.
+        assert is_subsequence(_comments(removed), _comments(edited))
 
 
 def _quoted(text):
