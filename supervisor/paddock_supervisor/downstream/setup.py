@@ -121,6 +121,8 @@ class Setup:
 
     def close(self) -> None:
         self._closed = True
+        # A task may keep the session for long, and its capabilities no longer count in the budget.
+        self.client = eras.UNINITIALIZED_CLIENT
         self.interest.close()
 
     @property

@@ -10,6 +10,7 @@ nobody. The server may be working for more sessions than have calls in flight:
 """
 
 import itertools
+import weakref
 from collections.abc import Collection, Iterator, KeysView
 from typing import Final, NamedTuple
 
@@ -25,7 +26,9 @@ _MOST_VISITS: Final = 1024
 
 
 class _GivenUp(NamedTuple):
-    session: Addressee
+    """It does not keep a session that has ended, which then counts as one unknown."""
+
+    session: "weakref.ref[Addressee]"
     until: float
 
 
@@ -69,7 +72,8 @@ class Attribution:
         if len(self._given_up) >= limits.CALLS_IN_FLIGHT:
             self._crowded_until = self._given_up.pop(next(iter(self._given_up))).until
             self._lost_track = True
-        self._given_up[call.id] = _GivenUp(session, trio.current_time() + DOUBT_SECONDS)
+        until = trio.current_time() + DOUBT_SECONDS
+        self._given_up[call.id] = _GivenUp(weakref.ref(session), until)
 
     def note_progress(self, call_id: int) -> None:
         if given_up := self._given_up.pop(call_id, None):
@@ -142,7 +146,7 @@ class Attribution:
         if trio.current_time() < self._crowded_until:
             yield None
         for given_up in self._given_up.values():
-            yield given_up.session
+            yield given_up.session()
         yield from self._tasks.sessions_at_work()
 
     def _forget_old(self) -> None:

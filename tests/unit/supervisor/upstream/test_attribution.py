@@ -1,5 +1,8 @@
 """Which session gets a server's notification or question."""
 
+import gc
+import weakref
+
 import pytest
 import trio
 
@@ -144,3 +147,14 @@ async def test_a_call_that_is_taken_up_by_another_session_is_that_sessions(route
     wire.say(method="notifications/message")
     wire.say(id=call.id, result={})
     assert (len(a.heard), len(b.heard), router.busy) == (0, 1, False)
+
+
+async def test_a_cancelled_call_keeps_no_session_in_memory_and_still_counts(router, wire, b):
+    (call,) = start(router, "gone")
+    gone = weakref.ref(call.session)
+    call.cancel()
+    del call
+    start(router, b)
+    gc.collect()
+    assert gone() is None
+    assert is_refused(wire)
