@@ -2,12 +2,11 @@
 
 import statistics
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks import report
+from benchmarks import report, usage
 from tests.support.users import confine, open_sandbox
 from tests.support.waiting import eventually
 
@@ -26,19 +25,15 @@ class Start(NamedTuple):
     processes: float
 
 
-def _cpu_ms(processes):
-    threads = (each for one in processes for each in Path(f"/proc/{one.pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e6
-
-
 def _start(daemon, server):
     itself = psutil.Process(daemon.process.pid)
-    cpu_before, began = _cpu_ms([itself]), time.perf_counter()
+    cpu_before, began = usage.cpu_seconds(daemon.process), time.perf_counter()
     check = daemon.check(server)
     seconds = time.perf_counter() - began
     assert check["status"] == "connected", check
     tree = itself.children(recursive=True)
-    start = Start(1000 * seconds, _cpu_ms([itself, *tree]) - cpu_before, len(tree))
+    cpu = usage.cpu_seconds(daemon.process) - cpu_before
+    start = Start(1000 * seconds, 1000 * cpu, len(tree))
     for method in "PUT", "DELETE":
         daemon.api.request(method, f"mcp-servers/{server['id']}/suspension").raise_for_status()
     eventually(lambda: not itself.children())
