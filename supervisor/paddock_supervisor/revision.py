@@ -51,7 +51,7 @@ class Revision:
         self._tasks = TaskGroup(record.spec.name)
         self._keeping_up = trio.CancelScope()
         self.memory = Memory(shelf, stored)
-        self.listings = Listings(stored, monitor, monitor.secrets.redactor)
+        self.listings = Listings(stored, monitor)
         self.calls = CallTable(monitor, self.spawn, self._obstacle)
         in_order = filters.filters_for(stored, monitor, self.listings, self.calls)
         self.chain = Chain(record.spec.name, in_order, self.spawn)

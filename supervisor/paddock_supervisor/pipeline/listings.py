@@ -14,7 +14,6 @@ from paddock_protocol.errors import ControlError, Unavailable
 from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.pins import Pin
 from paddock_protocol.rawjson import Members
-from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
@@ -26,10 +25,10 @@ _REPORTS_REMEMBERED: Final = 4096
 
 
 class Listings:
-    def __init__(self, stored: StoredServer, monitor: Monitor, redactor: Redactor) -> None:
+    def __init__(self, stored: StoredServer, monitor: Monitor) -> None:
         self._stored = stored
         self._monitor = monitor
-        self._redactor = redactor
+        self._redactor = monitor.secrets.redactor
         self._revision = stored.record.revision
         self._reported: set[tuple[str, str]] = set()
         self.pinned = stored.record.settings.pin_tools
