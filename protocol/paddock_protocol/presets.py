@@ -1,0 +1,33 @@
+"""What is known about popular packages. `presets.json` has the facts, and a test shows each one."""
+
+import functools
+from pathlib import Path
+
+import msgspec
+
+from paddock_protocol.shapes import ClosedShape
+
+
+class Preset(ClosedShape, frozen=True, kw_only=True):
+    """The facts about one package."""
+
+    title: str
+    # The command as the package's README writes it, and the variables that it needs.
+    command: list[str]
+    variables: list[str] = []  # noqa: RUF012
+    # Variables that name a file which the server writes, each with the file that it uses when the
+    # variable is not set. That path is inside the package's own folder, and the server takes a
+    # relative value of the variable as a path beside it.
+    data_files: dict[str, str] = {}  # noqa: RUF012
+
+
+@functools.cache
+def presets() -> dict[str, Preset]:
+    """All presets, by `npm:NAME` or `pypi:NAME`. The file is read at the first call."""
+    data = Path(__file__).with_suffix(".json").read_bytes()
+    return msgspec.json.decode(data, type=dict[str, Preset])
+
+
+def preset_for(ecosystem: str, name: str) -> Preset | None:
+    """A name from PyPI must be in its normalized form, as in `mcp-server-git`."""
+    return presets().get(f"{ecosystem}:{name}")
