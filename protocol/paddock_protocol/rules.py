@@ -2,10 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Final, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from paddock_protocol import rule_schemas
 from paddock_protocol.errors import ControlError
@@ -21,7 +21,11 @@ _CHARACTER_CLASS: Final = re.compile(r"\[!?\]?[^\]]*\]")
 _Name = Annotated[str, Meta(min_length=1, max_length=128)]
 _Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Folders = Annotated[list[_Folder], Meta(min_length=1, max_length=64)]
+_Globs = Annotated[list[_Name], Meta(min_length=1, max_length=64)]
 _Seconds = Annotated[float, Meta(gt=0, le=LONGEST_SECONDS)]
+
+# What a call of a tool may do, by the tool's annotations. A destructive tool also writes.
+Effect = Literal["reads", "writes", "destructive"]
 
 
 class Rate(ClosedShape, frozen=True):
@@ -31,10 +35,20 @@ class Rate(ClosedShape, frozen=True):
     seconds: _Seconds
 
 
+class EarlierCall(ClosedShape, frozen=True):
+    """A call of one of `tools`, at a server whose name `server` matches. All are globs."""
+
+    server: _Name
+    tools: _Globs
+
+    def matches(self, server: str, tool: str) -> bool:
+        return fnmatch.fnmatchcase(server, self.server) and matches_any(tool, self.tools)
+
+
 class Rule(ClosedShape, frozen=True):
     """Applies to each call of a tool that one of the globs in `tools` matches."""
 
-    tools: Annotated[list[_Name], Meta(min_length=1, max_length=64)]
+    tools: _Globs
     deny: bool = False
     arguments: Annotated[
         dict[str, Any] | None, Meta(description="A JSON Schema that the arguments must satisfy")
@@ -45,9 +59,26 @@ class Rule(ClosedShape, frozen=True):
     rate: Rate | None = None
     timeout_seconds: _Seconds | None = None
     record: bool = False
+    when: Annotated[
+        Literal["writes", "destructive"] | None,
+        Meta(description="Only tools that are not declared read-only; or that may also destroy"),
+    ] = None
+    except_: Annotated[
+        _Folders | None, Meta(description="With `paths`: globs that no path may match or lie under")
+    ] = field(default=None, name="except")
+    after: Annotated[
+        Annotated[list[EarlierCall], Meta(min_length=1, max_length=16)] | None,
+        Meta(description="The rule applies only once such a call has been sent, by any session"),
+    ] = None
+    ask_seconds: Annotated[
+        _Seconds | None, Meta(description="A held call is rejected after so many seconds")
+    ] = None
 
     def matches(self, tool: str) -> bool:
-        return any(fnmatch.fnmatchcase(tool, pattern) for pattern in self.tools)
+        return matches_any(tool, self.tools)
+
+    def covers(self, effect: Effect) -> bool:
+        return self.when in (None, effect) or effect == "destructive"
 
 
 RuleList = Annotated[list[Rule], Meta(max_length=256)]
@@ -76,13 +107,17 @@ class TrialVerdict(Shape, frozen=True):
     message: str | None = None
 
 
+def matches_any(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
 def is_pattern(word: str) -> bool:
     return any(character in word for character in "*?[")
 
 
-def bad_rule(index: int, field: str, problem: str) -> ControlError:
+def bad_rule(index: int, key: str, problem: str) -> ControlError:
     """The API counts from 0, and people count rules from 1."""
-    return InvalidField(f"rules[{index}]{field and '.'}{field}", f"{problem} (in rule {index + 1})")
+    return InvalidField(f"rules[{index}]{key and '.'}{key}", f"{problem} (in rule {index + 1})")
 
 
 def validate_rules(rules: Sequence[Rule], *, runs_here: bool) -> None:
@@ -91,7 +126,8 @@ def validate_rules(rules: Sequence[Rule], *, runs_here: bool) -> None:
     for index, rule in enumerate(rules):
         if fault := _fault(rule, runs_here):
             raise bad_rule(index, *fault)
-        if (globs := globs + len(rule.tools)) > _MOST_GLOBS:
+        globs += len(rule.tools) + len(rule.except_ or ())
+        if (globs := globs + sum(len(each.tools) for each in rule.after or ())) > _MOST_GLOBS:
             raise bad_rule(index, "tools", f"a server's rules may have {_MOST_GLOBS} globs in all")
         try:
             survey = rule_schemas.survey(rule.arguments or {})
@@ -104,11 +140,18 @@ def validate_rules(rules: Sequence[Rule], *, runs_here: bool) -> None:
 
 
 def _fault(rule: Rule, runs_here: bool) -> tuple[str, str] | None:
-    for pattern in rule.tools:
-        if "[" in _CHARACTER_CLASS.sub("", pattern):
-            return "tools", f"{pattern!r} has a [ that is not closed"
-        if re.search(r"[,|{}()^$\\]|\A\s|\s\Z", pattern):
-            return "tools", f"{pattern!r} is no glob: give each by itself, with only *, ? and [...]"
+    if problem := fault_in_globs(rule.tools):
+        return "tools", problem
+    for earlier in rule.after or ():
+        if problem := fault_in_globs([earlier.server, *earlier.tools]):
+            return "after", problem
+    for glob in rule.except_ or ():
+        if problem := _fault_in_path_glob(glob):
+            return "except", problem
+    if rule.except_ and not rule.paths:
+        return "except", "needs `paths`"
+    if rule.ask_seconds and not (rule.ask or rule.otherwise == "ask"):
+        return "askSeconds", "needs `ask`, or an `otherwise` that asks"
     has_condition = rule.arguments is not None or rule.paths
     if rule.otherwise and not has_condition:
         return "otherwise", "needs `arguments` or `paths`"
@@ -123,4 +166,27 @@ def _fault(rule: Rule, runs_here: bool) -> tuple[str, str] | None:
                 return f"paths.{name}", f"{folder!r:.100} is not an absolute path"
             if "*" in folder:
                 return f"paths.{name}", f"{folder!r:.100} is a pattern; name the folder itself"
+    return None
+
+
+def fault_in_globs(globs: Iterable[str]) -> str | None:
+    for glob in globs:
+        if "[" in _CHARACTER_CLASS.sub("", glob):
+            return f"{glob!r} has a [ that is not closed"
+        if re.search(r"[,|{}()^$\\]|\A\s|\s\Z", glob):
+            return f"{glob!r} is no glob: give each by itself, with only *, ? and [...]"
+    return None
+
+
+def _fault_in_path_glob(glob: str) -> str | None:
+    """Refuses a glob that would match less than its author expects."""
+    names, shown = glob.split("/"), f"{glob!r:.100}"
+    if not glob.startswith(("/", "**/")):
+        return f"{shown} must begin with / or **/; '**/NAME' matches that name in any folder"
+    if any("[" in _CHARACTER_CLASS.sub("", name) for name in names):
+        return f"{shown} has a [ that is not closed"
+    if re.search(r"[,{}\\\0]|\s\Z", _CHARACTER_CLASS.sub("", glob)):
+        return f"{shown} is no glob: give each by itself, with only **, *, ? and [...]"
+    if any(name in (".", "..") or ("**" in name and name != "**") for name in names):
+        return f"{shown} may have no . or .. in it, and ** only between slashes"
     return None
