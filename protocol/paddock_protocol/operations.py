@@ -18,6 +18,9 @@ from paddock_protocol import (
 
 R = TypeVar("R")
 
+# Who may use a route, from the least trusted up. Each may use the routes of those before it.
+Access = Literal["open", "read", "approve", "control"]
+
 _E: Final = "/v1/environments/{environmentId}"
 _S: Final = _E + "/mcp-servers/{serverId}"
 _RUN: Final = _E + "/runs/{leaseId}"
@@ -34,6 +37,7 @@ class Operation(Generic[R]):
     """One route. Its reply is `{"data": R}`, unless `document` gives a media type of its own.
 
     `dry_run_reply` is the shape of the reply to `?dryRun=true`, for a route that takes that.
+    `access` is the weakest role that may use it. A route for `read` must start no server.
     """
 
     name: str
@@ -43,7 +47,7 @@ class Operation(Generic[R]):
     body: type[Any] | None = None
     query: type[Any] | None = None
     status: int = 200
-    access: Literal["control", "open"] = "control"
+    access: Access = "control"
     errors: tuple[str, ...] = ()
     document: str | None = None
     dry_run_reply: type[Any] | None = None
@@ -72,10 +76,14 @@ CREATE_SERVER: Final = Operation(
     errors=(*_CHANGE, "mcp_server_name_taken", "limit_exceeded"),
 )
 LIST_SERVERS: Final = Operation(
-    "list_servers", f"GET {_E}/mcp-servers", "List the configured servers.", list[servers.Server]
+    "list_servers",
+    f"GET {_E}/mcp-servers",
+    "List the configured servers.",
+    list[servers.Server],
+    access="read",
 )
 GET_SERVER: Final = Operation(
-    "get_server", f"GET {_S}", "Show a server's definition.", servers.Server
+    "get_server", f"GET {_S}", "Show a server's definition.", servers.Server, access="read"
 )
 UPDATE_SERVER: Final = Operation(
     "update_server",
@@ -123,7 +131,11 @@ REMOVE_CREDENTIALS: Final = Operation(
     errors=_CHANGE,
 )
 GET_CONFIG: Final = Operation(
-    "get_config", f"GET {_S}/config", "Show all of a server's configuration.", config.ServerConfig
+    "get_config",
+    f"GET {_S}/config",
+    "Show all of a server's configuration.",
+    config.ServerConfig,
+    access="read",
 )
 PATCH_CONFIG: Final = Operation(
     "patch_config",
@@ -140,6 +152,7 @@ GET_CREDENTIALS: Final = Operation(
     f"GET {_S}/credentials",
     "Name a server's stored and missing secrets.",
     servers.CredentialNames,
+    access="read",
 )
 ROTATE_CREDENTIALS: Final = Operation(
     "rotate_credentials",
@@ -150,7 +163,11 @@ ROTATE_CREDENTIALS: Final = Operation(
     errors=_CHANGE,
 )
 GET_SETTINGS: Final = Operation(
-    "get_settings", f"GET {_S}/settings", "Show a server's settings.", settings.SettingsAtRevision
+    "get_settings",
+    f"GET {_S}/settings",
+    "Show a server's settings.",
+    settings.SettingsAtRevision,
+    access="read",
 )
 UPDATE_SETTINGS: Final = Operation(
     "update_settings",
@@ -165,6 +182,7 @@ GET_CONFINEMENT: Final = Operation(
     f"GET {_S}/confinement",
     "Show the limits on a stdio server's files, hosts, keys, memory and processes.",
     confinement.ConfinementAtRevision,
+    access="read",
 )
 UPDATE_CONFINEMENT: Final = Operation(
     "update_confinement",
@@ -179,9 +197,14 @@ LIST_TOOLS: Final = Operation(
     f"GET {_S}/tools",
     "List every tool of a server, each with the policy's verdict.",
     servers.ToolListing,
+    access="read",
 )
 GET_PINS: Final = Operation(
-    "get_pins", f"GET {_S}/pins", "Show the tools that differ from the approved ones.", pins.Pins
+    "get_pins",
+    f"GET {_S}/pins",
+    "Show the tools that differ from the approved ones.",
+    pins.Pins,
+    access="read",
 )
 APPROVE_PINS: Final = Operation(
     "approve_pins",
@@ -192,7 +215,7 @@ APPROVE_PINS: Final = Operation(
     errors=(*_STORED, "mcp_revision_conflict"),
 )
 GET_RULES: Final = Operation(
-    "get_rules", f"GET {_S}/rules", "Show a server's rules.", rules.RuleSet
+    "get_rules", f"GET {_S}/rules", "Show a server's rules.", rules.RuleSet, access="read"
 )
 UPDATE_RULES: Final = Operation(
     "update_rules",
@@ -214,6 +237,7 @@ LIST_APPROVALS: Final = Operation(
     f"GET {_E}/approvals",
     "List the calls that wait for a decision.",
     list[calls.Approval],
+    access="read",
 )
 DECIDE_APPROVAL: Final = Operation(
     "decide_approval",
@@ -221,9 +245,14 @@ DECIDE_APPROVAL: Final = Operation(
     "Let a held call go on, or reject it.",
     calls.Decision,
     body=calls.Decision,
+    access="approve",
 )
 LIST_CALLS: Final = Operation(
-    "list_calls", f"GET {_E}/calls", "List the tool calls in flight.", list[calls.CallInFlight]
+    "list_calls",
+    f"GET {_E}/calls",
+    "List the tool calls in flight.",
+    list[calls.CallInFlight],
+    access="read",
 )
 CANCEL_CALL: Final = Operation(
     "cancel_call",
@@ -231,6 +260,7 @@ CANCEL_CALL: Final = Operation(
     "Cancel a call at its server, and fail it.",
     type(None),
     status=204,
+    access="approve",
 )
 RESTART_SERVER: Final = Operation(
     "restart_server",
@@ -258,6 +288,7 @@ GET_LOGS: Final = Operation(
     "Show a server's stderr, with secrets redacted.",
     list[status.LogLine],
     query=status.FeedQuery,
+    access="read",
 )
 START_RUN: Final = Operation(
     "start_run",
@@ -309,6 +340,7 @@ EXPORT_CONFIG: Final = Operation(
     f"GET {_E}/mcp-config",
     "Export the configuration, with no ids, revisions or credentials.",
     config.Configuration,
+    access="read",
 )
 APPLY_CONFIG: Final = Operation(
     "apply_config",
@@ -343,6 +375,7 @@ GET_STATUS: Final = Operation(
     f"GET {_E}/status",
     "Show the lock, and each server's state and usage.",
     status.Status,
+    access="read",
 )
 GET_EVENTS: Final = Operation(
     "get_events",
@@ -350,6 +383,7 @@ GET_EVENTS: Final = Operation(
     "Show the audit trail: changes, calls, denials, fences and exits.",
     list[status.Event],
     query=status.EventQuery,
+    access="read",
 )
 GET_HEALTH: Final = Operation(
     "get_health",
@@ -364,6 +398,7 @@ GET_METRICS: Final = Operation(
     "Give calls, denials, latency, restarts and sessions as Prometheus text.",
     str,
     document="text/plain; version=0.0.4; charset=utf-8",
+    access="read",
 )
 GET_OPENAPI: Final = Operation(
     "get_openapi",

@@ -135,7 +135,7 @@ def _view(
 
 
 def _authorize(operation: Operation[Any], sender: Sender, identity: Identity) -> None:
-    if operation.access == "control" and sender.identity is not identity:
+    if operation.access != "open" and sender.identity is not identity:
         raise ControlError("unauthorized", "the control token is missing or wrong")
 
 

@@ -106,7 +106,7 @@ def _success(operation: Operation[Any], schemas: Mapping[Any, Schema]) -> dict[s
 def _failures(operation: Operation[Any], in_path: list[str], envelope: Schema) -> dict[str, Any]:
     codes = {"invalid_request", "request_too_large", "internal_error", *operation.errors}
     codes.update(_NOT_FOUND[name] for name in in_path)
-    if operation.access == "control":
+    if operation.access != "open":
         codes.add("unauthorized")
     by_status: defaultdict[int, list[str]] = defaultdict(list)
     for code, status in STATUS_OF_CODE.items():

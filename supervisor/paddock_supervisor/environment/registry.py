@@ -174,8 +174,9 @@ class Registry:
     def _add(self, record: ServerRecord) -> None:
         # A server that takes a deleted one's name probably wants its ports and files too.
         predecessor_gone = self._departing.get(record.spec.name)
+        sent_calls = self._services.rate_files.load(record.id)
         self.servers[record.id] = ManagedServer(
-            StoredServer(record, self.amend, self._services.rate_files.load(record.id)),
+            StoredServer(record, self.amend, sent_calls, self._services.baseline),
             self._services,
             self._start_soon,
             lambda: self.rolling_back,

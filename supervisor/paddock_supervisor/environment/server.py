@@ -160,7 +160,7 @@ class ManagedServer:
             user=account.name if account else None,
             uid=account.uid if account else None,
             home=account.home if account else None,
-            confinement=record.confinement or None,
+            confinement=self.stored.confinement or None,
             unenforceable_rules=self.revision.chain.find(Rules).unenforceable() or None,
         )
 

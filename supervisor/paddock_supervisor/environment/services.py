@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paddock_protocol.baseline import Baseline
 from paddock_protocol.servers import RunAs
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
@@ -21,6 +22,7 @@ class Services:
     oauth_client_metadata_url: str | None = None
     run_as_without_material: RunAs = "server"
     trail_options: TrailOptions | None = None
+    baseline: Baseline = field(default_factory=Baseline)
     listing_files: ListingFiles = field(default_factory=ListingFiles)
     rate_files: RateFiles = field(default_factory=RateFiles)
     budget: Budget = field(default_factory=Budget)

@@ -3,6 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
+from paddock_protocol.baseline import Baseline
+from paddock_protocol.confinement import Confinement
+from paddock_protocol.rules import Rule
 from paddock_supervisor.state.rates import SentCalls
 from paddock_supervisor.state.records import ServerRecord
 
@@ -16,10 +19,24 @@ class StoredServer:
         record: ServerRecord,
         amend: Callable[[str, Amendment], Awaitable[bool]],
         sent_calls: SentCalls | None = None,
+        baseline: Baseline | None = None,
     ) -> None:
         self.record = record
+        self.baseline = baseline or Baseline()
         self.sent_calls = sent_calls or SentCalls()
         self._amend = amend
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """The rules in force. The baseline's come last, so the server's own keep their numbers."""
+        own, shared = self.record.rules, self.baseline.rules
+        return (*own, *shared) if shared else own
+
+    @property
+    def confinement(self) -> Confinement:
+        """The limits in force, as `Baseline.limits_with` gives them."""
+        own = self.record.confinement
+        return self.baseline.limits_with(own) if self.record.spec.transport == "stdio" else own
 
     async def amend(self, amendment: Amendment) -> bool:
         """False if nothing was stored, as for a deleted server. Raises `storage_failed`."""

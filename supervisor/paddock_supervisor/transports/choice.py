@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
+from msgspec.structs import replace
+
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.observe.monitor import Monitor
@@ -75,8 +77,9 @@ class Transports:
 
         spec = current().spec
         if spec.url is None:
-            has_proxy = record.confinement.has_proxy
-            started, network = self._confine(record) if has_proxy else (record, None)
+            limits = self._stored.baseline.limits_with(record.confinement)
+            limited = replace(record, confinement=limits)
+            started, network = self._confine(limited) if limits.has_proxy else (limited, None)
             return StdioTransport(started, self._launcher, self._budget, self._monitor, network)
 
         # Only a daemon that has a remote server pays for importing httpx.

@@ -29,7 +29,7 @@ def filters_for(
         Policy(record),
         PinnedTools(record, listings),
         ArgumentHeaders(),
-        *([RefusedHosts(monitor.denials)] if record.confinement.has_proxy else []),
+        *([RefusedHosts(monitor.denials)] if stored.confinement.has_proxy else []),
         Masking(record, monitor),
         # The last to admit, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),
