@@ -30,3 +30,5 @@ class ServerContext:
     screen: Callable[[str, Members], Members | None]
     """Filters the params of a notification that belongs to no call. None drops it."""
     listing_store: ListingStore
+    folder: str | None = None
+    """Where the processes start, if the server follows the project. Each folder has a context."""
