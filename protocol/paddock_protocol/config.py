@@ -5,6 +5,7 @@ from typing import Annotated, Any, Final
 from msgspec import Meta
 
 from paddock_protocol.confinement import Confinement
+from paddock_protocol.packages import PackageLock
 from paddock_protocol.pins import Pin
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.rules import RuleList
@@ -52,6 +53,10 @@ class ConfiguredServer(ServerSpec, frozen=True, kw_only=True):
     rules: RuleList | None = None
     confinement: Confinement | None = None
     material_names: MaterialNames | None = None
+    lock: PackageLock | None = None
+    previous_lock: Annotated[
+        PackageLock | None, Meta(description="Only in the mirror; else ignored")
+    ] = None
     material: Annotated[Material | None, Meta(description="Write-only")] = None
     tenancy: Annotated[Tenancy | None, Meta(description="Only in the mirror; else ignored")] = None
     suspended: Annotated[bool, Meta(description="Only in the mirror; else ignored")] = False

@@ -192,6 +192,17 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
             stdio_only=True,
         ).meta(),
     ] = UNSET
+    install: Annotated[
+        Literal["locked", "launcher"] | UnsetType,
+        Setting(
+            "Install an npx or uvx package once and lock it, or start its launcher each time",
+            kind="choice",
+            flag="--install",
+            label="Install",
+            default="locked",
+            stdio_only=True,
+        ).meta(),
+    ] = UNSET
 
     def with_defaults(self) -> "Settings":
         """The form that is exported, with every default written out."""

@@ -8,6 +8,7 @@ from msgspec import Meta
 from paddock_protocol.callers import Caller
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.lifecycle import LeaseKind
+from paddock_protocol.packages import NotLocked, Package
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.servers import RunAs, Transport
 from paddock_protocol.shapes import ClosedShape, Shape
@@ -69,6 +70,9 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     user: str | None = None
     uid: int | None = None
     home: str | None = None
+    package: Package | None = None
+    not_locked: NotLocked | None = None
+    installing: Annotated[str | None, Meta(description="The step that an install is at")] = None
     confinement: Confinement | None = None
     unenforceable_rules: Annotated[
         dict[int, str] | None, Meta(description="The cause, by the rule's number from 1")

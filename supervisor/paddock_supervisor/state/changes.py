@@ -19,6 +19,7 @@ from paddock_protocol.validation import origin, validate_entry, validate_materia
 from paddock_supervisor.state import material as materials
 from paddock_supervisor.state import parts
 from paddock_supervisor.state.oauth import OAuthCredentials
+from paddock_supervisor.state.package_locks import lock_in_force, validate_lock
 from paddock_supervisor.state.records import ServerRecord
 
 
@@ -91,6 +92,7 @@ def restore(mirrored: ConfiguredServer) -> ServerRecord:
     """A record from the mirror or a fork's parent. It was accepted once, so it is not checked."""
     record = _record_of(mirrored, None)
     record = replace(record, tenancy=mirrored.tenancy, suspended=mirrored.suspended)
+    record = replace(record, previous_lock=lock_in_force(mirrored, mirrored.previous_lock))
     # The first release wrote neither a tenancy nor names of secrets, and had one user for all.
     record = record.with_tenancy("server")
     if record.tenancy and not mirrored.tenancy and mirrored.material_names is None:
@@ -114,6 +116,8 @@ def _validate(old: ServerRecord | None, new: ServerRecord, changed: dict[str, An
     for path in changed.keys() & {"material", "materialNames", "confinement"}:
         with shapes.within(path):
             shapes.convert(msgspec.to_builtins(changed[path]), type(changed[path]))
+    if "lock" in changed and new.lock and (request := new.package_request):
+        validate_lock(new.lock, request)
     exposed = new.tenancy and new.settings.run_as == "agent" and new.material_names
     if exposed and changed.keys() & {"settings.runAs", "material", "materialNames", "transport"}:
         problem = "the agent could read the secrets of a server that runs as `agent`"
@@ -143,4 +147,6 @@ def _record_of(document: ConfiguredServer, old: ServerRecord | None) -> ServerRe
         confinement=(document.confinement or Confinement()).normalized(),
         pins=document.pins if settings.pin_tools else None,
         rules=tuple(document.rules or ()),
+        lock=lock_in_force(document, document.lock),
+        previous_lock=lock_in_force(document, old.previous_lock) if old else None,
     )

@@ -82,6 +82,8 @@ PARTS: Final = (
         restricts=lambda before, after: any(rule not in before for rule in after),
     ),
     Part("confinement", attrgetter("confinement"), restricts=lambda _, after: bool(after)),
+    # A first lock only records what the command already stood for.
+    Part("lock", attrgetter("lock"), fences=lambda before, _: before is not None, in_events=False),
     Part("materialNames", attrgetter("material_names"), fences=_never),
     # Whether this one fences depends on the rest of the record: see `_is_rotation`.
     Part("material", attrgetter("material"), fences=_never, in_events=False),

@@ -23,7 +23,7 @@ from paddock_supervisor.state.records import ServerRecord
 
 # A patch may have these, so that a reply to GET can be edited and sent back.
 _ONLY_IN_REPLIES: Final = ("id", "revision", "etag")
-_ONLY_IN_THE_MIRROR: Final = ("tenancy", "suspended")
+_ONLY_IN_THE_MIRROR: Final = ("tenancy", "suspended", "previousLock")
 _NOT_FOR_STDIO: Final = {"url": None, "authentication": "none", "oauth": None}
 _NOT_FOR_REMOTE: Final = {"command": None, "args": None}
 

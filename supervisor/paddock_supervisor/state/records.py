@@ -14,6 +14,8 @@ from paddock_protocol.config import ConfiguredServer, ServerConfig, Tenancy
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.credentials import Credential, declared
 from paddock_protocol.errors import ControlError
+from paddock_protocol.package_commands import PackageRequest, request_of
+from paddock_protocol.packages import PackageLock
 from paddock_protocol.pins import Pin
 from paddock_protocol.rules import Rule
 from paddock_protocol.servers import (
@@ -49,6 +51,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pins: dict[str, Pin] | None = None
     rules: tuple[Rule, ...] = ()
     rules_version: int = 0
+    lock: PackageLock | None = None
+    previous_lock: PackageLock | None = None
     suspended: bool = False
     last_check: Check | None = None
 
@@ -98,6 +102,11 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """The key under which a stdio server's own uid and HOME are kept."""
         assert self.tenancy is not None
         return self.tenancy.key
+
+    @property
+    def package_request(self) -> PackageRequest | None:
+        """None unless its command and its settings let it be locked."""
+        return request_of(self.spec.command, self.spec.args, self.settings.install)
 
     def arguments(self) -> list[str]:
         """The arguments, with secrets in place of their references. None may be `missing`."""
@@ -157,6 +166,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             rules=list(self.rules),
             confinement=self.confinement,
             material_names=self.material_names,
+            lock=self.lock,
         )
 
     def document(self) -> ConfiguredServer:
@@ -173,6 +183,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             rules=list(self.rules) or None,
             confinement=self.confinement or None,
             material_names=self.material_names or None,
+            previous_lock=self.previous_lock,
             tenancy=self.tenancy,
             suspended=self.suspended,
         )

@@ -20,6 +20,7 @@ DEFAULT_SETTINGS = {
     "runAs": "auto",
     "idleStopSeconds": 0,
     "keepRunning": False,
+    "install": "locked",
 }
 
 
