@@ -42,7 +42,7 @@ def findings(daemon):
     done = run(daemon, "paddock", "doctor", "--json")
     assert KEY not in done.stdout
     found = json.loads(done.stdout)["findings"]
-    assert done.returncode == bool(found)
+    assert done.returncode == any(each["severity"] == "error" for each in found)
     return {(each["code"], each.get("server")): each for each in found}
 
 
@@ -129,3 +129,37 @@ def test_a_stored_rule_that_cannot_be_enforced_is_found_and_removed(start_daemon
     assert daemon.cli(*shlex.split(mend, comments=True)[1:]).returncode == 0
     assert mends() == []
     assert json.loads(daemon.cli("rules", "old", "--json").stdout)["rules"] == rules[:1]
+
+
+def gate(daemon, scratch, *options):
+    """The exit status and the findings about servers, where one user for all is accepted."""
+    accepted = ["one_user", "state_in_root_filesystem"]
+    ignored = [f"--ignore={code}" for code in accepted]
+    done = daemon.cli("doctor", "--json", "--agent-home", scratch, *ignored, *options)
+    found = json.loads(done.stdout)["findings"]
+    assert not {each["code"] for each in found} & set(accepted)
+    errors = {(each["code"], each["server"]) for each in found if each["severity"] == "error"}
+    return done.returncode, errors
+
+
+def test_missing_credentials_do_not_fail_a_build(daemon, scratch):
+    daemon.add("keyed", url="http://127.0.0.1:9/$%7Bsecret:KEY%7D/mcp")
+    daemon.add("logged-out", url="http://127.0.0.1:9/mcp", authentication="oauth")
+    assert gate(daemon, scratch, "--check", "--strict") == (0, set())
+    assert daemon.cli("doctor", "--agent-home", scratch).stdout.count("missing_credentials") == 2
+
+
+def test_check_tries_each_enabled_server(daemon, scratch):
+    daemon.add_scripted()
+    daemon.add("broken", command="false")
+    daemon.add("off", command="false", enabled=False)
+    assert gate(daemon, scratch) == (0, set())
+    assert daemon.received() == []
+    assert gate(daemon, scratch, "--check") == (1, {("check_failed", "broken")})
+    assert daemon.received(method="tools/list")
+    assert gate(daemon, scratch, "--check", "--ignore=check_failed:scripted")[0] == 1
+    assert gate(daemon, scratch, "--check", "--ignore=check_failed:broken") == (0, set())
+
+
+def test_a_misspelled_code_is_refused(paddock):
+    assert "one_user" in paddock("doctor", "--ignore", "one_usr", status=2).stderr
