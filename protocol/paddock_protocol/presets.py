@@ -19,6 +19,19 @@ class Preset(ClosedShape, frozen=True, kw_only=True):
     # variable is not set. That path is inside the package's own folder, and the server takes a
     # relative value of the variable as a path beside it.
     data_files: dict[str, str] = {}  # noqa: RUF012
+    # What it reads in the user's HOME without being told to, as in `~/.aws/config`.
+    reads: list[str] = []  # noqa: RUF012
+    # The hosts that it needs besides the URLs in its configuration. None means they are not known.
+    hosts: list[str] | None = None
+    # The variable that holds a URL to use in place of those hosts.
+    url_variable: str | None = None
+    # Options with which it needs other hosts, which cannot be known.
+    open_with: list[str] = []  # noqa: RUF012
+    # The variables and options whose values it sends to those hosts as they are, so that a
+    # stand-in can take their place.
+    keys: list[str] = []  # noqa: RUF012
+    # What its user should know about the limit on its hosts.
+    note: str | None = None
 
 
 @functools.cache
