@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from paddock_protocol.shapes import ClosedShape, InvalidField, RevisionNumber, VariableName, narrow
 
 WEB_PORTS: Final = (80, 443)
+# A listed path may begin with this, which stands for the folder that the process works in.
+PROJECT: Final = "${project}"
 
 _ENTRY: Final = re.compile(r"(\[[^]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 _NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
@@ -22,10 +24,20 @@ _Hosts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=262)]], Met
 
 
 class FileLimits(ClosedShape, frozen=True):
-    """What it may use besides the system's folders, its program, its HOME and a temporary one."""
+    """What it may use besides the system's folders, its program, its HOME and a temporary one.
 
-    read: _Paths = []  # noqa: RUF012
+    A path is absolute, or begins with `${project}`.
+    """
+
+    read: Annotated[_Paths, Meta(description="Read-only, even inside `write`")] = []  # noqa: RUF012
     write: Annotated[_Paths, Meta(description="These can be read too")] = []  # noqa: RUF012
+    hide: Annotated[_Paths, Meta(description="Closed, even inside those")] = []  # noqa: RUF012
+
+    @property
+    def exceptions(self) -> list[str]:
+        """The paths that take access away inside another, which needs a mount namespace."""
+        inner = (path for path in self.read if path not in self.write)
+        return [*(p for p in inner if any(lies_in(p, each) for each in self.write)), *self.hide]
 
 
 class NetworkLimits(ClosedShape, frozen=True):
@@ -153,16 +165,18 @@ def is_allowed(entry: str, allowed: Sequence[str]) -> bool:
     return any(HostPattern.parse(each).covers(example) for each in allowed)
 
 
+def lies_in(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or is beneath it, going by their spelling alone."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
 def validate_confinement(confinement: Confinement, transport: str) -> None:
     if confinement and transport != "stdio":
         raise InvalidField("confinement", "only a stdio server has a process to confine")
     if files := confinement.files:
-        for part, paths in (("read", files.read), ("write", files.write)):
-            for index, path in enumerate(paths):
-                if not path.startswith("/") or "\x00" in path:
-                    raise InvalidField(
-                        f"files.{part}[{index}]", "must be an absolute path, with no NUL"
-                    )
+        for part in FileLimits.__struct_fields__:
+            for index, path in enumerate(getattr(files, part)):
+                _validate_path(f"files.{part}[{index}]", path)
     if confinement.network:
         _validate_hosts("network.allow", confinement.network.allow)
     for name, hosts in (confinement.broker or {}).items():
@@ -177,7 +191,7 @@ def describe(confinement: Confinement) -> dict[str, str]:
     """Each part that limits, in words for people."""
     parts = {}
     if files := confinement.files:
-        kinds = (("reads", files.read), ("writes", files.write))
+        kinds = (("reads", files.read), ("writes", files.write), ("hides", files.hide))
         listed = [f"{verb} {', '.join(paths)}" for verb, paths in kinds if paths]
         parts["files"] = "; ".join(listed) or "only its own"
     if confinement.network:
@@ -189,6 +203,14 @@ def describe(confinement: Confinement) -> dict[str, str]:
     if confinement.processes:
         parts["processes"] = str(confinement.processes)
     return parts
+
+
+def _validate_path(part: str, path: str) -> None:
+    first, *rest = path.split("/")
+    if first not in ("", PROJECT) or "\x00" in path:
+        raise InvalidField(part, f"must be an absolute path or begin with {PROJECT}, with no NUL")
+    if first == PROJECT and ".." in rest:
+        raise InvalidField(part, f"must stay inside {PROJECT}")
 
 
 def _validate_hosts(part: str, entries: list[str]) -> None:

@@ -113,6 +113,10 @@ class Status(Shape, frozen=True, kw_only=True):
     servers_apart: bool | None = None
     agent_user: str | None = None
     cannot_enforce: dict[str, str] | None = None
+    confinement_gaps: Annotated[
+        dict[str, str] | None,
+        Meta(description="What limits leave open on this machine, for `mounts` and `sockets`"),
+    ] = None
     setup: Setup | None = None
 
 

@@ -1,0 +1,158 @@
+"""The file limit that a package gets when it is added: its project, and the paths that it is given.
+
+Only the server knows what it does with a path, so this goes by what is at the path, and by the flag
+or variable that names it. Where that leaves a doubt about a file, the file is read-only.
+"""
+
+import os
+import pwd
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Final, Literal, NamedTuple
+
+from paddock_protocol.config import ConfiguredServer
+from paddock_protocol.confinement import PROJECT, FileLimits, lies_in
+from paddock_protocol.status import Status
+
+_Access = Literal["read", "write"]
+
+_MOST_PATHS: Final = 64
+# Every server reads these already, or has its own.
+_SYSTEM: Final = ("/bin", "/sbin", "/lib", "/lib64", "/usr", "/etc", "/proc", "/sys", "/dev")
+_FILE_URL: Final = re.compile(r"(?:file|unix|sqlite[\w+]*|duckdb):/*(/[^?]*).*")
+
+# These match the name of a flag or a variable, in lower case and with `_` between its words.
+_SEARCH_PATH: Final = re.compile(
+    r"(python|class|man|go|node_|gem_|(ld_)?library_|.*browsers_)?path|.*lib|virtual_env|"
+    r"(java_|python|cargo_)home|.*prefix"
+)
+_NAMES_CODE_OR_SETTINGS: Final = re.compile(
+    r"config|credential|secret|cert|exec|plugin|script|extension|"
+    r"(^|_)(conf|settings|rc|env|keys?|ca|bin|binary|command|python|ro|read_?only)(_|$)"
+)
+_NAMES_DATA: Final = re.compile(
+    r"data|memory|stor(e|age)|cache|output|sqlite|state|session|token|(^|_)(db|logs?|out)(_|$)"
+)
+_DATA_FILE: Final = re.compile(r".*\.(db|sqlite3?|duckdb|jsonl|ndjson|log)")
+_CODE_FOLDER: Final = re.compile(r".*/(s?bin|node_modules|site-packages|\.?venv|\.git)(/.*)?")
+# A HOME's hidden entries hold settings and logins, except for these.
+_DATA_IN_HOME: Final = re.compile(r"\.cache/.+|\.local/(share|state)/.+|[^.].*")
+
+
+class DefaultLimit(NamedTuple):
+    files: FileLimits
+    closed: list[str]
+    """The paths that the server would need for what it is given, but which are never opened."""
+
+
+def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit:
+    """The limit for a stdio server, from its arguments and its plain variables.
+
+    The caller decides whether the server should have one. Secret variables are not looked at,
+    since a limit is shown and exported.
+    """
+    agent_home, homes = _homes(status.agent_user)
+    cwd = (server.settings and server.settings.cwd) or ""
+    listed: dict[str, _Access] = {}
+    closed: list[str] = []
+    for name, word in _named_words(server):
+        if not (path := _absolute(word, cwd, agent_home)):
+            continue
+        for place, access in _needs(name, path, homes):
+            if _is_socket(place) or any(lies_in(home, place) for home in homes):
+                closed.append(place)
+            elif not any(lies_in(place, each) for each in _SYSTEM) or _is_usr_src(place):
+                listed[place] = "read" if listed.get(place) == "read" else access
+    paths = list(listed)[: _MOST_PATHS - 1]
+    write = [PROJECT, *(path for path in paths if listed[path] == "write")]
+    files = FileLimits([path for path in paths if listed[path] == "read"], write)
+    if "mounts" in (status.confinement_gaps or {}):
+        files = FileLimits([path for path in files.read if path not in files.exceptions], write)
+    return DefaultLimit(files, [*dict.fromkeys(closed), *list(listed)[len(paths) :]])
+
+
+def _homes(agent_user: str | None) -> tuple[str, set[str]]:
+    """The agent's HOME, and the real path of every person's."""
+    agent_home = own = os.path.expanduser("~")
+    with suppress(KeyError):
+        if agent_user and (agent := pwd.getpwnam(agent_user)).pw_uid != os.geteuid():
+            agent_home = agent.pw_dir
+    people = (each.pw_dir for each in pwd.getpwall() if not 0 < each.pw_uid < 1000)
+    return agent_home, set(map(os.path.realpath, (own, agent_home, "/home", *people)))
+
+
+def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
+    """Each word that may be a path, with the name of its flag or variable, if it has one."""
+    pairs = list(((server.settings and server.settings.env) or {}).items())
+    for before, word in pairwise(("", *(server.args or ()))):
+        if option := re.fullmatch(r"([\w-]+)=(.*)", word):
+            pairs.append((option[1], option[2]))
+        else:
+            pairs.append((before if re.fullmatch(r"-[\w-]+", before) else "", word))
+    for name, value in pairs:
+        if url := _FILE_URL.fullmatch(value):
+            value = url[1]
+        # A variable named PATH is a search path, and a flag named --path is not.
+        plain = "" if name == "--path" else name.lstrip("-").replace("-", "_").lower()
+        if "://" not in value:
+            yield from ((plain, word) for word in re.split(r"[:,;](?=~?/)", value))
+
+
+def _absolute(word: str, cwd: str, agent_home: str) -> str | None:
+    """None if it is not a path, or is one within the project."""
+    if lies_in(word, "~"):
+        word = agent_home + word[1:]
+    elif lies_in(word, ".."):
+        word = os.path.join(cwd, word)
+    is_path = word.startswith("/") and word.isprintable() and "${" not in word and len(word) < 4096
+    # A word such as /api/v1 is no path, which shows in that not even its first folder exists.
+    if is_path and os.path.exists("/".join(word.split("/")[:2]) or "/"):
+        return os.path.realpath(word)
+    return None
+
+
+def _needs(name: str, path: str, homes: set[str]) -> Iterator[tuple[str, _Access]]:
+    is_file = os.path.isfile(path) if os.path.exists(path) else bool(os.path.splitext(path)[1])
+    is_data = bool(_DATA_FILE.fullmatch(path) or _NAMES_DATA.search(name))
+    folder = os.path.dirname(path)
+    if _SEARCH_PATH.fullmatch(name) or _CODE_FOLDER.fullmatch(path):
+        yield path, "read"
+    elif is_file and not _DATA_FILE.fullmatch(path) and os.access(path, os.X_OK):
+        # A program such as a browser loads the files beside it.
+        yield path if any(lies_in(home, folder) for home in homes) else folder, "read"
+    elif _NAMES_CODE_OR_SETTINGS.search(name) and not _DATA_FILE.fullmatch(path):
+        yield path, "read"
+    elif not is_file:
+        yield _as_folder(path) if is_data or not _is_hidden_in(path, homes) else (path, "read")
+    elif is_data:
+        # A database makes its journal beside itself, and other files are saved by renaming.
+        yield _as_folder(folder)
+        if folder in homes and os.path.exists(path):
+            yield path, "write" if _DATA_FILE.fullmatch(path) else "read"
+    else:
+        yield path, "read"
+
+
+def _as_folder(path: str) -> tuple[str, _Access]:
+    """A `write` path that ends in a slash is made when the server starts."""
+    return path if os.path.exists(path) else f"{path}/", "write"
+
+
+def _is_hidden_in(path: str, homes: set[str]) -> bool:
+    inside = [os.path.relpath(path, home) for home in homes if lies_in(path, home)]
+    return bool(inside) and not _DATA_IN_HOME.fullmatch(min(inside, key=len))
+
+
+def _is_usr_src(path: str) -> bool:
+    """Images often keep their workspace there."""
+    return lies_in(path, "/usr/src")
+
+
+def _is_socket(path: str) -> bool:
+    """The program behind a socket, such as Docker, is not bound by the server's limit."""
+    with suppress(OSError):
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    return False
