@@ -13,11 +13,14 @@ from paddock_protocol.shapes import ClosedShape, InvalidField, RevisionNumber, V
 WEB_PORTS: Final = (80, 443)
 # A listed path may begin with this, which stands for the folder that the process works in.
 PROJECT: Final = "${project}"
+ANY_HOST: Final = "*"
 
 _ENTRY: Final = re.compile(r"(\[[^]]*\]|[^:]*)(?::([0-9]{1,5}))?")
 _NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 # A resolver reads 2130706433, 0x7f.1 and 127.1 as addresses.
 _NUMBER: Final = re.compile(r"[0-9]+|0x[0-9a-f]*")
+# Only a private network or the machine itself gives a meaning to these names.
+_LOCAL_NAME: Final = re.compile(r"[^.]*|.*\.(localhost|local|internal)")
 
 _Paths = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=64)]
 _Hosts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=262)]], Meta(max_length=128)]
@@ -44,7 +47,8 @@ class NetworkLimits(ClosedShape, frozen=True):
     """The only hosts that it reaches. An empty list is no network."""
 
     allow: Annotated[
-        _Hosts, Meta(description="HOST, *.DOMAIN or HOST:PORT; without a port, 80 and 443")
+        _Hosts,
+        Meta(description="HOST, *.DOMAIN or * (any public host); without a :PORT, 80 and 443"),
     ]
 
 
@@ -60,6 +64,13 @@ class Confinement(ClosedShape, frozen=True, kw_only=True):
         ]
         | None
     ) = None
+    stand_ins: (
+        Annotated[
+            dict[VariableName, Annotated[str, Meta(max_length=4096)]],
+            Meta(max_length=64, description="What the server gets in the place of a brokered key"),
+        ]
+        | None
+    ) = None
     memory_mib: Annotated[int, Meta(ge=1, le=2**24)] | None = field(default=None, name="memoryMiB")
     processes: Annotated[int, Meta(ge=1, le=2**22)] | None = None
 
@@ -71,8 +82,9 @@ class Confinement(ClosedShape, frozen=True, kw_only=True):
         return bool(self.network or self.broker)
 
     def normalized(self) -> "Confinement":
-        """The form that is stored: without a revision, and without an empty `broker`."""
-        return replace(narrow(self, Confinement), broker=self.broker or None)
+        """The form that is stored: without a revision, and without empty mappings."""
+        stored = narrow(self, Confinement)
+        return replace(stored, broker=self.broker or None, stand_ins=self.stand_ins or None)
 
 
 class ConfinementAtRevision(Confinement, frozen=True, kw_only=True):
@@ -97,7 +109,10 @@ class Destination(NamedTuple):
 
 
 class HostPattern(NamedTuple):
-    """An entry of `network.allow` or of `broker`. A wildcard covers the names below `host`."""
+    """An entry of `network.allow` or of `broker`.
+
+    A wildcard covers the names below `host`. If that is `ANY_HOST`, it covers every public host.
+    """
 
     host: str
     ports: tuple[int, ...]
@@ -111,8 +126,8 @@ class HostPattern(NamedTuple):
         parts = _ENTRY.fullmatch(entry)
         if not parts:
             raise ValueError("must be HOST or HOST:PORT, with an IPv6 address in brackets")
-        wildcard = parts[1].startswith("*.")
-        host = canonical_host(parts[1].removeprefix("*."))
+        wildcard = parts[1] == ANY_HOST or parts[1].startswith("*.")
+        host = ANY_HOST if parts[1] == ANY_HOST else canonical_host(parts[1].removeprefix("*."))
         if wildcard and address_of(host):
             raise ValueError("a wildcard stands before a domain, not before an address")
         if parts[2] and not 0 < int(parts[2]) < 2**16:
@@ -121,7 +136,11 @@ class HostPattern(NamedTuple):
 
     def covers(self, destination: Destination) -> bool:
         host, port = destination
-        named = host.endswith(f".{self.host}") if self.wildcard else host == self.host
+        if self.host == ANY_HOST:
+            address = address_of(host)
+            named = address.is_global if address else not _LOCAL_NAME.fullmatch(host)
+        else:
+            named = host.endswith(f".{self.host}") if self.wildcard else host == self.host
         return named and port in self.ports
 
 
@@ -185,6 +204,8 @@ def validate_confinement(confinement: Confinement, transport: str) -> None:
         if not hosts:
             raise InvalidField(f"broker.{name}", "name at least one host that may get the value")
         _validate_hosts(f"broker.{name}", hosts)
+        if any(HostPattern.parse(host).host == ANY_HOST for host in hosts):
+            raise InvalidField(f"broker.{name}", "with *, the server could send it to anyone")
 
 
 def describe(confinement: Confinement) -> dict[str, str]:

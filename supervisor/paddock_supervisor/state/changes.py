@@ -15,6 +15,7 @@ from paddock_protocol.config import ConfiguredServer
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.servers import Material, MaterialNames, RunAs, ServerSpec
 from paddock_protocol.settings import Settings
+from paddock_protocol.stand_ins import validate_broker
 from paddock_protocol.validation import origin, validate_entry, validate_material, validate_spec
 from paddock_supervisor.state import material as materials
 from paddock_supervisor.state import parts
@@ -128,6 +129,8 @@ def _validate(old: ServerRecord | None, new: ServerRecord, changed: dict[str, An
         if name not in variables and name not in already_brokered:
             problem = "the server has no such variable in material.env"
             raise shapes.InvalidField(f"confinement.broker.{name}", problem)
+    before = old.confinement if old else Confinement()
+    validate_broker(before, new.confinement, new.material.env or {}, new.spec.args or ())
 
 
 def _record_of(document: ConfiguredServer, old: ServerRecord | None) -> ServerRecord:

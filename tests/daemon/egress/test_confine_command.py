@@ -39,7 +39,7 @@ def test_a_put_replaces_the_limits_and_raises_the_revision(daemon):
     [
         ({"network": {}}, "allow"),
         ({"network": {"allow": ["https://example.test"]}}, "network.allow[0]: must be a host"),
-        ({"network": {"allow": ["a", "*"]}}, "network.allow[1]: a wildcard"),
+        ({"network": {"allow": ["a", "a*"]}}, "network.allow[1]: a wildcard"),
         ({"network": {"allow": ["example.test:0"]}}, "a port"),
         ({"network": {"allow": ["::1"]}}, "brackets"),
         ({"network": {"allow": ["127.1"]}}, "not a host name"),

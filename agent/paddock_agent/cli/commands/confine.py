@@ -51,6 +51,13 @@ def _key(text: str) -> tuple[str, list[str]]:
     return name, [_host(host.strip()) for host in hosts.split(",")]
 
 
+def _stand_in(text: str) -> tuple[str, str]:
+    name, _, stand_in = text.partition("=")
+    if not (name and stand_in):
+        raise ValueError("give NAME=TEXT")
+    return name, stand_in
+
+
 def _path(text: str) -> str:
     if not text:
         raise ValueError("the path is empty")
@@ -81,7 +88,8 @@ def _mebibytes(size: str) -> int:
     "hosts",
     type=_host,
     metavar="HOST[:PORT]",
-    help="Limit its network; it may reach this. *.DOMAIN is every name below.",
+    help="Limit its network; it may reach this. *.DOMAIN is every name below, and * any "
+    "public host.",
 )
 @click.option("--no-network", is_flag=True, help="Leave it no network.")
 @_list_option(
@@ -89,6 +97,13 @@ def _mebibytes(size: str) -> int:
     type=_key,
     metavar="NAME=HOST,...",
     help="Give it a stand-in for this secret variable. Only these hosts get the value.",
+)
+@_list_option(
+    "--stand-in",
+    "stand_ins",
+    type=_stand_in,
+    metavar="NAME=TEXT",
+    help="Choose the stand-in of a brokered key, for a server that rejects the usual one.",
 )
 @click.option(
     "--memory",
@@ -106,8 +121,8 @@ def _mebibytes(size: str) -> int:
 def confine(cli: Invocation, server: str, **flags: Any) -> None:
     """Limit a stdio server's files, hosts, keys, memory and processes.
 
-    What is given is added to its limits; with no option, they are shown. A change restarts the
-    server, and open sessions are fenced.
+    What is given is added to its limits; with no option, they are shown. A change of its hosts
+    alone takes effect at once. Any other restarts the server, and open sessions are fenced.
     """
     options = LimitOptions(**flags)
     if options.no_network and (options.hosts or options.broker):
@@ -147,6 +162,7 @@ class LimitOptions:
     hosts: Sequence[str]
     no_network: bool
     broker: Sequence[tuple[str, list[str]]]
+    stand_ins: Sequence[tuple[str, str]]
     memory_mib: int | None
     processes: int | None
     drop: Sequence[str]
@@ -187,10 +203,12 @@ class LimitOptions:
                 "which hands the server the real value."
             )
 
+        chosen = {name: text for name, text in (before.stand_ins or {}).items() if name in broker}
         return Confinement(
             files=files,
             network=network,
             broker=broker or None,
+            stand_ins=chosen | dict(self.stand_ins) or None,
             memory_mib=self.memory_mib or (None if "memory" in lifted else before.memory_mib),
             processes=self.processes or (None if "processes" in lifted else before.processes),
         )

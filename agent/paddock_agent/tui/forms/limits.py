@@ -52,6 +52,7 @@ class LimitsForm(ConfigForm):
             "files": files if self.is_on("files") else None,
             "network": {"allow": self.words("hosts")} if self.is_on("network") else None,
             "broker": self.groups("broker", "NAME=HOST") or None,
+            "standIns": self._original.get("standIns"),
             "memoryMiB": self.number("memoryMiB"),
             "processes": self.number("processes"),
         }
