@@ -15,7 +15,8 @@ from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.pipeline.parking import Parking
 from paddock_supervisor.pipeline.quota import Quota
-from paddock_supervisor.state.listing_store import ListingFiles, ListingStore
+from paddock_supervisor.state.listing_files import ListingFiles
+from paddock_supervisor.state.listing_store import ListingStore
 from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.transports.choice import Transports
 from paddock_supervisor.transports.traits import traits_of

@@ -13,6 +13,7 @@ CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 folder = Path(sys.argv[1])
 plan = json.loads((folder / "plan.json").read_text())
 tools = plan.get("tools", ["count"])
+resources = plan.get("resources", [])
 capabilities = plan.get("capabilities", {"tools": {}, "prompts": {}, "logging": {}})
 description = plan.get("description", "") + os.environ.get("API_TOKEN", "")
 state = {"count": 0, "client": {}, "subscribed": []}
@@ -31,6 +32,9 @@ def call(name, arguments):
     if name == "grow":
         tools.append("grown")
         send(method="notifications/tools/list_changed")
+    if name == "write":
+        resources.append("written")
+        send(method="notifications/resources/list_changed")
     if name == "touch":
         for uri in state["subscribed"]:
             send(method="notifications/resources/updated", params={"uri": uri})
@@ -57,7 +61,7 @@ def answer(method, params):
         case "prompts/list":
             return {"prompts": [{"name": plan.get("prompt", "first")}], "nextCursor": "2"}
         case "resources/list":
-            return {"resources": []}
+            return {"resources": [{"uri": f"note:{name}", "name": name} for name in resources]}
         case "resources/subscribe":
             state["subscribed"].append(params["uri"])
             return {}

@@ -7,7 +7,9 @@ from trio.testing import wait_all_tasks_blocked
 
 from paddock_protocol import eras
 from paddock_protocol.servers import Settings
-from paddock_supervisor.state.listing_store import ListingFiles, ListingStore, ProgramVersion
+from paddock_supervisor.state.listing_files import ListingFiles
+from paddock_supervisor.state.listing_store import ListingStore
+from paddock_supervisor.state.program_stamps import Stamp
 from paddock_supervisor.transports.traits import Traits
 from paddock_supervisor.upstream.context import ServerContext
 from paddock_supervisor.upstream.links import Links
@@ -20,8 +22,8 @@ CONNECT_TIMEOUT = 30
 class InstantStore(ListingStore):
     """The virtual clock would not wait for a thread."""
 
-    async def check_program(self):
-        return ProgramVersion(self._generation, self._definition(), b"")
+    async def _take_stamp(self, folder):
+        return Stamp(b"", b"")
 
 
 def new_context(**fields):

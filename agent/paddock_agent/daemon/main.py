@@ -29,7 +29,7 @@ from paddock_supervisor.environment.services import Services
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.events import TrailOptions
 from paddock_supervisor.process import CannotStart, Homes, Launcher, Users, leave_process_one
-from paddock_supervisor.state.listing_store import ListingFiles
+from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.store import open_state
 
@@ -67,7 +67,9 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
         options.oauth_client_metadata_url,
         "agent" if users.agent else "server",
         trail_options=TrailOptions(options.audit_size * limits.MIB, options.audit_log),
-        listing_files=ListingFiles(options.state_dir / "remembered", options.workdir),
+        listing_files=ListingFiles(
+            options.state_dir / "remembered", options.workdir, options.mirror
+        ),
     )
     token = _read_token(options.control_token_file) if options.control_token_file else None
     with closing(RuntimeDir(options)) as directory:

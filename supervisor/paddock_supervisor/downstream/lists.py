@@ -15,11 +15,15 @@ from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.listing import Listing, ListingRefused
 
+# A harness lists resources by itself as it starts. Later, somebody wants to see the current ones.
+_SESSION_START_SECONDS: Final = 10.0
 _ROOM_SECONDS: Final = 10.0
 _ROOM_POLL_SECONDS: Final = 0.05
 
 
-async def answer(exchange: Exchange, route: Route, subscriber: HarnessSubscriber) -> None:
+async def answer(
+    exchange: Exchange, route: Route, subscriber: HarnessSubscriber, session_age: float
+) -> None:
     """Answer a request that has one of `LIST_METHODS`, or leave it unfinished to be relayed."""
     request, client, revision = exchange.request, exchange.client, route.revision
 
@@ -48,7 +52,9 @@ async def answer(exchange: Exchange, route: Route, subscriber: HarnessSubscriber
             await _wait_for_room(revision.budget, len(reply.result))
         finish(reply, era)
 
-    if known := await route.cached(client):
+    is_late = request.method == "resources/list" and session_age > _SESSION_START_SECONDS
+    known = await route.cached(client)
+    if known and not (is_late and "resources" in known.peer.capabilities):
         join(known.link)
         if reply := revision.listings.from_cache(known, request, client, allowed_tools):
             finish(reply, known.peer.era)

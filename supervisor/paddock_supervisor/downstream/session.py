@@ -10,11 +10,13 @@ A session belongs to one revision. A fence fails its requests and refuses all la
 session follows: then it moves to the successor.
 """
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Final, NamedTuple
 
+import trio
 from msgspec import Raw, structs
 
 from paddock_protocol import eras, jsonrpc, limits, rawjson
@@ -69,6 +71,8 @@ class Session:
         self.closed = False
         self.on_close: list[Callable[[], object]] = []
         self._client_info = eras.OWN_INFO
+        # A stateless request may come at any time in its harness's life.
+        self._began = -math.inf if options.stateless else trio.current_time()
         self._follow = options.follow
         self._quota = quota
         self._calls = CallCount()
@@ -239,7 +243,8 @@ class Session:
         if method in setup.METHODS:
             return Wait(partial(self._setup.answer, exchange))
         if method in eras.LIST_METHODS:
-            answer = partial(lists.answer, exchange, self._route, self._setup.subscriber)
+            age = trio.current_time() - self._began
+            answer = partial(lists.answer, exchange, self._route, self._setup.subscriber, age)
             exchange.step_after(Wait(answer), self._relay)
         else:
             self._relay(exchange)

@@ -146,10 +146,10 @@ class SessionSetup:
 
     @property
     def _changing_lists(self) -> tuple[str, ...]:
-        if self._follow:
-            return ("tools", "prompts", "resources")
         # A rule can hide a tool at any time, and the next process may have other lists.
-        return ("tools", "prompts") if self._route.revision.traits.runs_process else ("tools",)
+        if self._follow or self._route.revision.traits.runs_process:
+            return ("tools", "prompts", "resources")
+        return ("tools",)
 
     def _introduction(self, peer: Peer, client: McpClient) -> Reply:
         shared = self._route.owner is None

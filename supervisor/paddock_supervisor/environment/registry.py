@@ -92,7 +92,7 @@ class Registry:
         for record in records:
             self._add(record)
         self._index()
-        self._services.listing_files.keep_only(self.servers)
+        self._services.listing_files.keep_only(self.records())
 
     async def commit(self, edits: Sequence[Edit]) -> None:
         """Store the edits, record their events and put them in force. The caller is `writing`.
@@ -118,6 +118,7 @@ class Registry:
         for server_id in deleted:
             server = self.servers.pop(server_id)
             name = server.record.spec.name
+            server.revision.listing_store.delete()
             closed += server.retire(Fenced(f"server {name} has been removed"))
             self._departing[name] = server.revision.gone
         for record in changed:

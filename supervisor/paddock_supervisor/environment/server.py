@@ -84,6 +84,7 @@ class ManagedServer:
         self.monitor.secrets.update(record)
         if record.revision != old.revision:
             self.monitor.begin_revision()
+            self.revision.listing_store.forget()
             fenced, self.revision = self.revision, self._start_revision(self.revision.gone)
             change = f"server {record.spec.name} has changed to revision {record.revision}"
             return self._fence(fenced, Fenced(change), self.revision)
@@ -120,7 +121,6 @@ class ManagedServer:
     def retire(self, cause: Refusal, *, graceful: bool = True) -> list[StateMachine]:
         """Fence the last revision. `revision.gone` is set once its connections have ended."""
         self._start_soon(self._forget_when_gone)
-        self.revision.listing_store.forget()
         return self._fence(self.revision, cause, None, graceful=graceful)
 
     def leave_to_parent(self) -> None:

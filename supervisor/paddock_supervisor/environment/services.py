@@ -9,7 +9,7 @@ from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail, TrailOptions
 from paddock_supervisor.pipeline.quota import CallCount
 from paddock_supervisor.process import Launcher
-from paddock_supervisor.state.listing_store import ListingFiles
+from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.rates import RateFiles
 
 

@@ -1,43 +1,46 @@
 """Stores what stdio servers have listed, so that they need not be started to list it again.
 
-Theory of operation. This is a cache, with one file for each server. A file that is lost, damaged or
-written for another definition counts as none, so nothing is synced to disk and no error leaves
-this module. A server may list different things for different clients, so its `ListingStore` keeps
-a `Snapshot` for each kind of client.
-
-Snapshots are kept as the server sent them, since pins and masking are applied on the way out. They
-may therefore contain a credential, so the file is deleted in the same step as the credential.
+Theory of operation. A server may list different things for different clients, and in different
+folders. So its `ListingStore` keeps each `Snapshot` with the kind of client and the folders that it
+was seen for. One that two folders have given, and none has contradicted, answers for new ones too.
 
 A snapshot is valid only for the program that produced it. The `ProgramVersion` is therefore taken
-before each start, and a snapshot is stored together with it.
+before each start, and a snapshot is stored together with it. Pins and masking are applied on the
+way out, so a snapshot may contain a credential, and is deleted in the same step as the credential.
+
+A locked server's program does not change by itself, so its snapshots last much longer. That assumes
+that each start gives the same lists. The store therefore keeps a digest of each list, also when it
+drops the snapshot, and once two starts differ it notes that the server `varies`.
 """
 
 import hashlib
 import os
-import shutil
-import stat
 import time
-from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, TypeVar
 
 import msgspec
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from paddock_protocol import __version__
-from paddock_supervisor.state.records import ServerRecord
+from paddock_protocol.servers import Material
+from paddock_supervisor.state.listing_files import ListingFiles
+from paddock_supervisor.state.program_stamps import Stamp, stamp_of
 from paddock_supervisor.state.stored import StoredServer
 
-SERVER_BYTES: Final = 2 * 1024 * 1024
+K = TypeVar("K")
+V = TypeVar("V")
+
 MOST_SNAPSHOTS: Final = 8
 
-_TOTAL_BYTES: Final = 32 * 1024 * 1024
 _LIFETIME_SECONDS: Final = 3600
+_LOCKED_LIFETIME_SECONDS: Final = 30 * 24 * 3600
 _STAMP_SECONDS: Final = 2.0
-_CHECKSUM_BYTES: Final = 32
+# The agent can name folders without end.
+_MOST_FOLDERS: Final = 64
+_MOST_DIGESTS: Final = 128
 
 
 class Snapshot(Struct, frozen=True):
@@ -55,171 +58,183 @@ class ProgramVersion(NamedTuple):
 
     generation: int
     definition: bytes
-    program: bytes
+    folder: str
+    stamp: Stamp
+
+
+class _Entry(Struct, frozen=True):
+    """`key` is the kind of client. `server_id` is the id that the server had at `seen_at`."""
+
+    key: bytes
+    folders: list[str]
+    stamp: Stamp
+    server_id: str
+    seen_at: float
+    snapshot: Snapshot
 
 
 class _Contents(Struct):
-    definition: bytes = b""
-    program: bytes = b""
-    snapshots: dict[bytes, tuple[float, Snapshot]] = {}
+    """`entries` has the oldest first. `digests` has one for each list, client and program."""
 
-
-class ListingFiles:
-    """The files of all servers. Without a `directory`, nothing outlives the daemon."""
-
-    def __init__(self, directory: Path | None = None, workdir: str = "/") -> None:
-        self.workdir = os.path.abspath(workdir)
-        self._directory = directory
-        self._sizes: dict[str, int] = {}
-
-    def read(self, server_id: str) -> bytes:
-        if self._directory:
-            with suppress(OSError), open(self._directory / server_id, "rb") as file:
-                checksum, data = file.read(_CHECKSUM_BYTES), file.read(SERVER_BYTES)
-                if hashlib.sha256(data).digest() == checksum:
-                    self._sizes[server_id] = len(data)
-                    return data
-        return b""
-
-    def write(self, server_id: str, data: bytes) -> bool:
-        """Replace a server's file. Returns False past the limits, which also bound memory use."""
-        self.remove(server_id)
-        if len(data) > min(SERVER_BYTES, _TOTAL_BYTES - sum(self._sizes.values())):
-            return False
-        self._sizes[server_id] = len(data)
-        if self._directory:
-            with suppress(OSError):
-                self._directory.mkdir(0o700, exist_ok=True)
-                with open(self._directory / server_id, "xb", opener=_open_privately) as file:
-                    file.write(hashlib.sha256(data).digest() + data)
-        return True
-
-    def remove(self, server_id: str) -> None:
-        self._sizes.pop(server_id, None)
-        if self._directory:
-            with suppress(OSError):
-                (self._directory / server_id).unlink()
-
-    def keep_only(self, server_ids: Collection[str]) -> None:
-        """Remove what a daemon that was killed has left of deleted servers."""
-        if self._directory:
-            with suppress(OSError):
-                for name in set(os.listdir(self._directory)).difference(server_ids):
-                    self.remove(name)
+    definition: bytes
+    entries: list[_Entry]
+    digests: dict[bytes, bytes] = {}
+    varies: bool = False
 
 
 class ListingStore:
-    """One server's snapshots at one revision. Making it removes the file of any other revision."""
+    """One server's snapshots at one revision. Making it removes the file of another definition.
+
+    A `folder` is the working directory of a process that follows a project. None is `--workdir`.
+    """
 
     def __init__(self, listing_files: ListingFiles, stored: StoredServer) -> None:
-        self._listing_files = listing_files
+        self._files = listing_files
         self._stored = stored
-        self._id = stored.record.id
+        # This finds the file even after the server has become a remote one, which has no tenancy.
+        self._named_by = replace(stored.record, material=Material())
         self._generation = 0
         self._closed = False
+        self._stamps: dict[str, Stamp] = {}
         # A hung file system must not take the threads that the database needs.
         self._one_thread = trio.CapacityLimiter(1)
         try:
-            self._contents = msgspec.msgpack.decode(listing_files.read(self._id), type=_Contents)
+            data = listing_files.read(stored.record)
+            self._contents = msgspec.msgpack.decode(data, type=_Contents)
         except msgspec.DecodeError:
-            self._contents = _Contents()
-        # A file in another format has no snapshots that we can read, but may hold a credential.
-        if not self or self._contents.definition != self._definition():
-            self._clear()
+            # A file in another format has no snapshots that we can read, but may hold a credential.
+            self._contents = _Contents(b"", [])
+        self._follow_definition()
 
     def __bool__(self) -> bool:
-        return bool(self._contents.snapshots)
+        return bool(self._contents.entries)
 
-    async def check_program(self) -> ProgramVersion:
-        """Look at the program's files, and drop the snapshots if the program has changed."""
-        generation, definition, program = self._generation, self._definition(), os.urandom(16)
-        with trio.move_on_after(_STAMP_SECONDS):
-            program = await trio.to_thread.run_sync(
-                partial(stamp_of, self._stored.record, self._listing_files.workdir),
-                abandon_on_cancel=True,
-                limiter=self._one_thread,
-            )
-        if self and (self._contents.definition, self._contents.program) != (definition, program):
-            self._clear()
-        return ProgramVersion(generation, definition, program)
+    @property
+    def varies(self) -> bool:
+        """Whether two starts of the same program have given different lists."""
+        return self._contents.varies
 
-    def get(self, key: bytes) -> Snapshot | None:
-        seen_at, snapshot = self._contents.snapshots.get(key, (0.0, None))
-        # The wall clock, since files outlast the daemon. If it was set back, the age is unknown.
-        return snapshot if 0 <= time.time() - seen_at < _LIFETIME_SECONDS else None
+    async def check_program(self, folder: str | None = None) -> ProgramVersion:
+        """Look at the program's files. `get` answers by what was last found for its folder."""
+        folder = folder or self._files.workdir
+        generation, definition = self._generation, self._definition()
+        stamp = await self._take_stamp(folder)
+        _insert_newest(self._stamps, folder, stamp, _MOST_FOLDERS)
+        self._follow_definition()
+        return ProgramVersion(generation, definition, folder, stamp)
+
+    def get(self, key: bytes, folder: str | None = None) -> Snapshot | None:
+        folder = folder or self._files.workdir
+        entries = [entry for entry in self._contents.entries if entry.key == key]
+        entry = next((entry for entry in entries if folder in entry.folders), None)
+        if entry is None and len(entries) == 1 and len(entries[0].folders) > 1:
+            entry = entries[0]
+        return entry.snapshot if entry and self._is_valid(entry, self._stamps.get(folder)) else None
 
     def put(self, version: ProgramVersion, key: bytes, snapshot: Snapshot) -> None:
-        if self._closed or version[:2] != (self._generation, self._definition()):
+        """Keep what a fresh process has said."""
+        generation, definition, folder, stamp = version
+        if self._closed or (generation, definition) != (self._generation, self._definition()):
             return
-        old = self._contents
-        others = [each for each in old.snapshots if each != key and self.get(each)]
-        # What has changed for one client has probably changed for all.
-        if old.program != version.program or self.get(key) not in (None, snapshot):
-            others = []
-        snapshots = {each: old.snapshots[each] for each in others[1 - MOST_SNAPSHOTS :]}
-        snapshots[key] = time.time(), snapshot
-        self._contents = _Contents(version.definition, version.program, snapshots)
-        if not self._listing_files.write(self._id, msgspec.msgpack.encode(self._contents)):
-            self._clear()
+        self._follow_definition()
+        self._note_digests(version, key, snapshot)
+        folders: list[str] = []
+        entries: list[_Entry] = []
+        has_changed = self.get(key, folder) not in (None, snapshot)
+        for entry in self._contents.entries:
+            others = [each for each in entry.folders if each != folder]
+            if entry.key == key and entry.snapshot == snapshot and self._is_valid(entry, stamp):
+                folders += others
+            elif entry.key != key and not has_changed:
+                entries.append(entry)
+            # What has changed in this folder for one client has probably changed there for all.
+            elif others:
+                entries.append(replace(entry, folders=others))
+        folders = [*folders, folder][-_MOST_FOLDERS:]
+        entries.append(_Entry(key, folders, stamp, self._stored.record.id, time.time(), snapshot))
+        self._save([entry for entry in entries if self._is_recent(entry)][-MOST_SNAPSHOTS:])
 
     def invalidate(self) -> None:
         """Drop all snapshots. A running process may supply new ones."""
+        self._follow_definition()
         if self:
-            self._clear()
+            self._save([])
 
     def forget(self) -> None:
         """Drop all snapshots, and accept none from the processes that have been started so far."""
         self._generation += 1
         self.invalidate()
 
+    def delete(self) -> None:
+        """Leave nothing of a server that has been removed."""
+        if not self._closed:
+            self._files.remove(self._named_by)
+            self.close()
+
     def close(self) -> None:
         """Leave the file to the next revision, or the next daemon."""
         self._closed = True
-        self._contents = _Contents()
+        self._contents = _Contents(b"", [])
 
-    def _clear(self) -> None:
-        self._contents = _Contents()
-        self._listing_files.remove(self._id)
+    async def _take_stamp(self, folder: str) -> Stamp:
+        """If the file system does not answer in time, the stamp matches no other."""
+        with trio.move_on_after(_STAMP_SECONDS):
+            return await trio.to_thread.run_sync(
+                partial(stamp_of, self._stored.record, folder),
+                abandon_on_cancel=True,
+                limiter=self._one_thread,
+            )
+        return Stamp(os.urandom(16), os.urandom(16))
+
+    def _is_valid(self, entry: _Entry, stamp: Stamp | None) -> bool:
+        if stamp is None or not self._is_recent(entry):
+            return False
+        # A new id means a reboot, a fork or an image, so the program's files may be copies.
+        is_inherited = entry.server_id != self._stored.record.id
+        return entry.stamp.portable == stamp.portable if is_inherited else entry.stamp == stamp
+
+    def _is_recent(self, entry: _Entry) -> bool:
+        is_steady = self._stored.record.lock and not self.varies
+        lifetime = _LOCKED_LIFETIME_SECONDS if is_steady else _LIFETIME_SECONDS
+        # The wall clock, since files outlast the daemon. If it was set back, the age is unknown.
+        return 0 <= time.time() - entry.seen_at < lifetime
+
+    def _note_digests(self, version: ProgramVersion, key: bytes, snapshot: Snapshot) -> None:
+        contents = self._contents
+        for method, result in snapshot.lists.items():
+            asked = _digest((method, key, os.fsencode(version.folder), version.stamp.portable))
+            digest = _digest(result)
+            contents.varies |= contents.digests.get(asked, digest) != digest
+            _insert_newest(contents.digests, asked, digest, _MOST_DIGESTS)
+
+    def _save(self, entries: list[_Entry]) -> None:
+        self._contents.entries = entries
+        record, data = self._stored.record, msgspec.msgpack.encode(self._contents)
+        # Even with no snapshot, a locked server's file says whether it varies.
+        if not ((entries or record.lock) and self._files.write(record, data)):
+            self._contents.entries = []
+            self._files.remove(record)
+
+    def _follow_definition(self) -> None:
+        """Begin again if the definition has changed, as by a rotation or a first lock."""
+        if not self._closed and self._contents.definition != (definition := self._definition()):
+            self._contents = _Contents(definition, [])
+            self._files.remove(self._named_by)
 
     def _definition(self) -> bytes:
+        """A digest of what a process is started with. It stays the same in a fork or an image."""
         record = self._stored.record
-        facts = (__version__, record.id, record.revision, record.material)
-        return hashlib.sha256(msgspec.json.encode(facts)).digest()
+        program = record.spec.command, record.spec.args, record.lock, record.settings.cwd or ""
+        access = record.run_as, record.confinement.files or None, record.missing
+        return _digest((__version__, program, access, record.variables()))
 
 
-def stamp_of(record: ServerRecord, workdir: str) -> bytes:
-    """A digest of what is known of its executable, and of the files that its arguments name.
-
-    It blocks for as long as the file system does.
-    """
-    cwd = os.path.join(workdir, record.settings.cwd or "")
-    command = record.spec.command or ""
-    if "/" not in command:
-        search_path = record.variables().get("PATH") or os.environ.get("PATH", os.defpath)
-        folders = (os.path.join(cwd, folder) for folder in search_path.split(":"))
-        command = shutil.which(command, path=":".join(folders)) or command
-    words = [command]
-    for argument in record.spec.args or ():
-        words += (argument, argument.partition("=")[2])
-    return hashlib.sha256(
-        repr([_file_identity(os.path.join(cwd, w)) for w in words]).encode()
-    ).digest()
+def _insert_newest(table: dict[K, V], key: K, value: V, most: int) -> None:
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
 
 
-def _file_identity(path: str) -> tuple[int, ...] | None:
-    # A log changes all the time and is no part of a program. A database may decide the tools.
-    if path.endswith(".log"):
-        return None
-    try:
-        found = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    # A folder in the arguments is mostly where the server works, and changes all the time.
-    if not stat.S_ISREG(found.st_mode):
-        return None
-    # Package managers give files a fixed mtime, and nobody can set a ctime.
-    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
-def _open_privately(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+def _digest(facts: object) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(facts, order="deterministic")).digest()[:16]

@@ -77,6 +77,10 @@ def _refuse_if_forgeable(path: Path) -> None:
         raise CannotServe("it is a link")
     if not stat.S_ISREG(file.st_mode):
         raise CannotServe("it is not a regular file")
+    refuse_if_others_can_write(path)
+
+
+def refuse_if_others_can_write(path: Path) -> None:
     for place in (path, *path.parents, *path.resolve().parents):
         found = place.lstat()
         if found.st_uid not in (0, os.geteuid()):

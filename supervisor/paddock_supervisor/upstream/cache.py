@@ -8,8 +8,11 @@ A process may change its lists later. Nothing is cached then, because the call t
 process would meet the original lists again. If no call caused the change, as when a server finds
 its tools some time after its start, then its harnesses need the process to stay up.
 
-What a harness was served cannot always be compared: `resources/list` is not cached, and neither is
-every kind of client. Such a list is announced as changed when the next process is ready.
+Resources depend on a server's state more than its other lists do. A change of them therefore drops
+only them from the cache, and they are not cached for a server whose starts have differed.
+
+What a harness was served cannot always be compared, as when a running process listed its resources.
+Such a list is announced as changed when the next process is ready.
 
 A legacy server learns who its client is from the handshake, and a modern one from each request.
 The key of a snapshot therefore covers both clients.
@@ -17,7 +20,6 @@ The key of a snapshot therefore covers both clients.
 
 import hashlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Final
@@ -29,28 +31,20 @@ from paddock_protocol import eras, rawjson
 from paddock_protocol.eras import McpClient, Peer
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError
 from paddock_protocol.jsonrpc import Reply
-from paddock_supervisor.state.listing_store import (
-    MOST_SNAPSHOTS,
-    SERVER_BYTES,
-    ProgramVersion,
-    Snapshot,
-)
+from paddock_supervisor.state.listing_store import MOST_SNAPSHOTS, ProgramVersion, Snapshot
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.context import ServerContext
 from paddock_supervisor.upstream.handshake import HandshakeOptions
-from paddock_supervisor.upstream.listing import ITEMS_OF, Listing, ListingRefused, Pages
+from paddock_supervisor.upstream.listing import ITEMS_OF, Listing, Pages
+from paddock_supervisor.upstream.whole_lists import RESOURCES, TOOLS, offers, read_all
 
-_TOOLS: Final = "tools/list"
-_CACHED_METHODS: Final = (_TOOLS, "prompts/list", "resources/templates/list")
 _RESOURCES_CHANGED: Final = "notifications/resources/list_changed"
 _CHANGED_BY: Final = {
-    eras.TOOLS_CHANGED: _TOOLS,
+    eras.TOOLS_CHANGED: TOOLS,
     "notifications/prompts/list_changed": "prompts/list",
 }
 # Bounds the work for a server that announces a change with every listing.
 _CHANGES_FOLLOWED: Final = 8
-# A cached list is parsed in one step of the event loop, so it must not be long.
-_MOST_ITEMS: Final = 4096
 _RENEWAL_SECONDS: Final = 600.0
 # Each kind of client is kept for as long as the link, so it must not be large.
 _CLIENT_BYTES: Final = 16 * 1024
@@ -72,6 +66,7 @@ class _LiveLists:
     """What the running process has listed for one kind of client, as hashes."""
 
     when_fresh: int | None = None
+    resources_when_fresh: int | None = None
     tools: int | None = None
     refreshed_at: float = 0.0
     refreshing: trio.Event | None = None
@@ -98,6 +93,7 @@ class ListingCache:
         self, server: ServerContext, handshake: HandshakeOptions, announce: Callable[[str], None]
     ) -> None:
         self._store = server.listing_store
+        self._folder = server.folder
         self._timeout = server.connect_timeout
         self._handshake = handshake
         self._announce = announce
@@ -122,8 +118,10 @@ class ListingCache:
     def reply(self, peer: Peer, method: str, client: McpClient) -> Reply | None:
         """The cached answer to one of `LIST_METHODS`, in one page."""
         result: bytes | None = b""
-        if _offers(peer, method):
-            snapshot = self._look_up(self._client_seen_by(peer, client))
+        if offers(peer, method):
+            if method == RESOURCES and self._store.varies:
+                return None
+            snapshot = self._look_up(self._client_seen_by(peer, client), method)
             result = snapshot.lists.get(method) if snapshot else None
         if result == b"":
             return Reply.failure(RpcError(METHOD_NOT_FOUND, "Method not found"))
@@ -219,14 +217,15 @@ class ListingCache:
             )
         return key
 
-    def _look_up(self, client: McpClient) -> Snapshot | None:
+    def _look_up(self, client: McpClient, asked: str | None = None) -> Snapshot | None:
         """Get a snapshot, and note that such harnesses have now been served its lists."""
-        snapshot = self._store.get(self._key(client))
+        snapshot = self._store.get(self._key(client), self._folder)
         if snapshot is None or (key := self._register_kind(client)) is None:
             return None
         served = self._kinds[key].served
         for method, result in snapshot.lists.items():
-            if served.setdefault(method, hash(result)) != hash(result):
+            is_served = method != RESOURCES or method == asked
+            if is_served and served.setdefault(method, hash(result)) != hash(result):
                 served[method] = None
         return snapshot
 
@@ -238,7 +237,9 @@ class ListingCache:
             live.refresh_again = True
             return
         start = partial(connection.start, client=self._kinds[key].client)
-        methods = [method for method in _CACHED_METHODS if _offers(peer, method)]
+        methods = [method for method in ITEMS_OF if offers(peer, method)]
+        if RESOURCES in methods and self._store.varies:
+            methods.remove(RESOURCES)
         try:
             lists = [Pages(start, method, {}, peer.era) for method in methods]
         except Refusal:
@@ -249,7 +250,7 @@ class ListingCache:
 
         async def finish() -> None:
             try:
-                results = await _read_all(lists, self._timeout)
+                results = await read_all(lists, self._timeout)
                 if self._process is process:
                     self._compare(key, results, methods, announce=at_start)
                     self._update_store(process, key, results, is_fresh=is_fresh)
@@ -264,9 +265,10 @@ class ListingCache:
         kind = self._kinds[key]
         hashes = {method: hash(lists[method]) if method in lists else None for method in asked}
         served, kind.served = kind.served, hashes
-        for method, known in served.items():
-            if announce and (known is None or known != hashes.get(method)):
-                self._announce(f"notifications/{method.partition('/')[0]}/list_changed")
+        changed = [m for m, known in served.items() if known is None or known != hashes.get(m)]
+        kind.served.pop(RESOURCES, None)
+        for name in dict.fromkeys(method.partition("/")[0] for method in changed if announce):
+            self._announce(f"notifications/{name}/list_changed")
 
     def _update_store(
         self, process: _Process, key: bytes, lists: dict[str, bytes], *, is_fresh: bool
@@ -275,12 +277,15 @@ class ListingCache:
         fields = (rawjson.raw(peer.capabilities), peer.info, rawjson.raw(peer.other_fields))
         capabilities, info, other_fields = map(bytes, fields)
         snapshot = Snapshot(peer.version, capabilities, info, other_fields, lists)
-        tools = lists.get(_TOOLS)
+        tools = lists.get(TOOLS)
         live.tools = _hash_of(rawjson.items(rawjson.members(tools)["tools"])) if tools else None
         live.refreshing = None
-        listed = hash(frozenset(lists.items()))
+        listed = hash(frozenset(each for each in lists.items() if each[0] != RESOURCES))
+        resources = hash(lists.get(RESOURCES))
         if live.when_fresh is None and is_fresh:
-            live.when_fresh = listed
+            live.when_fresh, live.resources_when_fresh = listed, resources
+        if live.resources_when_fresh != resources:
+            lists.pop(RESOURCES, None)
         if live.when_fresh not in (None, listed) and not process.connection.usage.has_served:
             process.changes_by_itself = True
         # Its tools are probably yet to come, and it could be stopped before they do.
@@ -293,42 +298,9 @@ class ListingCache:
             self._store.invalidate()
         elif live.when_fresh == listed:
             self._store.put(process.program, key, snapshot)
-        elif self._store.get(key) not in (None, snapshot):
+        elif self._store.get(key, self._folder) not in (None, snapshot):
             self._store.invalidate()
-
-
-def _offers(peer: Peer, method: str) -> bool:
-    """Whether the list is worth asking for. Some servers have tools without declaring them."""
-    return method == _TOOLS or method.partition("/")[0] in peer.capabilities
 
 
 def _hash_of(items: Iterable[Raw]) -> int:
     return hash(frozenset(map(bytes, items)))
-
-
-async def _read_all(lists: list[Pages], seconds: float) -> dict[str, bytes]:
-    """Each list as one page, by its method; empty bytes if the server has no such method.
-
-    A list that fails or is too long is left out. That is no error until a harness asks for it.
-    """
-    results: dict[str, bytes] = {}
-
-    async def read(pages: Pages) -> None:
-        items: list[Raw] = []
-        with trio.move_on_after(seconds), suppress(Refusal):
-            try:
-                async for page in pages:
-                    if pages.size > SERVER_BYTES or pages.count > _MOST_ITEMS + 1:
-                        return
-                    items += page
-            except ListingRefused as refusal:
-                if refusal.reply.error_code == METHOD_NOT_FOUND and not pages.count:
-                    results[pages.method] = b""
-            else:
-                result = {ITEMS_OF[pages.method]: items, **pages.fields}
-                results[pages.method] = bytes(rawjson.encode(result))
-
-    async with trio.open_nursery() as nursery:
-        for pages in lists:
-            nursery.start_soon(read, pages)
-    return results

@@ -188,7 +188,7 @@ class Connection:
         if (era := self.era) is None:
             self.require_open()
             raise SessionExpired("the session has expired")
-        self.usage.note(method)
+        self.usage.note(method, caller is not None)
         restated: dict[str, object] = dict(params)
         token = sent_headers = None
         if "_meta" in params or era == "modern":

@@ -252,7 +252,7 @@ class Link:
                 await predecessor.wait_until_gone()
             await self._backoff.wait()
             if self._server.traits.runs_process:
-                version = await self._server.listing_store.check_program()
+                version = await self._server.listing_store.check_program(self._server.folder)
                 if connection is self._connection:
                     self._program = version
 

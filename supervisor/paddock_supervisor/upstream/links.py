@@ -129,7 +129,7 @@ class Links:
 
         if not may_answer():
             return None
-        await server.listing_store.check_program()
+        await server.listing_store.check_program(server.folder)
         await trio.lowlevel.checkpoint_if_cancelled()
         if not may_answer():
             return None

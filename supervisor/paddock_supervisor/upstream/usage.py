@@ -36,10 +36,10 @@ class Usage:
         self.has_listed_resources = False
         self._requested: trio.Event | None = None
 
-    def note(self, method: str) -> None:
+    def note(self, method: str, for_session: bool) -> None:
         if method not in _STATELESS:
             self.has_served = True
-        elif method == "resources/list":
+        elif method == "resources/list" and for_session:
             self.has_listed_resources = True
         if self._requested is not None and method not in _UPKEEP:
             self._requested.set()

@@ -82,13 +82,8 @@ def test_only_a_list_that_differs_is_announced(sleeper):
     assert (prompt_names(server.harness()), server.starts) == (["other", "second"], 2)
 
 
-def test_resources_and_checks_are_always_asked_for(sleeper):
-    server = sleeper(capabilities={"tools": {}, "resources": {}}).check().put_to_sleep()
-    harness = server.harness()
-    assert harness.request("resources/templates/list")["error"]["code"] == -32601
-    assert server.starts == 1
-    assert harness.request("resources/list")["result"] == {"resources": []}
-    assert server.put_to_sleep().check().starts == 3
+def test_a_check_always_asks_the_server(sleeper):
+    assert sleeper().check().put_to_sleep().check().starts == 2
 
 
 @pytest.mark.parametrize("part", ["script", "command"])

@@ -7,17 +7,15 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from paddock_protocol.packages import PackageLock
 from paddock_protocol.servers import Material, ServerSpec, Settings, ToolPolicy
-from paddock_supervisor.state.listing_store import (
-    MOST_SNAPSHOTS,
-    SERVER_BYTES,
-    ListingFiles,
-    ListingStore,
-    Snapshot,
-    stamp_of,
-)
+from paddock_supervisor.state.listing_files import SERVER_BYTES, ListingFiles
+from paddock_supervisor.state.listing_store import MOST_SNAPSHOTS, ListingStore, Snapshot
+from paddock_supervisor.state.program_stamps import stamp_of
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
+
+DAY = 24 * 3600
 
 
 def new_server(command="server", *args):
@@ -36,14 +34,61 @@ async def remembering(listing_files, stored, size=10):
     return store
 
 
-@pytest.mark.parametrize(("seconds", "kept"), [(3590, True), (3601, False), (-60, False)])
-async def test_a_snapshot_lasts_an_hour(tmp_path, monkeypatch, seconds, kept):
-    stored = new_server()
+def locked(stored, version="1.0.0"):
+    stored.record = replace(stored.record, lock=PackageLock("npm", "server", version, "0" * 16, ()))
+    return stored
+
+
+@pytest.mark.parametrize(
+    ("kind", "seconds", "kept"),
+    [
+        *(("plain", 3590, True), ("plain", 3601, False), ("plain", -60, False)),
+        *(("locked", 30 * DAY - 60, True), ("locked", 30 * DAY + 1, False)),
+        *(("varying", 3590, True), ("varying", 3601, False)),
+    ],
+)
+async def test_a_snapshot_lasts_an_hour_or_a_month(tmp_path, monkeypatch, kind, seconds, kept):
+    stored = new_server() if kind == "plain" else locked(new_server())
+    if kind == "varying":
+        (await remembering(ListingFiles(tmp_path), stored, size=11)).forget()
     await remembering(ListingFiles(tmp_path), stored)
     then = time.time() + seconds
     monkeypatch.setattr(time, "time", lambda: then)
     store = ListingStore(ListingFiles(tmp_path), stored)
+    await store.check_program()
     assert store.get(b"key") == (snapshot() if kept else None)
+
+
+async def test_a_new_lock_begins_with_nothing_held_against_it(tmp_path):
+    files, stored = ListingFiles(tmp_path), locked(new_server())
+    await remembering(files, stored, size=11)
+    assert (await remembering(files, stored)).varies
+    store = ListingStore(files, locked(stored, "2.0.0"))
+    assert not store
+    assert not store.varies
+
+
+@pytest.mark.parametrize(
+    ("sizes", "in_new_folder"),
+    [([10], None), ([10, 10], 10), ([10, 11], None), ([10, 10, 11], None), ([11, 10, 10], None)],
+)
+async def test_a_new_folder_is_answered_only_while_all_folders_agree(sizes, in_new_folder):
+    store = ListingStore(ListingFiles(), new_server())
+    for number, size in enumerate(sizes):
+        store.put(await store.check_program(f"/{number}"), b"key", snapshot(size))
+    await store.check_program("/new")
+    assert store.get(b"key", "/new") == (in_new_folder and snapshot(in_new_folder))
+    assert [store.get(b"key", f"/{n}") for n in range(len(sizes))] == list(map(snapshot, sizes))
+    assert not store.varies
+
+
+async def test_a_folder_with_a_program_of_its_own_gets_no_other_folders_lists(tmp_path):
+    store = ListingStore(ListingFiles(), new_server("node", "server.js"))
+    for folder in "/a", "/b":
+        store.put(await store.check_program(folder), b"key", snapshot())
+    (tmp_path / "server.js").touch()
+    await store.check_program(str(tmp_path))
+    assert store.get(b"key", str(tmp_path)) is None
 
 
 async def test_any_damage_to_a_file_makes_it_none(tmp_path):
@@ -59,7 +104,9 @@ async def test_any_damage_to_a_file_makes_it_none(tmp_path):
             assert not ListingStore(ListingFiles(tmp_path), stored)
 
 
-@pytest.mark.parametrize("change", [{"revision": 2}, {"material": Material(env={"A": "b"})}])
+@pytest.mark.parametrize(
+    "change", [{"settings": Settings(cwd="x")}, {"material": Material(env={"A": "b"})}]
+)
 async def test_a_daemon_killed_in_a_change_leaves_nothing_of_the_old(tmp_path, change):
     stored = new_server()
     await remembering(ListingFiles(tmp_path), stored)
@@ -71,9 +118,9 @@ async def test_a_daemon_killed_in_a_change_leaves_nothing_of_the_old(tmp_path, c
 async def test_a_file_in_the_format_of_an_earlier_release_is_removed(tmp_path):
     listing_files, stored = ListingFiles(tmp_path), new_server()
     await remembering(listing_files, stored)
-    contents = msgspec.msgpack.decode(listing_files.read(stored.record.id))
-    contents["views"] = contents.pop("snapshots")
-    listing_files.write(stored.record.id, msgspec.msgpack.encode(contents))
+    contents = msgspec.msgpack.decode(listing_files.read(stored.record))
+    contents["views"] = contents.pop("entries")
+    listing_files.write(stored.record, msgspec.msgpack.encode(contents))
     assert not ListingStore(ListingFiles(tmp_path), stored)
     assert not list(tmp_path.iterdir())
 

@@ -166,7 +166,7 @@ async def test_resources_may_have_changed_while_it_slept(nursery, is_listed, aut
     server.results["resources/templates/list"] = {"resourceTemplates": []}
     (await server.connect()).members.add(harness)
     if is_listed:
-        await server.use(lambda link, connection: connection.request("resources/list"))
+        await server.use(lambda _, c: c.start("resources/list", {}, caller=harness).result())
     assert (await running_at(server, 61), harness.heard) == ([0], [])
     await server.connect()
     await trio.sleep(1)

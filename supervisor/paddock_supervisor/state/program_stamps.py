@@ -1,0 +1,58 @@
+"""Tells whether a server's program has changed, from the metadata of the files that it names."""
+
+import hashlib
+import os
+import shutil
+import stat
+from typing import NamedTuple
+
+from paddock_supervisor.state.records import ServerRecord
+
+
+class Stamp(NamedTuple):
+    """Two digests of the same files.
+
+    `exact` changes with any write. `portable` covers only their sizes and the second of their last
+    write, which is all that stays the same when they are copied into an image.
+    """
+
+    exact: bytes
+    portable: bytes
+
+
+def stamp_of(record: ServerRecord, folder: str) -> Stamp:
+    """Look at its executable and at the files that its arguments name, as seen from `folder`.
+
+    It blocks for as long as the file system does.
+    """
+    cwd = os.path.join(folder, record.settings.cwd or "")
+    # A locked server's command is its launcher, which is not run.
+    words = [] if record.lock else [_executable(record, cwd)]
+    for argument in record.spec.args or ():
+        words += (argument, argument.partition("=")[2])
+    files = [_regular_file(os.path.join(cwd, word)) for word in words]
+    # Package managers give files a fixed mtime, and nobody can set a ctime.
+    exact = [f and (f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in files]
+    portable = [f and (f.st_size, f.st_mtime_ns // 10**9) for f in files]
+    return Stamp(*(hashlib.sha256(repr(facts).encode()).digest() for facts in (exact, portable)))
+
+
+def _executable(record: ServerRecord, cwd: str) -> str:
+    command = record.spec.command or ""
+    if "/" in command:
+        return command
+    search_path = record.variables().get("PATH") or os.environ.get("PATH", os.defpath)
+    folders = (os.path.join(cwd, folder) for folder in search_path.split(":"))
+    return shutil.which(command, path=":".join(folders)) or command
+
+
+def _regular_file(path: str) -> os.stat_result | None:
+    # A log changes all the time and is no part of a program. A database may decide the tools.
+    if path.endswith(".log"):
+        return None
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    # A folder in the arguments is mostly where the server works, and changes all the time.
+    return found if stat.S_ISREG(found.st_mode) else None
