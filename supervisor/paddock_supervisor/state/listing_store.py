@@ -217,14 +217,16 @@ class ListingStore:
 
     def _follow_definition(self) -> None:
         """Begin again if the definition has changed, as by a rotation or a first lock."""
-        if not self._closed and self._contents.definition != (definition := self._definition()):
+        # The lock is no part of a `ProgramVersion`, since the first start is what records it.
+        definition = _digest((self._definition(), self._stored.record.lock))
+        if not self._closed and self._contents.definition != definition:
             self._contents = _Contents(definition, [])
             self._files.remove(self._named_by)
 
     def _definition(self) -> bytes:
         """A digest of what a process is started with. It stays the same in a fork or an image."""
         record = self._stored.record
-        program = record.spec.command, record.spec.args, record.lock, record.settings.cwd or ""
+        program = record.spec.command, record.spec.args, record.settings.cwd or ""
         access = record.run_as, record.confinement.files or None, record.missing
         return _digest((__version__, program, access, record.variables()))
 

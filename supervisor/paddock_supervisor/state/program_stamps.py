@@ -27,7 +27,7 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
     """
     cwd = os.path.join(folder, record.settings.cwd or "")
     # A locked server's command is its launcher, which is not run.
-    words = [] if record.lock else [_executable(record, cwd)]
+    words = [] if record.package_request else [_executable(record, cwd)]
     for argument in record.spec.args or ():
         words += (argument, argument.partition("=")[2])
     files = [_regular_file(os.path.join(cwd, word)) for word in words]
