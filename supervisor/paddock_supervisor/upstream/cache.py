@@ -188,10 +188,12 @@ class ListingCache:
     def _sends_unprompted(self, peer: Peer) -> bool:
         """Whether the server sends messages that no request has caused.
 
-        It may push them through an experimental capability. If it is offered roots, it asks for
-        them as it starts, so the call that started it would be judged without them.
+        It may push them through an experimental capability, other than the `tasks` that FastMCP 2
+        declares for every server. If it is offered roots, it asks for them as it starts, so the
+        call that started it would be judged without them.
         """
-        pushes = bool(rawjson.members_or_none(peer.capabilities.get("experimental")))
+        experimental = rawjson.members_or_none(peer.capabilities.get("experimental"))
+        pushes = any(name != "tasks" for name in experimental)
         gets_roots = self._handshake.private and "roots" in self._handshake.client.capabilities
         return pushes or gets_roots
 

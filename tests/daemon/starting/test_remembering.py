@@ -204,6 +204,11 @@ def test_a_server_that_speaks_unasked_is_really_started(sleeper):
         assert rooted.starts == starts
 
 
+def test_experimental_tasks_are_no_reason_to_start(sleeper):
+    server = sleeper(capabilities={"tools": {}, "experimental": {"tasks": {"list": {}}}})
+    assert (server.check().put_to_sleep().harness().tool_names(), server.starts) == (["count"], 1)
+
+
 def test_tools_that_a_call_has_added_are_not_promised_for_the_next_process(sleeper):
     server = sleeper().check()
     harness = server.harness()
