@@ -10,7 +10,7 @@ from paddock_protocol.config import Applied as Applied
 from paddock_protocol.config import Configuration as Configuration
 from paddock_protocol.config import ConfiguredServer as ConfiguredServer
 from paddock_protocol.config import Tenancy as Tenancy
-from paddock_protocol.shapes import ClosedShape, EnvironmentId, Shape
+from paddock_protocol.shapes import ClosedShape, EnvironmentId, Shape, Word
 
 DEFAULT_LEASE_SECONDS: Final = 300
 
@@ -21,6 +21,12 @@ class LeaseRequest(ClosedShape, frozen=True):
     """How long a lease lasts from now: 300 s at first, and on renewal as long as before."""
 
     ttl_seconds: Annotated[int, Meta(ge=1, le=86_400)] | None = None
+
+
+class RunRequest(LeaseRequest, frozen=True):
+    """A Run to start."""
+
+    label: Annotated[Word | None, Meta(description="Shown with the lock's holders")] = None
 
 
 class Lease(Shape, frozen=True):
@@ -41,10 +47,15 @@ class RunServer(Shape, frozen=True):
 
 class Run(Lease, frozen=True):
     servers: list[RunServer]
+    label: str | None = None
 
 
 class ForkRequest(ClosedShape, frozen=True):
     environment_id: EnvironmentId
+    control_token: Annotated[
+        Annotated[str, Meta(pattern="^[!-~]+$", max_length=1024)] | None,
+        Meta(description="The child's token. Without it, a lost reply locks the caller out"),
+    ] = None
 
 
 class Forked(Shape, frozen=True):

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, Final, Generic, Literal, TypeVar
 
 from paddock_protocol import (
+    baseline,
     calls,
     config,
     confinement,
@@ -14,12 +15,17 @@ from paddock_protocol import (
     servers,
     settings,
     status,
+    tokens,
 )
 
 R = TypeVar("R")
 
 # Who may use a route, from the least trusted up. Each may use the routes of those before it.
 Access = Literal["open", "read", "approve", "control"]
+
+# Any request but a GET may carry this header, and is then performed at most once.
+IDEMPOTENCY_HEADER: Final = "Idempotency-Key"
+IDEMPOTENCY_KEY_PATTERN: Final = "[ -~]{1,255}"
 
 _E: Final = "/v1/environments/{environmentId}"
 _S: Final = _E + "/mcp-servers/{serverId}"
@@ -295,7 +301,7 @@ START_RUN: Final = Operation(
     f"POST {_E}/runs",
     "Take the lifecycle lock for a Run, and get its servers.",
     lifecycle.Run,
-    body=lifecycle.LeaseRequest,
+    body=lifecycle.RunRequest,
     status=201,
     errors=(*_CHANGE, "limit_exceeded"),
 )
@@ -369,6 +375,37 @@ FORK: Final = Operation(
     lifecycle.Forked,
     body=lifecycle.ForkRequest,
     errors=_STORED,
+)
+CREATE_TOKEN: Final = Operation(
+    "create_token",
+    f"POST {_E}/tokens",
+    "Issue a token that may only read, or also approve. It is shown only this once.",
+    tokens.IssuedToken,
+    body=tokens.TokenRequest,
+    status=201,
+    errors=(*_STORED, "limit_exceeded"),
+)
+LIST_TOKENS: Final = Operation(
+    "list_tokens",
+    f"GET {_E}/tokens",
+    "List the limited tokens that are in force, without their values.",
+    list[tokens.LimitedToken],
+    access="read",
+)
+DELETE_TOKEN: Final = Operation(
+    "delete_token",
+    f"DELETE {_E}/tokens/{{tokenId}}",
+    "Delete a limited token, and end its open streams.",
+    type(None),
+    status=204,
+    errors=_STORED,
+)
+GET_BASELINE: Final = Operation(
+    "get_baseline",
+    f"GET {_E}/baseline",
+    "Show which servers may be configured, and the rules and limits that all of them have.",
+    baseline.Baseline,
+    access="read",
 )
 GET_STATUS: Final = Operation(
     "get_status",

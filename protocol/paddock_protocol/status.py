@@ -37,6 +37,7 @@ class LockHolder(Shape, frozen=True):
     kind: LeaseKind
     acquired_at: datetime
     expires_at: datetime
+    label: str | None = None
 
 
 class Lock(Shape, frozen=True):
@@ -128,6 +129,8 @@ class Author(Shape, frozen=True):
     uid: int | None = None
     pid: int | None = None
     address: str | None = None
+    token: Annotated[str | None, Meta(description="The name of a limited token")] = None
+    token_id: str | None = None
 
 
 class Change(Shape, frozen=True):

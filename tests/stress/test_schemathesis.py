@@ -50,6 +50,9 @@ class World:
         self.ids = {"environmentId": daemon.endpoints["environmentId"]}
         if "{leaseId}" in operation.path:
             self.ids["leaseId"] = data(daemon.api.post(operation.path.split("/")[-2]), 201)["id"]
+        if "{tokenId}" in operation.path:
+            request = {"name": "metrics", "role": "read"}
+            self.ids["tokenId"] = data(daemon.api.post("tokens", json=request), 201)["id"]
         if "{approvalId}" in operation.path or "{callId}" in operation.path:
             self.ids["approvalId"] = self.ids["callId"] = self._held_call()
 
@@ -196,6 +199,8 @@ def body_that_works(world, operation, server):
             return {"version": 1, "servers": [definition("new", command="true", rules=[])]}
         case operations.PATCH_CONFIG:
             return {"settings": {"pinTools": None}, "confinement": {"processes": 8}}
+        case operations.CREATE_TOKEN:
+            return {"name": "metrics", "role": "read"}
         case operations.FORK:
             return {"environmentId": "forked-" + server["id"]}
         case operations.COMPLETE_AUTHORIZATION:

@@ -92,6 +92,8 @@ class Daemon:
             self._resources = lasting
             for holder in self.status()["lock"]["holders"]:
                 self.api.delete(f"{holder['kind']}s/{holder['id']}")
+            for token in data(self.api.get("tokens")):
+                self.api.delete(f"tokens/{token['id']}")
             # Unlike an empty configuration, a deletion waits until the processes are gone.
             for server in data(self.api.get("mcp-servers")):
                 assert self.api.delete(f"mcp-servers/{server['id']}").is_success

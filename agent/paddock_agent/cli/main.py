@@ -53,6 +53,9 @@ SECTIONS: Final = {
         "pins": "cli.commands.pins:pins",
         "release": "cli.commands.intervene:release",
     },
+    "Serve a fleet": {
+        "tokens": "cli.commands.tokens:tokens",
+    },
     "Move configuration": {
         "import": "cli.commands.import_:import_",
         "export": "cli.commands.export_apply:export",

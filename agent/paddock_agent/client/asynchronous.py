@@ -56,10 +56,14 @@ class AsyncClient(BaseClient):
 
     @contextlib.asynccontextmanager
     async def hold_run(
-        self, ttl_seconds: int = DEFAULT_LEASE_SECONDS, *, on_lost: OnLost | None = None
+        self,
+        ttl_seconds: int = DEFAULT_LEASE_SECONDS,
+        *,
+        on_lost: OnLost | None = None,
+        **options: Any,
     ) -> AsyncIterator[Run]:
         """Hold a Run, renewed from a task. If it is lost meanwhile, leaving the block raises."""
-        run = await self.start_run(ttl_seconds)
+        run = await self.start_run(ttl_seconds, **options)
         try:
             with ungrouped():
                 async with anyio.create_task_group() as tasks:

@@ -2,13 +2,16 @@
 
 import functools
 import os
+import secrets
 import ssl
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
 from paddock_agent.client.address import Address, ControlIdentity, SocketAddress, TcpAddress
 from paddock_agent.client.wire import ApiCall
 from paddock_protocol import operations as ops
+from paddock_protocol.baseline import Baseline
 from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.config import (
     CONFIGURATION_VERSION,
@@ -19,7 +22,7 @@ from paddock_protocol.config import (
     ServerConfig,
 )
 from paddock_protocol.confinement import ConfinementAtRevision
-from paddock_protocol.lifecycle import Forked, ForkRequest, Lease, LeaseRequest, Run
+from paddock_protocol.lifecycle import Forked, ForkRequest, Lease, LeaseRequest, Run, RunRequest
 from paddock_protocol.pins import PinApproval, Pins
 from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
@@ -43,6 +46,7 @@ from paddock_protocol.status import (
     ServerStatus,
     Status,
 )
+from paddock_protocol.tokens import IssuedToken, LimitedToken, Role, TokenRequest
 
 if TYPE_CHECKING:
     from paddock_agent.client.asynchronous import AsyncClient
@@ -257,8 +261,9 @@ class BaseClient:
         return ApiCall(ops.GET_LOGS, server_id, query=FeedQuery(after, limit))
 
     @_Method
-    def start_run(self, ttl_seconds: int | None = None) -> ApiCall[Run]:
-        return ApiCall(ops.START_RUN, body=LeaseRequest(ttl_seconds))
+    def start_run(self, /, ttl_seconds: int | None = None, **options: Any) -> ApiCall[Run]:
+        """`options` are the further fields of `RunRequest`."""
+        return ApiCall(ops.START_RUN, body=RunRequest(ttl_seconds, **options))
 
     @_Method
     def renew_run(self, lease_id: str, ttl_seconds: int | None = None) -> ApiCall[Run]:
@@ -300,8 +305,28 @@ class BaseClient:
         return ApiCall(ops.ADD_SERVERS.dry_run if dry_run else ops.ADD_SERVERS, body=body)
 
     @_Method
-    def fork(self, environment_id: str) -> ApiCall[Forked]:
-        return ApiCall(ops.FORK, body=ForkRequest(environment_id))
+    def fork(self, environment_id: str, control_token: str | None = None) -> ApiCall[Forked]:
+        """The client chooses the child's token, so that a lost reply cannot lock it out."""
+        token = control_token or secrets.token_urlsafe(32)
+        return ApiCall(ops.FORK, body=ForkRequest(environment_id, token))
+
+    @_Method
+    def create_token(
+        self, name: str, role: Role, expires_at: datetime | None = None
+    ) -> ApiCall[IssuedToken]:
+        return ApiCall(ops.CREATE_TOKEN, body=TokenRequest(name, role, expires_at))
+
+    @_Method
+    def list_tokens(self) -> ApiCall[list[LimitedToken]]:
+        return ApiCall(ops.LIST_TOKENS)
+
+    @_Method
+    def delete_token(self, token_id: str) -> ApiCall[None]:
+        return ApiCall(ops.DELETE_TOKEN, token_id)
+
+    @_Method
+    def get_baseline(self) -> ApiCall[Baseline]:
+        return ApiCall(ops.GET_BASELINE)
 
     @_Method
     def get_status(self) -> ApiCall[Status]:

@@ -54,10 +54,14 @@ class Client(BaseClient):
 
     @contextlib.contextmanager
     def hold_run(
-        self, ttl_seconds: int = DEFAULT_LEASE_SECONDS, *, on_lost: OnLost | None = None
+        self,
+        ttl_seconds: int = DEFAULT_LEASE_SECONDS,
+        *,
+        on_lost: OnLost | None = None,
+        **options: Any,
     ) -> Iterator[Run]:
         """Hold a Run, renewed from a thread. If it is lost meanwhile, leaving the block raises."""
-        run = self.start_run(ttl_seconds)
+        run = self.start_run(ttl_seconds, **options)
         try:
             with self._renewing(run, Renewal(ttl_seconds, on_lost)):
                 yield run

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Final, Generic, TypeVar, cast, get_args
@@ -65,8 +66,7 @@ class ApiCall(Generic[R]):
         path = self.operation.path.replace("{environmentId}", _segment(environment_id))
         if ("{" in path) != (self.target is not None):
             raise TypeError(f"{self.operation.name} takes {'an' if '{' in path else 'no'} id")
-        target = None if self.target is None else _segment(self.target)
-        return path.format(serverId=target, leaseId=target, approvalId=target, callId=target)
+        return re.sub(r"\{\w+\}", lambda _: _segment(self.target or ""), path)
 
 
 class FeedReader(Generic[T]):

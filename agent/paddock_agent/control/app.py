@@ -6,8 +6,9 @@ import os
 import secrets
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing
-from typing import Any, Final
+from contextlib import aclosing, suppress
+from http import HTTPStatus
+from typing import Any, Final, NamedTuple
 
 import msgspec
 import trio
@@ -20,23 +21,29 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 from paddock_agent.control import large_bodies
 from paddock_agent.control.front import SENDER_HEADER, Sender
 from paddock_agent.control.handlers import Handlers, PagedReply
+from paddock_agent.control.idempotency import (
+    EncodedReply,
+    ReplyCache,
+    request_key,
+    require_same_request,
+)
 from paddock_protocol import shapes
 from paddock_protocol.errors import ControlError
-from paddock_protocol.operations import CATALOG, Operation
+from paddock_protocol.lifecycle import Forked, ForkRequest
+from paddock_protocol.operations import (
+    CATALOG,
+    FORK,
+    IDEMPOTENCY_HEADER,
+    START_ROLLBACK,
+    START_RUN,
+    Operation,
+)
 from paddock_protocol.shapes import ErrorBody, ErrorEnvelope
-from paddock_protocol.status import Author
 from paddock_supervisor.base.http1 import HEAD_BYTES
 from paddock_supervisor.observe.authors import acting_as
-from paddock_supervisor.state.identity import Identity
 
 _JSON: Final = "application/json"
 _BODY_SECONDS: Final = 60
-_PATH_ARGUMENTS: Final = {
-    "serverId": "server_id",
-    "leaseId": "lease_id",
-    "approvalId": "approval_id",
-    "callId": "call_id",
-}
 
 # From 0.23 on, which needs Python 3.13, Quart raises this for a client that has left.
 _CLIENT_LEFT: Final[Any] = getattr(wrappers, "ClientDisconnectedError", ())
@@ -57,7 +64,6 @@ async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int
     config.h11_max_incomplete_size = 2 * HEAD_BYTES
     # A full queue would block for ever once the app has answered. The app reads without pause.
     config.max_app_queue_size = sys.maxsize
-    app = await trio.to_thread.run_sync(_control_app, handlers, senders)
 
     async def respond(scope: Any, receive: Any, send: Any) -> None:
         try:
@@ -66,11 +72,12 @@ async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int
             pass
 
     async with trio.open_nursery() as nursery:
+        app = await trio.to_thread.run_sync(_control_app, handlers, senders, ReplyCache(nursery))
         await nursery.start(hypercorn_trio.serve, respond, config)
         os.set_inheritable(listener, False)
 
 
-def _control_app(handlers: Handlers, senders: Mapping[str, Sender]) -> QuartTrio:
+def _control_app(handlers: Handlers, senders: Mapping[str, Sender], cache: ReplyCache) -> QuartTrio:
     # Without both paths, Quart asks for the working directory, which may have been deleted.
     app = QuartTrio("paddock", static_folder=None, root_path="/", instance_path="/")
     # Quart's timeout would cut followed streams off. `_read_body` limits the size of bodies.
@@ -80,7 +87,7 @@ def _control_app(handlers: Handlers, senders: Mapping[str, Sender]) -> QuartTrio
         app.add_url_rule(
             operation.path.replace("{", "<").replace("}", ">"),
             operation.name,
-            _view(operation, handlers, senders),
+            _view(operation, handlers, senders, cache),
             methods=[operation.method],
             provide_automatic_options=False,
         )
@@ -93,56 +100,110 @@ def _control_app(handlers: Handlers, senders: Mapping[str, Sender]) -> QuartTrio
 
     @app.errorhandler(Exception)
     async def explain(error: Exception) -> Response:
-        return _error_response(error, handlers)
+        reply = _encode_error(error, handlers, _request_id())
+        allow = {"Allow": _allowed_methods(error)} if isinstance(error, MethodNotAllowed) else {}
+        return _response(reply.status, reply.body, allow)
 
     return app
 
 
 def _view(
-    operation: Operation[Any], handlers: Handlers, senders: Mapping[str, Sender]
+    operation: Operation[Any], handlers: Handlers, senders: Mapping[str, Sender], cache: ReplyCache
 ) -> Callable[..., Awaitable[Response]]:
-    handler = getattr(handlers, operation.name)
-    limit = large_bodies.limit_for(operation.body)
+    environment = handlers.environment
 
     async def view(**path: str) -> Response:
-        sender = senders.get(request.headers.get(SENDER_HEADER, ""), Sender())
-        body = await _read_body(limit)
-        identity = handlers.environment.identity
-        _authorize(operation, sender, identity)
-        if path.pop("environmentId", identity.environment_id) != identity.environment_id:
+        sender = senders.get(request.headers.get(SENDER_HEADER, "")) or Sender(environment.tokens)
+        body = await _read_body(limit := large_bodies.limit_for(operation.body))
+        key = request.headers.get(IDEMPOTENCY_HEADER) if operation.method != "GET" else None
+        if operation is FORK and key and body and (forked := _repeated_fork(sender, path, body)):
+            return _success(operation, forked)
+        sender.require(operation.access)
+        environment_id = environment.identity.environment_id
+        if path.pop("environmentId", environment_id) != environment_id:
             raise ControlError("environment_not_found", "this daemon serves another Environment")
         if body is None:
             raise large_bodies.too_large(limit)
-        arguments: dict[str, object] = {_PATH_ARGUMENTS[key]: path[key] for key in path}
-        if operation.body:
-            arguments["body"] = await large_bodies.decode(body.strip() or b"{}", operation.body)
-        if operation.query:
-            arguments["query"] = shapes.convert(
-                request.args.to_dict(), operation.query, "query", strict=False
-            )
-        elif "dryRun" in request.args:
-            # If this were ignored like other parameters, the change would really be made.
-            raise shapes.InvalidField("dryRun", "this route has no dry run")
-        # A large body is decoded in steps, and a fork between them ends the parent's access.
-        _authorize(operation, sender, handlers.environment.identity)
-        with acting_as(_author(sender)):
-            outcome = await handler(**arguments)
-        if operation.method != "GET":
-            await handlers.environment.audit.flush()
-        return _success(operation, outcome)
+        arguments = await _arguments(operation, path, body)
+        call = _Call(handlers, cache, operation, arguments, sender, _request_id())
+        if key is None:
+            return _success(operation, await call.perform())
+        reply = await call.perform_once(key)
+        replayed = {"Idempotent-Replayed": "true"} if reply.request_id != _request_id() else {}
+        g.request_id = reply.request_id
+        return _response(reply.status, reply.body, replayed)
 
     return view
 
 
-def _authorize(operation: Operation[Any], sender: Sender, identity: Identity) -> None:
-    if operation.access != "open" and sender.identity is not identity:
-        raise ControlError("unauthorized", "the control token is missing or wrong")
+class _Call(NamedTuple):
+    """A request that has been decoded."""
+
+    handlers: Handlers
+    cache: ReplyCache
+    operation: Operation[Any]
+    arguments: dict[str, object]
+    sender: Sender
+    request_id: str
+
+    async def perform(self, **more: object) -> object:
+        # A large body is decoded in steps, and the token may have ended between them.
+        self.sender.require(self.operation.access)
+        environment = self.handlers.environment
+        ancestors = environment.identity.ancestors
+        try:
+            with acting_as(self.sender.author(self.request_id)):
+                outcome = await getattr(self.handlers, self.operation.name)(
+                    **self.arguments, **more
+                )
+        finally:
+            if environment.identity.ancestors != ancestors and self.operation is FORK:
+                self.cache.clear()  # The parent's replies hold tokens that still open the parent.
+        if self.operation.method != "GET":
+            await environment.audit.flush()
+        return outcome
+
+    async def perform_once(self, header: str) -> EncodedReply:
+        key = request_key(header, self.sender.digest, [self.operation.name, self.arguments])
+        # After a restart, only the leases know the keys that they were granted to.
+        lease = self.handlers.environment.lock.leases.started_with(key.key)
+        if lease and lease.request_key:
+            require_same_request(lease.request_key, key)
+
+        async def answer() -> EncodedReply:
+            more = {"key": key} if self.operation in (START_RUN, START_ROLLBACK) else {}
+            try:
+                outcome = self.handlers.granted(lease) if lease else await self.perform(**more)
+                return EncodedReply(self.operation.status, _encode(outcome), self.request_id)
+            except Exception as error:
+                return _encode_error(error, self.handlers, self.request_id)
+
+        return await self.cache.once(key, answer)
 
 
-def _author(sender: Sender) -> Author:
-    if sender.uid is None:
-        return Author("tcp", _request_id(), address=sender.address)
-    return Author("socket", _request_id(), sender.uid, sender.pid)
+def _repeated_fork(sender: Sender, path: Mapping[str, str], body: bytes) -> Forked | None:
+    """The reply to a fork that has happened. Its retry still names the parent in its path."""
+    if path["environmentId"] in sender.tokens.identity.ancestors[-1:]:
+        with suppress(ControlError):
+            if sender.repeats_fork(asked := shapes.decode(body, ForkRequest)):
+                return Forked(asked.environment_id, asked.control_token or "")
+    return None
+
+
+async def _arguments(
+    operation: Operation[Any], path: Mapping[str, str], body: bytes
+) -> dict[str, object]:
+    """The arguments of the operation's handler. `serverId` in a path is its `server_id`."""
+    arguments: dict[str, object] = {name.replace("Id", "_id"): path[name] for name in path}
+    if operation.body:
+        arguments["body"] = await large_bodies.decode(body.strip() or b"{}", operation.body)
+    if operation.query:
+        query = request.args.to_dict()
+        arguments["query"] = shapes.convert(query, operation.query, "query", strict=False)
+    elif "dryRun" in request.args:
+        # If this were ignored like other parameters, the change would really be made.
+        raise shapes.InvalidField("dryRun", "this route has no dry run")
+    return arguments
 
 
 async def _read_body(limit: int) -> bytes | None:
@@ -165,11 +226,20 @@ def _success(operation: Operation[Any], outcome: object) -> Response:
         return response
     if isinstance(outcome, str):
         return Response(outcome, content_type=operation.document)
-    if outcome is None:
-        response = Response(b"", operation.status)
+    return _response(operation.status, _encode(outcome))
+
+
+def _encode(outcome: object) -> bytes:
+    return b"" if outcome is None else msgspec.json.encode({"data": outcome})
+
+
+def _response(status: int, body: bytes, headers: dict[str, str] | None = None) -> Response:
+    response = Response(body, status, headers, content_type=_JSON)
+    if not body:
         del response.headers["Content-Type"]
-        return response
-    return Response(msgspec.json.encode({"data": outcome}), operation.status, content_type=_JSON)
+    if status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 async def _json_lines(reply: PagedReply) -> AsyncIterator[bytes]:
@@ -189,14 +259,18 @@ async def _json_list(reply: PagedReply) -> AsyncIterator[bytes]:
     yield b"]}"
 
 
-def _error_response(error: Exception, handlers: Handlers) -> Response:
-    headers = {}
+def _allowed_methods(error: MethodNotAllowed) -> str:
+    return ", ".join(sorted(error.valid_methods or ()))
+
+
+def _encode_error(error: Exception, handlers: Handlers, request_id: str) -> EncodedReply:
     match error:
         case ControlError():
             failure = error
         case MethodNotAllowed():
-            headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
-            failure = ControlError("method_not_allowed", f"this route takes {headers['Allow']}")
+            failure = ControlError(
+                "method_not_allowed", f"this route takes {_allowed_methods(error)}"
+            )
         case NotFound():
             failure = ControlError("not_found", "there is no such route; see /openapi.json")
         case HTTPException():
@@ -204,17 +278,14 @@ def _error_response(error: Exception, handlers: Handlers) -> Response:
         case _ if isinstance(error, _CLIENT_LEFT):
             failure = ControlError("invalid_request", "request: the client has left")
         case _:
-            _log.error("a request failed", exc_info=error, extra={"requestId": _request_id()})
+            _log.error("a request failed", exc_info=error, extra={"requestId": request_id})
             failure = ControlError("internal_error", "the daemon's log has the details")
-    if failure.code == "unauthorized":
-        headers["WWW-Authenticate"] = "Bearer"
     redact = handlers.environment.redactor.text
     details = failure.details
     if details and failure.remedy:
         details = {**details, "cause": redact(failure.cause)}
-    body = ErrorBody(failure.code, redact(failure.message), _request_id(), details)
-    envelope = ErrorEnvelope(body)
-    return Response(msgspec.json.encode(envelope), failure.status, headers, content_type=_JSON)
+    body = ErrorBody(failure.code, redact(failure.message), request_id, details)
+    return EncodedReply(failure.status, msgspec.json.encode(ErrorEnvelope(body)), request_id)
 
 
 def _request_id() -> str:

@@ -14,17 +14,24 @@ import secrets
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, get_args
 
 import trio
+from msgspec.structs import replace
 
 from paddock_agent.control.handlers import Handlers
 from paddock_agent.gateway.connections import address_of, credentials_of
 from paddock_agent.gateway.web import HttpRequest
+from paddock_protocol.errors import ControlError
+from paddock_protocol.lifecycle import ForkRequest
+from paddock_protocol.operations import Access
+from paddock_protocol.status import Author
 from paddock_supervisor.base import http1
 from paddock_supervisor.base.http1 import BadMessage, ResponseReader
-from paddock_supervisor.state.identity import Identity
+from paddock_supervisor.environment.tokens import Tokens
+from paddock_supervisor.state.identity import digest_of
 
 INNER_SOCKET: Final = ".inner.sock"
 # Names a request's entry in `ControlFront.senders`. The name is random, since other processes
@@ -35,19 +42,61 @@ _NOT_PASSED_ON: Final = frozenset(
     b"connection upgrade expect transfer-encoding content-length date host authorization "
     b"paddock-sender".split()
 )
+_ROLES: Final = get_args(Access)
 _HALF_CLOSED_STREAM_SECONDS: Final = 1.0
 _SWITCH_SECONDS_WHILE_LOADING: Final = 0.0005
 
 _log: Final = logging.getLogger("paddock")
 
 
-class Sender(NamedTuple):
-    """Who sent a request. `identity` is the one whose control token it carried, if any."""
+@dataclass(frozen=True)
+class Sender:
+    """Who sent a request. `digest` is that of the token that it carried.
 
-    identity: Identity | None = None
+    The token is judged anew at each use, since it may be deleted or a fork may end it meanwhile.
+    Only digests are compared, so the time that a comparison takes says nothing about a token.
+    """
+
+    tokens: Tokens
+    digest: str = ""
     uid: int | None = None
     pid: int | None = None
     address: str | None = None
+
+    @property
+    def role(self) -> Access:
+        if self.digest == digest_of(self.tokens.identity.control_token):
+            return "control"
+        token = self.tokens.find(self.digest)
+        return token.role if token else "open"
+
+    @property
+    def is_parent(self) -> bool:
+        """Whether the token was the control token until the last fork."""
+        return self.digest in self.tokens.identity.ancestor_token_digests[-1:]
+
+    def require(self, access: Access) -> None:
+        if _ROLES.index(role := self.role) >= _ROLES.index(access):
+            return
+        if role == "open":
+            raise ControlError("unauthorized", "the token is missing, wrong or expired")
+        cause = f"a token with the role {role} may not use this route"
+        raise ControlError("forbidden", cause, {"role": role, "requiredRole": access})
+
+    def repeats_fork(self, request: ForkRequest) -> bool:
+        """Whether this request made the Environment, and its reply would reveal nothing new."""
+        identity = self.tokens.identity
+        return (
+            (self.is_parent or self.role == "control")
+            and request.environment_id == identity.environment_id
+            and digest_of(request.control_token or "") == digest_of(identity.control_token)
+        )
+
+    def author(self, request_id: str) -> Author:
+        via: Final = "tcp" if self.uid is None else "socket"
+        author = Author(via, request_id, self.uid, self.pid, self.address)
+        token = self.tokens.identity.tokens.get(self.digest)
+        return replace(author, token=token.name, token_id=token.id) if token else author
 
 
 class ControlFront:
@@ -62,23 +111,33 @@ class ControlFront:
 
     async def handle(self, http: HttpRequest) -> None:
         sender = self._authenticate(http)
-        if sender.identity:
+        role = sender.role
+        if role != "open":
             http.slot.mark_busy()
         else:
             http.slot.mark_unauthenticated()
         inner = await self._connect()
         self.senders[key := secrets.token_hex(16)] = sender
-        is_stream = trio.Event()
+        is_stream, streaming = trio.Event(), trio.CancelScope()
 
         async def pass_request() -> None:
             # No route that is open to all takes a body, so a body is passed on only with a token.
-            await _pass_request(http, inner, key, with_body=sender.identity is not None)
+            await _pass_request(http, inner, key, with_body=role != "open" or sender.is_parent)
             await _close_when_abandoned(http, is_stream)
+
+        async def end_stream_with_token() -> None:
+            await is_stream.wait()
+            await sender.tokens.wait_until_ended(sender.digest)
+            streaming.cancel()
 
         try:
             async with inner, trio.open_nursery() as nursery:
                 nursery.start_soon(pass_request)
-                await _pass_response(http, inner, is_stream)
+                if role not in ("open", "control"):
+                    nursery.start_soon(end_stream_with_token)
+                with streaming:
+                    await _pass_response(http, inner, is_stream, sender)
+                await http.end()
                 nursery.cancel_scope.cancel()
         except* BadMessage as group:
             raise group.exceptions[0] from None
@@ -86,11 +145,10 @@ class ControlFront:
             del self.senders[key]
 
     def _authenticate(self, http: HttpRequest) -> Sender:
-        current = self._handlers.environment.identity
-        identity = current if http.has_token(current.control_token) else None
+        tokens, digest = self._handlers.environment.tokens, digest_of(http.bearer_token())
         if http.stream.socket.family == socket.AF_UNIX:
-            return Sender(identity, *credentials_of(http.stream))
-        return Sender(identity, address=address_of(http.stream) or None)
+            return Sender(tokens, digest, *credentials_of(http.stream))
+        return Sender(tokens, digest, address=address_of(http.stream) or None)
 
     async def _connect(self) -> trio.SocketStream:
         if self._serving is None:
@@ -166,8 +224,9 @@ async def _close_when_abandoned(http: HttpRequest, is_stream: trio.Event) -> Non
 
 
 async def _pass_response(
-    http: HttpRequest, inner: trio.SocketStream, is_stream: trio.Event
+    http: HttpRequest, inner: trio.SocketStream, is_stream: trio.Event, sender: Sender
 ) -> None:
+    """Pass on all but the end of the response."""
     reader = ResponseReader(inner)
     if (head := await reader.next_head(http.head.method)) is None:
         raise BadMessage("the control API gave no answer", 503)
@@ -178,5 +237,7 @@ async def _pass_response(
     if head.headers.get("content-type") == "application/jsonl":
         is_stream.set()
     while piece := await reader.read_some():
+        # In a sandbox that was paused, a token expires before any timer notices.
+        if is_stream.is_set() and sender.role == "open":
+            return
         await http.write(piece)
-    await http.end()

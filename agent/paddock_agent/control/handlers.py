@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from paddock_agent import runtime
 from paddock_agent.control import openapi
 from paddock_protocol import __version__
+from paddock_protocol.baseline import Baseline
 from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.config import (
     Applied,
@@ -22,7 +23,15 @@ from paddock_protocol.config import (
     ServerConfig,
 )
 from paddock_protocol.confinement import ConfinementAtRevision
-from paddock_protocol.lifecycle import Forked, ForkRequest, Lease, LeaseRequest, Run, RunServer
+from paddock_protocol.lifecycle import (
+    Forked,
+    ForkRequest,
+    Lease,
+    LeaseRequest,
+    Run,
+    RunRequest,
+    RunServer,
+)
 from paddock_protocol.pins import PinApproval, Pins
 from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
@@ -38,11 +47,12 @@ from paddock_protocol.servers import (
 )
 from paddock_protocol.settings import SettingsAtRevision
 from paddock_protocol.status import EventQuery, FeedQuery, Health, ServerStatus, Setup, Status
+from paddock_protocol.tokens import IssuedToken, LimitedToken, TokenRequest
 from paddock_supervisor.environment.environment import Environment
 from paddock_supervisor.environment.governing import Governing
 from paddock_supervisor.observe import metrics
 from paddock_supervisor.observe.event_reading import read_events
-from paddock_supervisor.state.leases import LeaseRecord
+from paddock_supervisor.state.leases import LeaseRecord, RequestKey
 from paddock_supervisor.state.records import ServerRecord
 
 
@@ -164,8 +174,11 @@ class Handlers:
     async def get_logs(self, server_id: str, query: FeedQuery) -> PagedReply:
         return PagedReply(self._registry.get(server_id).monitor.log.read(query), query.follow)
 
-    async def start_run(self, body: LeaseRequest) -> Run:
-        return self._run(await self.environment.lock.acquire("run", body.ttl_seconds))
+    async def start_run(self, body: RunRequest, key: RequestKey | None = None) -> Run:
+        lease = await self.environment.lock.acquire(
+            "run", body.ttl_seconds, label=body.label, request_key=key
+        )
+        return self._run(lease)
 
     async def renew_run(self, lease_id: str, body: LeaseRequest) -> Run:
         return self._run(await self.environment.lock.renew("run", lease_id, body.ttl_seconds))
@@ -173,8 +186,8 @@ class Handlers:
     async def end_run(self, lease_id: str) -> None:
         await self.environment.lock.release("run", lease_id)
 
-    async def start_rollback(self, body: LeaseRequest) -> Lease:
-        lease = await self.environment.lock.acquire("rollback", body.ttl_seconds)
+    async def start_rollback(self, body: LeaseRequest, key: RequestKey | None = None) -> Lease:
+        lease = await self.environment.lock.acquire("rollback", body.ttl_seconds, request_key=key)
         return Lease(lease.id, lease.expires_at)
 
     async def renew_rollback(self, lease_id: str, body: LeaseRequest) -> Lease:
@@ -194,8 +207,20 @@ class Handlers:
         return await self._editor.add(body, dry_run=query.dry_run)
 
     async def fork(self, body: ForkRequest) -> Forked:
-        identity = await self.environment.fork(body.environment_id)
+        identity = await self.environment.fork(body.environment_id, body.control_token)
         return Forked(identity.environment_id, identity.control_token)
+
+    async def create_token(self, body: TokenRequest) -> IssuedToken:
+        return await self.environment.tokens.create(body)
+
+    async def list_tokens(self) -> list[LimitedToken]:
+        return list(self.environment.tokens.in_force().values())
+
+    async def delete_token(self, token_id: str) -> None:
+        await self.environment.tokens.delete(token_id)
+
+    async def get_baseline(self) -> Baseline:
+        return self.environment.baseline
 
     async def get_status(self) -> Status:
         import psutil  # It is loaded at the first request for the status.
@@ -241,12 +266,17 @@ class Handlers:
     async def get_openapi(self) -> str:
         return json.dumps(openapi.document())
 
+    def granted(self, lease: LeaseRecord) -> Lease:
+        """The reply to the request that was granted this lease."""
+        return self._run(lease) if lease.kind == "run" else Lease(lease.id, lease.expires_at)
+
     def _as_server(self, record: ServerRecord) -> Server:
         return record.as_server(self.environment.identity.environment_id)
 
     def _run(self, lease: LeaseRecord) -> Run:
         enabled = [record for record in self._registry.records() if record.spec.enabled]
-        return Run(lease.id, lease.expires_at, [self._run_server(record) for record in enabled])
+        servers = [self._run_server(record) for record in enabled]
+        return Run(lease.id, lease.expires_at, servers, lease.label)
 
     def _run_server(self, record: ServerRecord) -> RunServer:
         revision = record.revision

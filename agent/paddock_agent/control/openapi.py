@@ -9,7 +9,12 @@ from typing import Any, Final, get_args
 from paddock_protocol import __version__
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.errors import STATUS_OF_CODE
-from paddock_protocol.operations import CATALOG, Operation
+from paddock_protocol.operations import (
+    CATALOG,
+    IDEMPOTENCY_HEADER,
+    IDEMPOTENCY_KEY_PATTERN,
+    Operation,
+)
 from paddock_protocol.schemas import Schema, patch_schema_of, schema_of, schemas_with_components
 from paddock_protocol.shapes import ErrorEnvelope
 
@@ -20,8 +25,15 @@ _NOT_FOUND: Final = {
     "leaseId": "lease_not_found",
     "approvalId": "approval_not_found",
     "callId": "call_not_found",
+    "tokenId": "token_not_found",
 }
 _REQUEST_ID: Final = {"X-Request-Id": {"required": True, "schema": {"type": "string"}}}
+_IDEMPOTENCY_KEY: Final[dict[str, Any]] = {
+    "name": IDEMPOTENCY_HEADER,
+    "in": "header",
+    "description": "For an hour, the same key and request get the first reply",
+    "schema": {"type": "string", "pattern": f"^{IDEMPOTENCY_KEY_PATTERN}$"},
+}
 
 
 def document() -> dict[str, Any]:
@@ -65,9 +77,12 @@ def _describe(operation: Operation[Any], schemas: Mapping[Any, Schema]) -> dict[
     if operation.query:
         for name, schema in schema_of(operation.query)["properties"].items():
             parameters.append({"name": name, "in": "query", "schema": schema})
+    if operation.method != "GET":
+        parameters.append(_IDEMPOTENCY_KEY)
     described = {
         "operationId": operation.name,
         "summary": operation.summary,
+        "x-role": operation.access,
         "parameters": parameters,
         "responses": {
             str(operation.status): _success(operation, schemas),
@@ -108,6 +123,10 @@ def _failures(operation: Operation[Any], in_path: list[str], envelope: Schema) -
     codes.update(_NOT_FOUND[name] for name in in_path)
     if operation.access != "open":
         codes.add("unauthorized")
+    if operation.access not in ("open", "read"):
+        codes.add("forbidden")
+    if operation.method != "GET":
+        codes.add("idempotency_key_reused")
     by_status: defaultdict[int, list[str]] = defaultdict(list)
     for code, status in STATUS_OF_CODE.items():
         if code in codes:

@@ -170,7 +170,8 @@ def caller_in_words(caller: Caller) -> str:
 
 
 def _author(author: Author) -> str:
-    return ", ".join(_process(author)) or author.address or author.via
+    place = ", ".join(_process(author)) or author.address or author.via
+    return f"token {author.token}, {place}" if author.token else place
 
 
 def _process(who: Caller | Author) -> list[str]:

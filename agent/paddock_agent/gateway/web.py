@@ -57,10 +57,13 @@ class HttpRequest:
         accepted = self.headers.get("accept", "*/*").lower()
         return media_type in accepted or "*/*" in accepted
 
-    def has_token(self, token: str) -> bool:
+    def bearer_token(self) -> str:
+        """Empty if the request has none."""
         scheme, _, given = self.headers.get("authorization", "").partition(" ")
-        is_equal = hmac.compare_digest(given.strip().encode(), token.encode())
-        return is_equal and scheme.lower() == "bearer"
+        return given.strip() if scheme.lower() == "bearer" else ""
+
+    def has_token(self, token: str) -> bool:
+        return hmac.compare_digest(self.bearer_token().encode(), token.encode())
 
     def is_disconnected(self) -> bool:
         """Whether the client is known to have gone, and has not merely stopped sending.

@@ -18,6 +18,8 @@ from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.sessions import SessionTable
 from paddock_supervisor.environment.storage import Storage
+from paddock_supervisor.environment.tokens import Tokens
+from paddock_supervisor.observe.authors import current_author
 from paddock_supervisor.state.changes import restore
 from paddock_supervisor.state.identity import Identity
 from paddock_supervisor.state.mirror import Mirror
@@ -46,14 +48,22 @@ class Environment:
         self.lock = LifecycleLock(registry, services.audit, contents.leases)
         self.editor = Editor(registry, self.lock, services)
         self.sessions = SessionTable(registry.find, services)
+        self.tokens = Tokens(registry, services.audit, contents.identity)
+        self.baseline = services.baseline
         self.on_fork: Callable[[Identity], None] = lambda identity: None
         self.started_at = shapes.now()
         self._adopt_identity(contents.identity, contents.servers)
         for record in contents.moved:
             self.editor.report_move(None, record)
 
+    @property
+    def identity(self) -> Identity:
+        return self.tokens.identity
+
     def inspect(self, server_id: str) -> Inspection:
-        return Inspection(self.registry.get(server_id))
+        """The holder of a limited token learns only what is known without starting the server."""
+        author = current_author()
+        return Inspection(self.registry.get(server_id), may_start=not (author and author.token))
 
     async def check(self, server_id: str) -> Check:
         await self.lock.require_free()
@@ -96,14 +106,18 @@ class Environment:
         await self.editor.set_suspended(server.record.id, suspended)
         return server
 
-    async def fork(self, environment_id: str) -> Identity:
+    async def fork(self, environment_id: str, control_token: str | None = None) -> Identity:
         shapes.validate_environment_id(environment_id)
         async with self.registry.writing():
             if environment_id in (self.identity.environment_id, *self.identity.ancestors):
                 raise shapes.InvalidField(
                     "environmentId", "is this Environment's, or an ancestor's"
                 )
-            identity = self.identity.fork(environment_id)
+            # The schema's pattern ends in `$`, which lets a trailing newline through.
+            if control_token and (control_token[-1] == "\n" or self.identity.knows(control_token)):
+                problem = "must be one word, and no token of this Environment or an ancestor"
+                raise shapes.InvalidField("controlToken", problem)
+            identity = self.identity.fork(environment_id, control_token)
             records = [
                 restore(replace(old.mirror_entry(), suspended=False))
                 for old in self.registry.records()
@@ -132,7 +146,7 @@ class Environment:
         return Contents(self.identity, self.registry.records(), leases)
 
     def _adopt_identity(self, identity: Identity, records: list[ServerRecord]) -> None:
-        self.identity = identity
+        self.tokens.adopt(identity)
         self.redactor.remember(self, [identity.control_token, identity.harness_token])
         self.registry.replace_all(records)
 

@@ -6,13 +6,14 @@ from typing import Any, Final, NamedTuple
 import trio
 from msgspec.structs import replace
 
-from paddock_protocol import eras, pins, policy, shapes
+from paddock_protocol import eras, pins, policy, rawjson, shapes
 from paddock_protocol.errors import (
     METHOD_NOT_FOUND,
     AuthenticationRequired,
     ControlError,
     Fenced,
     Refusal,
+    Unavailable,
 )
 from paddock_protocol.pins import Pin, PinChange, Pins
 from paddock_protocol.remedies import Remedy, explain
@@ -23,6 +24,7 @@ from paddock_supervisor.upstream.calls import Question
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.listing import Listing, ListingRefused, Tool
+from paddock_supervisor.upstream.states import State
 
 _CACHING_SECONDS: Final = 1.0
 
@@ -55,7 +57,9 @@ class _CheckOwner:
 class Inspection:
     """Asks a server for its tools, at the revision that it has when this is made."""
 
-    def __init__(self, server: ManagedServer) -> None:
+    def __init__(self, server: ManagedServer, *, may_start: bool = True) -> None:
+        self._may_start = may_start
+        self._why_unavailable = server.why_unavailable
         revision = server.revision
         self._record = revision.record
         self._links = revision.links
@@ -120,12 +124,9 @@ class Inspection:
     async def _ask_server(self) -> _Outcome:
         redact = self._redactor.text
         owner = None if self._record.spec.enabled else _CheckOwner()
-        self._links.reset_backoff()
         began = time.perf_counter()
         try:
-            listing = await self._links.use(
-                eras.SHARED_CLIENT, owner, self._fetch, even_if_disabled=True
-            )
+            listing = await (self._new_listing(owner) if self._may_start else self._known_listing())
         except AuthenticationRequired as failure:
             return _Outcome("authentication-required", [], redact(failure.cause), failure.remedy)
         except Fenced:
@@ -141,6 +142,26 @@ class Inspection:
             if owner:
                 self._links.release(owner)
         return _Outcome("connected", listing.tools, redact(self._warnings(listing)) or None)
+
+    async def _new_listing(self, owner: _CheckOwner | None) -> Listing:
+        self._links.reset_backoff()
+        return await self._links.use(eras.SHARED_CLIENT, owner, self._fetch, even_if_disabled=True)
+
+    async def _known_listing(self) -> Listing:
+        """The tools of an open connection, or else the remembered ones. This approves no pins."""
+        if refusal := self._why_unavailable():
+            raise refusal
+        for connection in self._links.connections:
+            if connection.state is State.READY:
+                return await connection.tools.fetch()
+        cached = await self._links.cached(eras.SHARED_CLIENT, None)
+        reply = cached and cached.link.cache.reply(cached.peer, "tools/list", eras.SHARED_CLIENT)
+        if not cached or not reply or reply.error:
+            raise Unavailable("the server is not running, and a limited token cannot start it")
+        listing = Listing(cached.peer.era)
+        for source in rawjson.items(rawjson.members(reply.result)["tools"]):
+            listing.add(source, headers_matter=False)
+        return listing
 
     async def _fetch(self, link: Link, connection: Connection) -> Listing:
         try:

@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import Final
+from typing import Any, Final
 
 import trio
+from msgspec.structs import replace
 
 from paddock_protocol.errors import ControlError
 from paddock_protocol.lifecycle import LeaseKind
@@ -65,7 +66,8 @@ class LifecycleLock:
             self._changes -= 1
             self._changes_ended.set()
 
-    async def acquire(self, kind: LeaseKind, ttl_seconds: int | None) -> LeaseRecord:
+    async def acquire(self, kind: LeaseKind, ttl_seconds: int | None, **fields: Any) -> LeaseRecord:
+        """`fields` are the optional ones of the `LeaseRecord`."""
         forks = self._forks
         async with self._queue:
             while self._changes:
@@ -75,9 +77,9 @@ class LifecycleLock:
             async with self._storage.writing():
                 if forks != self._forks:
                     raise ControlError("environment_not_found", "the Environment has been forked")
-                lease = self.leases.grant(kind, ttl_seconds, now())
+                lease = replace(self.leases.grant(kind, ttl_seconds, now()), **fields)
                 await self._store(added=[lease])
-                self._audit.record("lease.acquired", f"{kind} {lease.id} holds the lock")
+                self._audit.record("lease.acquired", f"{lease} holds the lock")
                 stopping = self._stop_processes() if kind == "rollback" else []
         for wait_until_gone in stopping:
             await wait_until_gone()
@@ -132,7 +134,7 @@ class LifecycleLock:
         self._adopt(records)
 
     async def _report_end(self, lease: LeaseRecord, how: str) -> None:
-        self._audit.record(f"lease.{how}", f"{lease.kind} {lease.id} is {how}")
+        self._audit.record(f"lease.{how}", f"{lease} is {how}")
         if lease.kind == "rollback":
             await self._registry.write_mirror()
             for server in self._registry.servers.values():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -17,11 +17,18 @@ from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, LeaseKind
 from paddock_protocol.status import Lock, LockHolder
 from paddock_supervisor.base.files import write_in_place
 
-# A record takes less than 192 bytes as JSON.
+# Without its optional fields, a record takes less than 192 bytes as JSON.
 _RESERVE_BYTES: Final = 192 * limits.LEASES
 
 
-class LeaseRecord(Struct, frozen=True):
+class RequestKey(NamedTuple):
+    """The digests of an idempotency key, and of the request that carried it."""
+
+    key: str
+    request: str
+
+
+class LeaseRecord(Struct, frozen=True, omit_defaults=True):
     """The times are those of the wall clock, so a lease also expires while the daemon is down."""
 
     id: str
@@ -29,6 +36,12 @@ class LeaseRecord(Struct, frozen=True):
     ttl_seconds: int
     acquired_at: datetime
     expires_at: datetime
+    label: str | None = None
+    # It is stored with the lease, so that a retry finds the lease even after a restart.
+    request_key: RequestKey | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id}" + (f" ({self.label})" if self.label else "")
 
 
 class Leases:
@@ -42,10 +55,17 @@ class Leases:
 
     def to_status(self) -> Lock:
         holders = [
-            LockHolder(record.id, record.kind, record.acquired_at, record.expires_at)
+            LockHolder(record.id, record.kind, record.acquired_at, record.expires_at, record.label)
             for record in self.records.values()
         ]
         return Lock(holders[0].kind if holders else "free", holders)
+
+    def started_with(self, key: str) -> LeaseRecord | None:
+        """The lease that was granted to a request with this idempotency key."""
+        for record in self.records.values():
+            if record.request_key and record.request_key.key == key:
+                return record
+        return None
 
     def require_free(self) -> None:
         if holders := self.to_status().holders:
@@ -97,5 +117,11 @@ class LeaseReserve:
     def write(self, leases: list[LeaseRecord] | None) -> None:
         """None blanks the file. A failure is ignored, since the leases are in force regardless."""
         data = b"" if leases is None else msgspec.json.encode(leases)
+        if leases and len(data) > _RESERVE_BYTES:
+            bare = [
+                LeaseRecord(e.id, e.kind, e.ttl_seconds, e.acquired_at, e.expires_at)
+                for e in leases
+            ]
+            data = msgspec.json.encode(bare)
         with suppress(OSError):
             write_in_place(self._path, data.ljust(_RESERVE_BYTES), 0o600)

@@ -63,18 +63,19 @@ def apply_rotation(
     """The material with the new values.
 
     Only credentials can be rotated. Any other value could change what the server does, so that
-    takes a new revision.
+    takes a new revision. A value that is stored already may be repeated, as a retry does.
     """
     allowed = {*missing.flat(), *(each.name for each in credentials_in(material, spec))}
     allowed.update(filter(_changes_with_a_key, names_of(material).flat()))
     spelled = {name.lower(): name for name in (*missing.headers, *(material.headers or ()))}
     headers = {spelled.get(name.lower(), name): v for name, v in (new.headers or {}).items()}
-    given = names_of(Material(headers, new.env, new.client_secret)).flat()
+    new = Material(headers, new.env, new.client_secret)
+    given, changed = names_of(new).flat(), names_of(new.new_since(material)).flat()
     if not given or "" in (*headers.values(), *(new.env or {}).values()):
         raise InvalidField("material", "gives no value, or an empty one")
     # A header must be known as a header: a stored variable of the same name does not count.
     unknown = [name for name in headers if name.lower() not in spelled]
-    if refused := unknown or [name for name in given if name not in allowed]:
+    if refused := unknown or [name for name in changed if name not in allowed]:
         raise InvalidField(
             "material",
             f"{refused[0]} is neither a stored credential nor a missing name; "

@@ -112,6 +112,10 @@ def test_each_operation_of_the_catalog_has_a_method_that_performs_it(client, mon
     assert client.get_health().version == client.get_status().version
     assert "# TYPE" in client.get_metrics()
     assert json.loads(client.get_openapi())["openapi"].startswith("3.1")
+    issued = client.create_token("metrics", "read")
+    assert [token.id for token in client.list_tokens()] == [issued.id]
+    assert client.delete_token(issued.id) is None
+    assert client.get_baseline().allow is None
     assert client.fork("child").environment_id == "child"
     assert {call.operation.name for call in performed} == {op.name for op in operations.CATALOG}
     assert all(hasattr(AsyncClient, operation.name) for operation in operations.CATALOG)

@@ -33,7 +33,8 @@ _SI_KERNEL: Final = 0x80
     metavar="SECONDS",
     help="How long the lock lasts if this process is killed.  [default: 60]",
 )
-def run(cli: Invocation, argv: Sequence[str], ttl: int) -> int:
+@click.option("--label", metavar="TEXT", help="What `paddock status` shows beside the Run.")
+def run(cli: Invocation, argv: Sequence[str], ttl: int, label: str | None) -> int:
     """Hold a Run for as long as a command lives.
 
     Meanwhile no change of configuration can fence its sessions. The command gets PADDOCK_RUN_ID and
@@ -46,7 +47,7 @@ def run(cli: Invocation, argv: Sequence[str], ttl: int) -> int:
     cli.client.get_health()
     status = None
     try:
-        with _signals_blocked(), cli.client.hold_run(ttl, on_lost=_lost) as held:
+        with _signals_blocked(), cli.client.hold_run(ttl, on_lost=_lost, label=label) as held:
             if cli.as_json:
                 output.say_json(held, indent=0)
             added = {"PADDOCK_RUN_ID": held.id, runtime.RUNTIME_DIR_VARIABLE: cli.runtime_dir}

@@ -6,7 +6,7 @@ from typing import Final
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.frontend import wording
-from paddock_agent.frontend.text import Cell, Styled
+from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_protocol.confinement import describe
 from paddock_protocol.operations import GET_STATUS
 from paddock_protocol.shapes import now
@@ -74,7 +74,8 @@ def _lock(lock: Lock) -> Iterator[tuple[str, Cell]]:
     yield "Lock", Styled("held, so changes and checks are refused", "yellow")
     for holder in lock.holders:
         held, left = wording.age(holder.acquired_at), wording.duration(holder.expires_at - now())
-        yield "", f"{holder.kind} {holder.id}: held for {held}, expires in {left}"
+        label = f" ({one_line(holder.label)})" if holder.label else ""
+        yield "", f"{holder.kind} {holder.id}{label}: held for {held}, expires in {left}"
     lease = lock.holders[0].id if len(lock.holders) == 1 else "LEASE"
     yield "", f"If its holder is gone: `paddock release {lease}`"
 
