@@ -3,6 +3,8 @@
 PREFIX ?= /usr/local
 # systemd looks in /usr/lib and /usr/local/lib. Name one of them if PREFIX is elsewhere.
 SYSTEMD_LIBDIR ?= $(PREFIX)/lib
+# Optional dependencies to include, as in EXTRAS=otel.
+EXTRAS ?=
 
 # Every user must be able to run the interpreter, and the first on PATH may be in someone's home.
 INSTALL_PYTHON := $(if $(filter file,$(origin PYTHON)),/usr/bin/python3,$(PYTHON))
@@ -23,7 +25,8 @@ install: install-programs install-units
 # A virtual environment records where it was made, so DESTDIR is taken out of what it wrote.
 install-programs:
 	umask 022 && "$(INSTALL_PYTHON)" -m venv --clear "$(STAGED_VENV)"
-	umask 022 && "$(STAGED_VENV)/bin/python" -m pip install -q --no-compile -c constraints.txt .
+	umask 022 && "$(STAGED_VENV)/bin/python" -m pip install -q --no-compile -c constraints.txt \
+		".$(if $(EXTRAS),[$(EXTRAS)])"
 	"$(STAGED_VENV)/bin/python" -m pip uninstall -qy pip setuptools
 	umask 022 && "$(STAGED_VENV)/bin/python" -m compileall -qf -j0 \
 		-s "$(STAGED_VENV)" -p "$(PREFIX)/lib/paddock" "$(STAGED_VENV)/lib"

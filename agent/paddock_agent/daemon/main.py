@@ -28,7 +28,14 @@ from paddock_supervisor.environment.environment import Environment, open_environ
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.events import TrailOptions
-from paddock_supervisor.process import CannotStart, Homes, Launcher, Users, leave_process_one
+from paddock_supervisor.process import (
+    CannotStart,
+    Homes,
+    Launcher,
+    Users,
+    leave_process_one,
+    report_ready_to_init,
+)
 from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.store import open_state
@@ -81,7 +88,7 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
             if not has_own_init:
                 directory.start_cleaner()
             opening = open_environment(services, store, mirror, contents)
-            trio.run(_serve, options, directory, sockets, opening)
+            trio.run(_serve, options, directory, sockets, opening, has_own_init)
     tracing.export_the_rest()
 
 
@@ -90,12 +97,15 @@ async def _serve(
     directory: RuntimeDir,
     sockets: Sockets,
     opening: AbstractAsyncContextManager[Environment],
+    has_own_init: bool,
 ) -> None:
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with opening as environment:
             environment.on_fork = directory.update
             handlers = Handlers(environment, options.runtime_dir, directory.urls, _setup(options))
             async with open_faces(handlers, options, sockets):
+                if has_own_init:
+                    report_ready_to_init()
                 directory.mark_ready()
                 systemd.notify("READY=1")
                 _log_start(options, directory, environment)

@@ -3,7 +3,7 @@
 from .account import Account, Users
 from .failure import CannotStart
 from .homes import Homes
-from .init import leave_process_one
+from .init import leave_process_one, report_ready_to_init
 from .launcher import Launcher
 from .server import ServerProcess
 
@@ -15,4 +15,5 @@ __all__ = [
     "ServerProcess",
     "Users",
     "leave_process_one",
+    "report_ready_to_init",
 ]

@@ -6,17 +6,20 @@ import subprocess
 import psutil
 import pytest
 
+from tests.support.daemon import Daemon
 from tests.support.harness import text_of
 from tests.support.users import needs_root
 from tests.support.waiting import eventually, is_running
 
 pytestmark = needs_root
 
+AS_PROCESS_ONE = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+
 
 @pytest.fixture
 def daemon(start_daemon):
     """Its `process` is `unshare`, which exits as process 1 does."""
-    daemon = start_daemon(launcher=["unshare", "--pid", "--kill-child", "--mount-proc"])
+    daemon = start_daemon(launcher=AS_PROCESS_ONE)
     (daemon.first,) = psutil.Process(daemon.process.pid).children()
     (daemon.itself,) = daemon.first.children()
     yield daemon
@@ -56,9 +59,26 @@ def test_a_signal_to_process_one_stops_the_servers_in_order(daemon, family, numb
     assert "goodbye" in family.notes
 
 
-def test_the_daemons_death_ends_the_namespace_with_its_status(daemon, family):
+def test_a_killed_daemon_is_started_again_and_the_agent_lives_on(daemon, family):
     family.add_to(daemon)
+    agents, ready = orphan(daemon, ["sleep", "120"]), daemon.runtime_dir / "endpoints.json"
+    for _ in range(2):
+        (running,) = (each for each in daemon.first.children() if "serve" in each.cmdline())
+        running.kill()
+        eventually(lambda: not ready.exists())
+        assert family.goes_in_time()
+        eventually(ready.exists)
+    assert is_running(agents.pid)
+    assert text_of(daemon.harness().call("echo", {"text": "back"})) == "back"
+
+
+def test_a_signal_between_two_daemons_ends_the_namespace(daemon):
     daemon.itself.kill()
-    assert daemon.process.wait(30) == 128 + signal.SIGKILL
-    assert not (daemon.runtime_dir / "endpoints.json").exists()
-    assert family.is_gone()
+    eventually(lambda: "started again" in daemon.log)
+    daemon.first.terminate()
+    assert daemon.process.wait(30) in (0, 128 + signal.SIGTERM)
+
+
+def test_a_daemon_that_cannot_start_at_all_ends_the_namespace(scratch):
+    flags = "--control-token-file", scratch / "missing"
+    assert "missing" in Daemon(scratch, *flags, launcher=AS_PROCESS_ONE).refusal_to_start()

@@ -65,7 +65,9 @@ def running(daemon):
 
 
 @pytest.mark.parametrize("name", ["claude", "gemini"])
-def test_the_first_turn_has_every_tool_and_healthy_servers_stay_asleep(daemon, tool_counts, home, name):
+def test_the_first_turn_has_every_tool_and_healthy_servers_stay_asleep(
+    daemon, tool_counts, home, name
+):
     registered = daemon.cli("harness", name, env={"HOME": str(home)})
     assert registered.returncode == 0, registered.stderr
     daemon.stop()

@@ -24,7 +24,8 @@ def prefix(tmp_path_factory):
     """Staged under DESTDIR, then moved to where it was meant for, as a package manager would."""
     home = tmp_path_factory.mktemp("install")
     prefix, stage = home / "prefix", home / "the stage"
-    output_of("make", "-C", CHECKOUT, "install", f"DESTDIR={stage}", f"PREFIX={prefix}")
+    variables = f"DESTDIR={stage}", f"PREFIX={prefix}", "EXTRAS=otel"
+    output_of("make", "-C", CHECKOUT, "install", *variables)
     assert not prefix.exists()
     (stage / prefix.relative_to("/")).rename(prefix)
     return prefix
@@ -33,6 +34,10 @@ def prefix(tmp_path_factory):
 @pytest.mark.parametrize("program", ["paddock", "paddock-connect", "paddock-mcp"])
 def test_the_programs_run_from_their_prefix(prefix, program):
     assert "--runtime-dir" in output_of("env", "-i", prefix / "bin" / program, "--help")
+
+
+def test_the_otel_extra_is_installed(prefix):
+    assert list(prefix.glob("lib/paddock/lib/*/site-packages/opentelemetry/exporter/otlp"))
 
 
 def test_nothing_installed_names_the_stage(prefix):
