@@ -90,6 +90,11 @@ WORDINGS: Final = {
         "`paddock rules {server} remove {values}` removes it, so that you can add a corrected one",
         "replace the server's rules with corrected ones",
     ),
+    "allow_method": _Wording(
+        "to allow that, give `paddock edit {server}` {options}, with any that it has already",
+        "to allow that, add {values} to its settings.methods",
+        option="--method",
+    ),
     "allow_hosts": _Wording(
         "to allow that, run `paddock confine {server} {options}`",
         "to allow that, add {values} to its confinement.network.allow",

@@ -1,12 +1,12 @@
-"""Calls in flight, and those among them that wait for a decision."""
+"""Calls in flight, those among them that wait for a decision, and the marks that calls leave."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from paddock_protocol.callers import Caller
-from paddock_protocol.shapes import ClosedShape, Shape
+from paddock_protocol.shapes import ClosedShape, Shape, Word
 
 CallState = Literal["held", "waiting", "running", "input-required"]
 
@@ -22,8 +22,32 @@ class CallInFlight(Shape, frozen=True):
     state: CallState
 
 
+class Mark(Shape, frozen=True):
+    """The first call of a tool, which puts in force the rules whose `after` names it.
+
+    A mark with an empty `tool` stands for calls that were not remembered one by one, and counts as
+    a call of any tool. With an empty `server` too, it counts for any server.
+    """
+
+    server: str
+    tool: str
+    since: datetime
+    call_id: str | None = None
+    caller: Caller | None = None
+
+    def in_words(self) -> str:
+        if not self.server:
+            return "calls whose record is lost"
+        tool = f"tool {self.tool!r:.130}" if self.tool else "one of too many tools"
+        return f"{self.call_id} of {tool} on server {self.server}"
+
+
 class Approval(Shape, frozen=True):
-    """A held call, under its own id. `reason` says which rule asks."""
+    """A held call, under its own id. `reason` says which rule asks.
+
+    It is rejected at `expiresAt`. `marks` are the calls that put the asking rules in force. A
+    `stateless` call is a session by itself, so a decision for its session covers no other call.
+    """
 
     id: str
     server: str
@@ -32,6 +56,9 @@ class Approval(Shape, frozen=True):
     caller: Caller
     since: datetime
     reason: str
+    expires_at: datetime | None = None
+    marks: list[Mark] | None = None
+    stateless: bool = False
 
 
 class Decision(ClosedShape, frozen=True):
@@ -39,3 +66,8 @@ class Decision(ClosedShape, frozen=True):
 
     decision: Literal["allow", "deny"]
     reason: Annotated[str, Meta(max_length=1000)] | None = None
+    for_: Annotated[
+        Literal["session"] | None,
+        Meta(description="Also allow this tool for the rest of the call's session"),
+    ] = field(default=None, name="for")
+    by: Annotated[Word | None, Meta(description="The approver's name, for the trail")] = None

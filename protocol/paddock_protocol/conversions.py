@@ -22,6 +22,7 @@ MOST_QUESTIONS: Final = 1024
 _EMPTY_CURSOR: Final = "paddock:empty"
 _COMPLETE: Final = {"resultType": "complete"}
 _UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
+_CACHEABLE: Final = eras.LIST_METHODS | eras.SKILL_METHODS | {"resources/read"}
 _MODERN_META: Final = frozenset(
     {eras.META_VERSION, eras.META_CAPABILITIES, eras.META_CLIENT_INFO, eras.META_LOG_LEVEL}
 )
@@ -69,7 +70,7 @@ def _modern_reply(request: Request, reply: Reply, client: McpClient) -> Reply:
         code = INVALID_PARAMS if code == RESOURCE_NOT_FOUND else INTERNAL_ERROR
         return Reply(error=rawjson.raw({**rawjson.members(reply.error), "code": code}))
     method = request.method
-    cacheable = method in eras.LIST_METHODS or method == "resources/read"
+    cacheable = method in _CACHEABLE
     if page := _with_empty_cursor(request, reply):
         reply = Reply.of({key: value for key, value in page.items() if key != "nextCursor"})
     try:
@@ -105,8 +106,12 @@ def introduction(
     """
     capabilities = capabilities_for(client.era, peer.capabilities, peer.era)
     if shared and peer.era == "legacy":
-        # An extension needs both sides, and this server knows only the daemon's capabilities.
+        # Most extensions need both sides, and this server knows only the daemon's capabilities.
         capabilities.pop("extensions", None)
+    if "extensions" not in capabilities:
+        declared = rawjson.members_or_none(peer.capabilities.get("extensions"))
+        if kept := {key: declared[key] for key in eras.ONE_SIDED_EXTENSIONS if key in declared}:
+            capabilities["extensions"] = rawjson.raw(kept)
     for kind in capabilities.keys() & changing_lists:
         details = rawjson.members_or_none(capabilities[kind])
         capabilities[kind] = rawjson.raw({**details, "listChanged": True})

@@ -23,6 +23,8 @@ META_SERVER_INFO: Final = "io.modelcontextprotocol/serverInfo"
 META_SUBSCRIPTION: Final = "io.modelcontextprotocol/subscriptionId"
 META_RELATED_TASK: Final = "io.modelcontextprotocol/related-task"
 TASKS_EXTENSION: Final = "io.modelcontextprotocol/tasks"
+# A server has these whatever its client declares, and they work alike in both eras.
+ONE_SIDED_EXTENSIONS: Final = ("io.modelcontextprotocol/skills", "io.modelcontextprotocol/events")
 
 LOG_LEVELS: Final = (
     *("debug", "info", "notice", "warning"),
@@ -37,6 +39,14 @@ MODERN_ONLY_METHODS: Final = frozenset({"server/discover", "subscriptions/listen
 LIST_METHODS: Final = frozenset(
     {"tools/list", "prompts/list", "resources/list", "resources/templates/list"}
 )
+SKILL_METHODS: Final = frozenset({"skills/list", "skills/get", "resources/directory/read"})
+# The requests of MCP itself, and of its extensions for tasks and skills.
+KNOWN_METHODS: Final = frozenset(
+    {"tools/call", "prompts/get", "resources/read", "completion/complete"}
+    | {"tasks/get", "tasks/result", "tasks/list", "tasks/cancel", "tasks/update"}
+).union(LEGACY_ONLY_METHODS, MODERN_ONLY_METHODS, LIST_METHODS, SKILL_METHODS)
+# A request of the events extension, which stays open until the harness cancels it.
+EVENT_STREAM: Final = "events/stream"
 # The requests that may need input, each with the parameter that names its subject.
 SUBJECT_OF: Final = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 # What a modern client adds to a request that it repeats for `input_required`.

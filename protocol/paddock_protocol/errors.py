@@ -121,6 +121,10 @@ class ArgumentsDenied(Refusal):
     number, reason = INVALID_PARAMS, "mcp_arguments_denied"
 
 
+class MethodDenied(Refusal):
+    number, reason = METHOD_NOT_FOUND, "mcp_method_denied"
+
+
 class Fenced(Refusal):
     number, reason = 1001, "mcp_revision_fenced"
 

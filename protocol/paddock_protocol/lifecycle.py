@@ -27,6 +27,7 @@ class RunRequest(LeaseRequest, frozen=True):
     """A Run to start."""
 
     label: Annotated[Word | None, Meta(description="Shown with the lock's holders")] = None
+    fresh: Annotated[bool, Meta(description="Clear the marks, unless another Run is held")] = False
 
 
 class Lease(Shape, frozen=True):

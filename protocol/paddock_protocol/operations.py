@@ -253,6 +253,21 @@ DECIDE_APPROVAL: Final = Operation(
     body=calls.Decision,
     access="approve",
 )
+LIST_MARKS: Final = Operation(
+    "list_marks",
+    f"GET {_E}/marks",
+    "List the earlier calls that have put rules with `after` in force.",
+    list[calls.Mark],
+    access="read",
+)
+CLEAR_MARKS: Final = Operation(
+    "clear_marks",
+    f"DELETE {_E}/marks",
+    "Forget the earlier calls, so that rules with `after` wait for new ones.",
+    type(None),
+    status=204,
+    errors=_STORED,
+)
 LIST_CALLS: Final = Operation(
     "list_calls",
     f"GET {_E}/calls",

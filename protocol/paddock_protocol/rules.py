@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Final, Literal
 
 from msgspec import Meta, field
@@ -12,11 +12,12 @@ from paddock_protocol.errors import ControlError
 from paddock_protocol.shapes import ClosedShape, InvalidField, Shape
 
 LONGEST_SECONDS: Final = 31 * 86_400
+LONGEST_TOOL_NAME: Final = 256
 
 _MOST_GLOBS: Final = 1024
 _MOST_SCHEMA_PARTS: Final = 10_000
 _MOST_PATTERNS: Final = 64
-_CHARACTER_CLASS: Final = re.compile(r"\[!?\]?[^\]]*\]")
+CHARACTER_CLASS: Final = re.compile(r"\[!?\]?[^\]]*\]")
 
 _Name = Annotated[str, Meta(min_length=1, max_length=128)]
 _Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -42,7 +43,9 @@ class EarlierCall(ClosedShape, frozen=True):
     tools: _Globs
 
     def matches(self, server: str, tool: str) -> bool:
-        return fnmatch.fnmatchcase(server, self.server) and matches_any(tool, self.tools)
+        """An empty name stands for one that is not known, and so matches every glob."""
+        is_server = not server or fnmatch.fnmatchcase(server, self.server)
+        return is_server and (not tool or matches_any(tool, self.tools))
 
 
 class Rule(ClosedShape, frozen=True):
@@ -105,6 +108,16 @@ class TrialVerdict(Shape, frozen=True):
     rules: list[int]
     code: str | None = None
     message: str | None = None
+
+
+def effect_of(tool: Mapping[str, Any]) -> Effect:
+    """Reads a tool's definition. As in MCP, a hint that is not given has its worse value."""
+    hints = tool.get("annotations")
+    if not isinstance(hints, dict):
+        return "destructive"
+    if hints.get("readOnlyHint") is True:
+        return "reads"
+    return "writes" if hints.get("destructiveHint") is False else "destructive"
 
 
 def matches_any(name: str, globs: Iterable[str]) -> bool:
@@ -171,7 +184,7 @@ def _fault(rule: Rule, runs_here: bool) -> tuple[str, str] | None:
 
 def fault_in_globs(globs: Iterable[str]) -> str | None:
     for glob in globs:
-        if "[" in _CHARACTER_CLASS.sub("", glob):
+        if "[" in CHARACTER_CLASS.sub("", glob):
             return f"{glob!r} has a [ that is not closed"
         if re.search(r"[,|{}()^$\\]|\A\s|\s\Z", glob):
             return f"{glob!r} is no glob: give each by itself, with only *, ? and [...]"
@@ -181,11 +194,11 @@ def fault_in_globs(globs: Iterable[str]) -> str | None:
 def _fault_in_path_glob(glob: str) -> str | None:
     """Refuses a glob that would match less than its author expects."""
     names, shown = glob.split("/"), f"{glob!r:.100}"
-    if not glob.startswith(("/", "**/")):
-        return f"{shown} must begin with / or **/; '**/NAME' matches that name in any folder"
-    if any("[" in _CHARACTER_CLASS.sub("", name) for name in names):
+    if glob.startswith(("~", "$", "!")):
+        return f"{shown} would be taken literally; give an absolute path, or **/NAME"
+    if any("[" in CHARACTER_CLASS.sub("", name) for name in names):
         return f"{shown} has a [ that is not closed"
-    if re.search(r"[,{}\\\0]|\s\Z", _CHARACTER_CLASS.sub("", glob)):
+    if re.search(r"[,{}\\\0]|\s\Z", CHARACTER_CLASS.sub("", glob)):
         return f"{shown} is no glob: give each by itself, with only **, *, ? and [...]"
     if any(name in (".", "..") or ("**" in name and name != "**") for name in names):
         return f"{shown} may have no . or .. in it, and ** only between slashes"

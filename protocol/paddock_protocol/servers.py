@@ -9,6 +9,7 @@ from paddock_protocol import references
 from paddock_protocol.remedies import Remedy
 
 # The client's manual names this module as the one that has these shapes.
+from paddock_protocol.rules import Effect
 from paddock_protocol.settings import OAuthOverrides as OAuthOverrides
 from paddock_protocol.settings import Settings as Settings
 from paddock_protocol.settings import SettingsAtRevision as SettingsAtRevision
@@ -186,6 +187,7 @@ class ToolVerdict(Shape, frozen=True, kw_only=True):
     input_schema: dict[str, Any]
     allowed: bool
     verdict: Literal["allowed", "denied", "changed"]
+    effect: Effect | None = None
 
 
 class ToolListing(Shape, frozen=True):

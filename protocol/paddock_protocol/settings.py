@@ -18,8 +18,9 @@ from paddock_protocol.shapes import (
     Word,
 )
 
-SettingKind = Literal["switch", "choice", "number", "path", "variables", "object"]
+SettingKind = Literal["switch", "choice", "number", "path", "list", "variables", "object"]
 
+_MethodGlob = Annotated[str, Meta(pattern=r"^[^\s,|{}]+$", max_length=128)]
 _Parameters = Annotated[dict[Word, Location], Meta(max_length=16)]
 
 
@@ -62,6 +63,10 @@ class Setting:
 
 def _turned_on(before: object, after: object) -> bool:
     return bool(after and not before)
+
+
+def _lost_any(before: list[str], after: list[str]) -> bool:
+    return not set(before) <= set(after)
 
 
 class OAuthOverrides(ClosedShape, frozen=True):
@@ -201,6 +206,18 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
             label="Install",
             default="locked",
             stdio_only=True,
+        ).meta(),
+    ] = UNSET
+    methods: Annotated[
+        Annotated[list[_MethodGlob], Meta(max_length=64)] | UnsetType,
+        Setting(
+            "Requests beyond MCP's own that pass its rules or policy, such as events/*",
+            kind="list",
+            flag="--method",
+            label="Other methods",
+            metavar="GLOB",
+            default=[],
+            restricts=_lost_any,
         ).meta(),
     ] = UNSET
 

@@ -131,6 +131,7 @@ class Author(Shape, frozen=True):
     address: str | None = None
     token: Annotated[str | None, Meta(description="The name of a limited token")] = None
     token_id: str | None = None
+    name: Annotated[str | None, Meta(description="The name that a decision gave as `by`")] = None
 
 
 class Change(Shape, frozen=True):

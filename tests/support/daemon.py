@@ -97,6 +97,7 @@ class Daemon:
             # Unlike an empty configuration, a deletion waits until the processes are gone.
             for server in data(self.api.get("mcp-servers")):
                 assert self.api.delete(f"mcp-servers/{server['id']}").is_success
+            assert self.api.delete("marks").is_success
             for record in self.home.glob("*.record"):
                 record.unlink()
         assert "Traceback" not in self.log[logged:], self.log[logged:]

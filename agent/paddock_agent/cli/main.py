@@ -38,6 +38,7 @@ SECTIONS: Final = {
         "approvals": "cli.commands.calls:approvals",
         "approve": "cli.commands.calls:approve",
         "reject": "cli.commands.calls:reject",
+        "marks": "cli.commands.calls:marks",
         "calls": "cli.commands.calls:calls",
         "cancel": "cli.commands.calls:cancel",
     },

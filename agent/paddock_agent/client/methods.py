@@ -12,7 +12,7 @@ from paddock_agent.client.address import Address, ControlIdentity, SocketAddress
 from paddock_agent.client.wire import ApiCall
 from paddock_protocol import operations as ops
 from paddock_protocol.baseline import Baseline
-from paddock_protocol.calls import Approval, CallInFlight, Decision
+from paddock_protocol.calls import Approval, CallInFlight, Decision, Mark
 from paddock_protocol.config import (
     CONFIGURATION_VERSION,
     Applied,
@@ -230,9 +230,23 @@ class BaseClient:
 
     @_Method
     def decide_approval(
-        self, approval_id: str, decision: Literal["allow", "deny"], reason: str | None = None
+        self,
+        approval_id: str,
+        decision: Literal["allow", "deny"],
+        reason: str | None = None,
+        *,
+        for_: Literal["session"] | None = None,
+        by: str | None = None,
     ) -> ApiCall[Decision]:
-        return ApiCall(ops.DECIDE_APPROVAL, approval_id, Decision(decision, reason))
+        return ApiCall(ops.DECIDE_APPROVAL, approval_id, Decision(decision, reason, for_, by))
+
+    @_Method
+    def list_marks(self) -> ApiCall[list[Mark]]:
+        return ApiCall(ops.LIST_MARKS)
+
+    @_Method
+    def clear_marks(self) -> ApiCall[None]:
+        return ApiCall(ops.CLEAR_MARKS)
 
     @_Method
     def list_calls(self) -> ApiCall[list[CallInFlight]]:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from paddock_agent import runtime
 from paddock_agent.control import openapi
 from paddock_protocol import __version__
 from paddock_protocol.baseline import Baseline
-from paddock_protocol.calls import Approval, CallInFlight, Decision
+from paddock_protocol.calls import Approval, CallInFlight, Decision, Mark
 from paddock_protocol.config import (
     Applied,
     ChangeQuery,
@@ -23,6 +24,7 @@ from paddock_protocol.config import (
     ServerConfig,
 )
 from paddock_protocol.confinement import ConfinementAtRevision
+from paddock_protocol.errors import ControlError
 from paddock_protocol.lifecycle import (
     Forked,
     ForkRequest,
@@ -156,6 +158,12 @@ class Handlers:
         self._governing.decide(approval_id, body)
         return body
 
+    async def list_marks(self) -> list[Mark]:
+        return self.environment.marks.all()
+
+    async def clear_marks(self) -> None:
+        await self.environment.marks.clear()
+
     async def list_calls(self) -> list[CallInFlight]:
         return self._governing.calls()
 
@@ -178,6 +186,9 @@ class Handlers:
         lease = await self.environment.lock.acquire(
             "run", body.ttl_seconds, label=body.label, request_key=key
         )
+        if body.fresh and len(self.environment.lock.leases.records) == 1:
+            with suppress(ControlError):  # They are cleared all the same, and the Run is held.
+                await self.environment.marks.clear()
         return self._run(lease)
 
     async def renew_run(self, lease_id: str, body: LeaseRequest) -> Run:

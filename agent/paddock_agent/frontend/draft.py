@@ -54,6 +54,17 @@ def group_pairs(words: Sequence[str], complaint: str) -> dict[str, list[str]]:
     return grouped
 
 
+def earlier_calls_from(words: Sequence[str]) -> list[dict[str, Any]]:
+    """A rule's `after`, from SERVER:TOOLS words. Commas separate the tools."""
+    tools: dict[str, list[str]] = {}
+    for word in words:
+        server, _, globs = word.partition(":")
+        if not (server and all(globs.split(","))):
+            raise UsageError(f"An earlier call is SERVER:TOOLS, as in 'fetch:*', not {word!r}.")
+        tools.setdefault(server, []).extend(globs.split(","))
+    return [{"server": server, "tools": list(dict.fromkeys(tools[server]))} for server in tools]
+
+
 def patch_between(before: Mapping[str, Any], after: Mapping[str, Any]) -> MergePatch:
     """The patch that turns one JSON object into the other."""
     patch: MergePatch = dict.fromkeys(key for key in before if key not in after)

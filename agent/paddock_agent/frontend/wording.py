@@ -11,6 +11,7 @@ import msgspec
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_protocol import rawjson
 from paddock_protocol.callers import Caller
+from paddock_protocol.calls import Approval, Mark
 from paddock_protocol.config import Consequence
 from paddock_protocol.confinement import Confinement, describe
 from paddock_protocol.pins import Pins
@@ -27,7 +28,8 @@ NO_SERVERS: Final = "No servers yet. Add one with `paddock add` or `paddock impo
 _STYLES: Final = {
     **dict.fromkeys(("running", "connected", "allowed", "added", "ok"), "green"),
     **dict.fromkeys(("failed", "unavailable", "denied", "removed", "error"), "red"),
-    **dict.fromkeys(("idle", "disabled"), "dim"),
+    **dict.fromkeys(("idle", "disabled", "reads"), "dim"),
+    "destructive": "red",
 }
 
 
@@ -84,6 +86,8 @@ def policy(tool_policy: ToolPolicy) -> str:
 def setting_value(setting: Setting, value: Any) -> str:
     if setting.kind == "switch":
         return "yes" if value else "no"
+    if setting.kind == "list":
+        return shlex.join(value)
     if setting.kind == "variables":
         return shlex.join(f"{name}={text}" for name, text in value.items())
     if setting.kind == "object" and value:
@@ -102,17 +106,42 @@ def rule_summary(rule: Rule) -> str:
 
 def rule_in_words(rule: Rule) -> str:
     conditions = [f"{name} under {' or '.join(each)}" for name, each in (rule.paths or {}).items()]
+    if rule.except_ and conditions:
+        conditions[-1] += f" except {' or '.join(rule.except_)}"
     if rule.arguments is not None:
         conditions.append(f"arguments that satisfy {rawjson.encode(rule.arguments).decode()}")
     parts = [
         rule.deny and "deny",
         conditions and f"{' and '.join(conditions)}, otherwise {rule.otherwise or 'deny'}",
         rule.ask and "ask",
+        rule.ask_seconds and f"reject after {rule.ask_seconds:g} s without a decision",
         rule.rate and f"at most {rule.rate.calls} calls in {rule.rate.seconds:g} s",
         rule.timeout_seconds and f"cancel after {rule.timeout_seconds:g} s",
         rule.record and "record",
     ]
-    return "; ".join(part for part in parts if isinstance(part, str))
+    scope = [
+        *(
+            [f"if it {'writes' if rule.when == 'writes' else 'is destructive'}"]
+            if rule.when
+            else ()
+        ),
+        *([f"after {' or '.join(earlier_calls(rule))}"] if rule.after else ()),
+    ]
+    return ", ".join([*scope, "; ".join(part for part in parts if isinstance(part, str))])
+
+
+def earlier_calls(rule: Rule) -> list[str]:
+    return [f"{each.server}:{','.join(each.tools)}" for each in rule.after or ()]
+
+
+def time_left(approval: Approval) -> str:
+    return f"{duration(approval.expires_at - now())} left" if approval.expires_at else "no limit"
+
+
+def mark_cells(mark: Mark) -> list[Cell]:
+    names = [mark.server or "(any)", mark.tool or "(any)"]
+    caller = caller_in_words(mark.caller) if mark.caller else NOTHING
+    return [*names, mark.call_id or NOTHING, age(mark.since), caller]
 
 
 def message_of(subject: Event | ToolListing | Pins | ServerStatus, advice: str = "") -> str:
@@ -171,7 +200,8 @@ def caller_in_words(caller: Caller) -> str:
 
 def _author(author: Author) -> str:
     place = ", ".join(_process(author)) or author.address or author.via
-    return f"token {author.token}, {place}" if author.token else place
+    who = [author.name and one_line(author.name), author.token and f"token {author.token}"]
+    return ", ".join(filter(None, [*who, place]))
 
 
 def _process(who: Caller | Author) -> list[str]:

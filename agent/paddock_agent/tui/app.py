@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from paddock_agent.client import AsyncClient
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.text import Cell, Styled
-from paddock_agent.tui.panes.calls import ApprovalsPane, CallsPane
+from paddock_agent.tui.panes.calls import ApprovalsPane, CallsPane, MarksPane
 from paddock_agent.tui.panes.feeds import FeedPane
 from paddock_agent.tui.panes.limits import LimitsPane, RulesPane
 from paddock_agent.tui.panes.servers import ServersPane
@@ -36,6 +36,7 @@ _HELP: Final = {
     "suspend": "Refuse a server's calls at once, until you resume it.",
     "disable": "Offer a server to no harness.",
     "rule": "Denies, limits, or asks you about the calls of some tools.",
+    "mark": "An earlier call that has put a rule with `after` in force.",
     "pin": "A tool's approved definition. A tool that differs is held back.",
     "confinement": "The files, hosts, memory and processes that a server may use.",
 }
@@ -43,7 +44,9 @@ _HELP: Final = {
 
 class Home(Tabbed):
     def __init__(self) -> None:
-        super().__init__([ServersPane(), ApprovalsPane(), CallsPane(), FeedPane("Events")])
+        super().__init__(
+            [ServersPane(), ApprovalsPane(), CallsPane(), FeedPane("Events"), MarksPane()]
+        )
 
     def heading(self) -> list[Cell]:
         if not (status := self.app.environment.status):

@@ -13,6 +13,7 @@ from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.editor import Editor
 from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.lifecycle import LifecycleLock
+from paddock_supervisor.environment.marks import NamedMarks
 from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
@@ -45,6 +46,7 @@ class Environment:
         self.budget = services.budget
         self.launcher = services.launcher
         self.redactor = services.redactor
+        self.marks = NamedMarks(registry, services)
         self.lock = LifecycleLock(registry, services.audit, contents.leases)
         self.editor = Editor(registry, self.lock, services)
         self.sessions = SessionTable(registry.find, services)
@@ -164,6 +166,7 @@ async def open_environment(
     """When the block is left, every process of every server has ended."""
     environment_id = contents.identity.environment_id
     services.audit.open(store.path.with_name("audit"), environment_id, contents.events)
+    services.marks.open(store.path.with_name("marks.json"))
     async with trio.open_nursery() as outer:
         outer.start_soon(services.audit.run)
         await outer.start(services.rate_files.run, store.path.with_name("rates"))

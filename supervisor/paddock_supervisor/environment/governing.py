@@ -3,12 +3,17 @@
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from paddock_protocol.calls import Approval, CallInFlight, Decision
 from paddock_protocol.errors import CallRejected, ControlError
-from paddock_protocol.rules import Trial, TrialVerdict
+from paddock_protocol.rules import Effect, Trial, TrialVerdict
+from paddock_protocol.shapes import InvalidField
+from paddock_protocol.status import Author
+from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.environment.server import ManagedServer
+from paddock_supervisor.observe.authors import acting_as, current_author
 from paddock_supervisor.pipeline.approvals import arguments_of
 from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.filters.rules import Rules
@@ -21,7 +26,13 @@ class Governing:
         self._registry = registry
 
     async def try_out(self, server_id: str, trial: Trial) -> TrialVerdict:
-        return await self._registry.get(server_id).revision.chain.find(Rules).try_out(trial)
+        server = self._registry.get(server_id)
+        effect: Effect = "destructive"
+        if server.revision.chain.find(Rules).needs_effect(trial.tool):
+            tools = (await Inspection(server).list_tools()).tools
+            listed = [t.effect for t in tools if t.name == trial.tool and t.verdict != "changed"]
+            effect = (len(set(listed)) == 1 and listed[0]) or effect
+        return await server.revision.chain.find(Rules).try_out(trial, effect)
 
     def calls(self) -> list[CallInFlight]:
         return [
@@ -36,19 +47,27 @@ class Governing:
                 # Only credentials are masked. Other material, such as a folder, may be what the
                 # operator needs to see.
                 redactor = server.monitor.secrets.redactor.shared
+                marks = [replace(m, tool=redactor.text(m.tool)) for m in held.grounds.marks]
                 uncut = {
                     "tool": redactor.text(call.tool or ""),
                     "arguments": redactor.value(arguments_of(held.exchange)),
-                    "reason": redactor.text(held.reason),
+                    "reason": redactor.text(held.grounds.reason),
+                    "expires_at": held.expires_at,
+                    "marks": marks or None,
+                    "stateless": held.exchange.session.stateless,
                 }
                 approvals.append(Approval(**_common_fields(server, call) | uncut))
                 await trio.lowlevel.checkpoint()
         return approvals
 
     def decide(self, call_id: str, decision: Decision) -> None:
+        if decision.for_ and decision.decision != "allow":
+            raise InvalidField("for", "goes only with the decision `allow`")
         for server, call in self._oldest_first():
             if call.id == call_id and call in server.revision.calls.approvals.held:
-                server.revision.calls.approvals.decide(call, decision)
+                name = server.monitor.redact(decision.by)
+                with acting_as(replace(current_author() or Author("socket"), name=name)):
+                    server.revision.calls.approvals.decide(call, decision)
                 return
         message = "no call with this id waits for a decision; it may be decided or withdrawn"
         raise ControlError("approval_not_found", message)

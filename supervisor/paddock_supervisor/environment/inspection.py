@@ -79,7 +79,12 @@ class Inspection:
         outcome = await self._ask_server()
         verdicts = [(tool, self._judge(tool)) for tool in outcome.tools]
         described = [
-            ToolVerdict(**self._describe(tool), allowed=verdict == "allowed", verdict=verdict)
+            ToolVerdict(
+                **self._describe(tool),
+                allowed=verdict == "allowed",
+                verdict=verdict,
+                effect=tool.effect,
+            )
             for tool, verdict in verdicts
         ]
         return ToolListing(outcome.status, described, outcome.message, **outcome.as_data)

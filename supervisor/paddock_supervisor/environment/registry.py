@@ -177,7 +177,9 @@ class Registry:
         predecessor_gone = self._departing.get(record.spec.name)
         sent_calls = self._services.rate_files.load(record.id)
         self.servers[record.id] = ManagedServer(
-            StoredServer(record, self.amend, sent_calls, self._services.baseline),
+            StoredServer(
+                record, self.amend, sent_calls, self._services.baseline, self._services.marks
+            ),
             self._services,
             self._start_soon,
             lambda: self.rolling_back,

@@ -10,6 +10,7 @@ from paddock_supervisor.observe.events import AuditTrail, TrailOptions
 from paddock_supervisor.pipeline.quota import CallCount
 from paddock_supervisor.process import Launcher
 from paddock_supervisor.state.listing_files import ListingFiles
+from paddock_supervisor.state.marks import Marks
 from paddock_supervisor.state.rates import RateFiles
 
 
@@ -25,6 +26,7 @@ class Services:
     baseline: Baseline = field(default_factory=Baseline)
     listing_files: ListingFiles = field(default_factory=ListingFiles)
     rate_files: RateFiles = field(default_factory=RateFiles)
+    marks: Marks = field(default_factory=Marks)
     budget: Budget = field(default_factory=Budget)
     calls: CallCount = field(default_factory=CallCount)
 

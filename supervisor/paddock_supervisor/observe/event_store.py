@@ -19,8 +19,8 @@ from paddock_supervisor.observe.event_files import Partition, make_directory
 
 # Events that a harness can cause with each of its calls.
 _CALL_EVENTS: Final = (
-    *("tool.", "message.", "secret.", "egress."),
-    *("call.running", "approval.requested", "approval.withdrawn"),
+    *("tool.", "method.", "message.", "secret.", "egress."),
+    *("call.running", "approval.requested", "approval.withdrawn", "approval.expired"),
 )
 # Events that a control plane causes all day, without changing what is stored about a server.
 _ROUTINE: Final = ("lease.", "approval.", "call.", "audit.", "server.checked", "server.fenced")

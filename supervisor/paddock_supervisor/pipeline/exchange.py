@@ -19,7 +19,7 @@ from msgspec import Raw
 from paddock_protocol import eras, jsonrpc, rawjson
 from paddock_protocol.callers import Caller
 from paddock_protocol.eras import McpClient
-from paddock_protocol.errors import INTERNAL_ERROR, RpcError
+from paddock_protocol.errors import INTERNAL_ERROR, LimitExceeded, RpcError
 from paddock_protocol.jsonrpc import Reply, Request
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.tasks import do_nothing
@@ -216,10 +216,19 @@ class Exchange:
 
     def send_notification(self, method: str, params: Members) -> None:
         """Send a notification that has passed the filters."""
-        if not self.finished:
-            if method == eras.PROGRESS:
-                params = self.progress.keep_rising(params)
+        if self.finished:
+            return
+        if method == eras.PROGRESS:
+            params = self.progress.keep_rising(params)
+        elif eras.META_SUBSCRIPTION in (meta := eras.meta_of(params)):
+            # The server names a stream by the daemon's id for the request, and not the harness's.
+            meta[eras.META_SUBSCRIPTION] = self.request.id
+            params = {**params, "_meta": rawjson.raw(meta)}
+        if self.request.method != eras.EVENT_STREAM:
             notify_harness(self.channel, self.client, method, params)
+        elif not self.channel.offer(jsonrpc.encode_notification(method, params)):
+            # A dropped event would go unnoticed. After an error, the harness resumes at its cursor.
+            raise LimitExceeded("the harness does not read its stream of events")
 
     def _run_safely(self, action: Callable[[], None]) -> None:
         try:

@@ -17,12 +17,12 @@ from contextlib import suppress
 from copy import copy
 from operator import attrgetter
 from pathlib import Path
-from typing import Final
+from typing import Final, cast
 
 import msgspec
 import trio
 
-from paddock_protocol.rules import LONGEST_SECONDS, Rate
+from paddock_protocol.rules import LONGEST_SECONDS, Effect, Rate
 
 _FINEST_SLICE_SECONDS: Final = 0.05
 _SLICE_PER_AGE: Final = 0.01
@@ -122,8 +122,13 @@ class _Saved(msgspec.Struct):
     tools: dict[str, list[Slice]]
 
 
+def counted_as(tool: str, effect: Effect | None) -> str:
+    """A call whose effect is not known counts as destructive. No tool's name has a NUL."""
+    return tool if effect in (None, "destructive") else f"{tool}\0{effect}"
+
+
 class SentCalls:
-    """One server's calls, by tool. Times are on trio's clock."""
+    """One server's calls, by the key that `counted_as` gives. Times are on trio's clock."""
 
     def __init__(self, files: "RateFiles | None" = None) -> None:
         self.files = files or RateFiles()
@@ -142,9 +147,16 @@ class SentCalls:
         self.is_saved = False
         self.files.save_soon()
 
-    def slices_of(self, matches: Callable[[str], bool]) -> list[Slice]:
-        """Returns copies of the slices of the matching tools, oldest first."""
-        tools = [tool for tool in self._by_tool if tool == _OTHER_TOOLS or matches(tool)]
+    def slices_of(
+        self, matches: Callable[[str], bool], covers: Callable[[Effect], bool] = bool
+    ) -> list[Slice]:
+        """Returns copies of the slices of the matching tools and effects, oldest first."""
+
+        def counts(key: str) -> bool:
+            tool, _, effect = key.partition("\0")
+            return matches(tool) and covers(cast(Effect, effect or "destructive"))
+
+        tools = [key for key in self._by_tool if key == _OTHER_TOOLS or counts(key)]
         slices = (copy(each) for tool in tools for each in self._by_tool[tool].slices)
         return sorted(slices, key=attrgetter("end"))
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from paddock_protocol.baseline import Baseline
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.rules import Rule
+from paddock_supervisor.state.marks import Marks
 from paddock_supervisor.state.rates import SentCalls
 from paddock_supervisor.state.records import ServerRecord
 
@@ -20,10 +21,12 @@ class StoredServer:
         amend: Callable[[str, Amendment], Awaitable[bool]],
         sent_calls: SentCalls | None = None,
         baseline: Baseline | None = None,
+        marks: Marks | None = None,
     ) -> None:
         self.record = record
         self.baseline = baseline or Baseline()
         self.sent_calls = sent_calls or SentCalls()
+        self.marks = marks or Marks()
         self._amend = amend
 
     @property

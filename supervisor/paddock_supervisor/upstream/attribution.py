@@ -7,11 +7,13 @@ The server may be working for more sessions than have calls in flight:
 - A server is free to ignore a cancellation, and one that heeds it sends nothing to say so. A call
   that was given up therefore counts until the server answers it, or for ten silent minutes.
 - A task counts until it ends.
+
+An open stream of events does not count. Its messages name it, and it may stay open for days.
 """
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, KeysView
+from collections.abc import Collection, Iterable, Iterator, KeysView
 from typing import Final, NamedTuple
 
 import trio
@@ -23,6 +25,7 @@ from paddock_supervisor.upstream.tasks import Tasks
 
 _GIVEN_UP_SECONDS: Final = 600.0
 _MOST_ELICITATIONS: Final = 1024
+_NO_WORK: Final = eras.LIST_METHODS | {eras.EVENT_STREAM}
 
 
 class _GivenUp(NamedTuple):
@@ -52,7 +55,7 @@ class Attribution:
 
     def give_up(self, call: Call) -> None:
         """Record that nobody waits any longer for a call that the server has received."""
-        if (session := call.session) is None or call.method in eras.LIST_METHODS:
+        if (session := call.session) is None or call.method in _NO_WORK:
             return
         self._drop_expired()
         if len(self._given_up) >= limits.CALLS_IN_FLIGHT:
@@ -88,9 +91,10 @@ class Attribution:
         other sessions from being asked. So while its call waits for an answer, a further question
         is taken to be for another session's call, if there is one.
         """
-        sessions: Collection[Recipient] = self._calls.by_session
+        sessions: Iterable[Recipient] = filter(self.newest_call, self._calls.by_session)
         if for_question:
-            present = itertools.filterfalse(self._is_gathering_answers, sessions)
+            working = filter(self.newest_call, self._calls.by_session)
+            present = itertools.filterfalse(self._is_gathering_answers, working)
             sessions = list(itertools.islice(present, 2)) or sessions
         found: set[Recipient | None] = set()
         for session in itertools.chain(sessions, self._sessions_without_calls()):
@@ -103,8 +107,13 @@ class Attribution:
         """The call that a message for the session goes with, if it has one in flight."""
         if session is None or not (calls := self._calls.by_session.get(session)):
             return None
-        present = (call for call in reversed(calls.values()) if not call.parked)
-        return next(present, None) or next(reversed(calls.values()))
+        parked = None
+        for call in reversed(calls.values()):
+            if call.method != eras.EVENT_STREAM:
+                if not call.parked:
+                    return call
+                parked = parked or call
+        return parked
 
     def note_url_elicitation(self, session: Recipient, elicitation: Members) -> None:
         """Record which session was asked to visit a URL, to notify it of the completion."""

@@ -88,6 +88,8 @@ class Inbound:
             call = self._calls.get(our_id(meta.pop(eras.META_SUBSCRIPTION)))
             if call and call.caller and call.is_subscription:
                 call.caller.notify(method, {**params, "_meta": rawjson.raw(meta)})
+            elif call and call.caller:
+                call.caller.notify(method, params)
         elif stream and stream.caller and stream.is_subscription:
             stream.caller.notify(method, params)
         elif method.endswith("/list_changed") or method == eras.RESOURCE_UPDATED:
@@ -144,7 +146,9 @@ class Inbound:
             stream.caller.notify(method, params)
         elif owner:
             owner.notify(method, params)
-        elif method == eras.ELICITATION_COMPLETE and not self._attribution.only_user:
+        elif not self._attribution.only_user and (
+            method == eras.ELICITATION_COMPLETE or method.startswith("notifications/events/")
+        ):
             return False
         elif self._is_pushed(method):
             self._listener.broadcast(method, params)

@@ -19,6 +19,7 @@ from paddock_protocol.eras import SHARED_CLIENT, Era, McpClient
 from paddock_protocol.errors import LimitExceeded, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import BadJson, Members
+from paddock_protocol.rules import Effect, effect_of
 from paddock_supervisor.base.budget import Budget, Share, no_room, too_large
 from paddock_supervisor.observe.server_log import ServerLog
 from paddock_supervisor.upstream.calls import Call
@@ -144,6 +145,10 @@ class Tool:
     @cached_property
     def legacy_source(self) -> Raw:
         return downgrades.legacy_tool(self.source)
+
+    @cached_property
+    def effect(self) -> Effect:
+        return effect_of(self.definition())
 
     @cached_property
     def digest(self) -> str:

@@ -15,6 +15,7 @@ from paddock_agent.frontend import input_schemas, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_agent.frontend.wording import did_you_mean
 from paddock_protocol.operations import CHECK_SERVER
+from paddock_protocol.rules import effect_of
 from paddock_protocol.servers import ToolListing
 
 Tool = dict[str, Any]
@@ -68,7 +69,7 @@ def tools(cli: Invocation, server: str, tool: str | None, every: bool) -> None:
     elif tool:
         _describe(by_name[tool])
     else:
-        _table(listed, verdicts=every)
+        _table(listed, *(["verdict"] if every else []), "effect")
         if not listed:
             output.note("No tools." if every else "No tools are allowed; --all shows denied ones.")
         if listing and listing.message:
@@ -107,13 +108,15 @@ def _allowed_tools(cli: Invocation, server: str) -> list[Tool]:
     return [msgspec.to_builtins(tool) for tool in listing.tools if tool.allowed]
 
 
-def _table(listed: list[Tool], *, verdicts: bool = False) -> None:
+def _table(listed: list[Tool], *columns: str) -> None:
     def row(tool: Tool) -> list[Cell]:
-        verdict = [wording.state(tool["verdict"])] if verdicts else []
-        return [tool["name"], *verdict, str(tool.get("description") or "")]
+        # The control API gives the effect, and a harness gets the annotations.
+        facts = {"effect": effect_of(tool), **(tool if "verdict" in tool else {})}
+        states = [wording.state(facts[column]) for column in columns]
+        return [tool["name"], *states, str(tool.get("description") or "")]
 
     if listed:
-        output.table(["TOOL", *(["VERDICT"] if verdicts else []), "DESCRIPTION"], map(row, listed))
+        output.table(["TOOL", *map(str.upper, columns), "DESCRIPTION"], map(row, listed))
 
 
 def _describe(tool: Tool) -> None:

@@ -1,6 +1,7 @@
 """`rules`."""
 
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, Final
 
 import click
@@ -10,13 +11,20 @@ from paddock_agent.cli.support import arguments, output
 from paddock_agent.cli.support.changing import change_options, change_server
 from paddock_agent.cli.support.completers import all_tool_names, server_argument
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.cli.support.rule_options import Schemas, misspellings, rule_from, rule_options
+from paddock_agent.cli.support.rule_options import (
+    QUALIFIERS,
+    Schemas,
+    misspellings,
+    rule_from,
+    rule_options,
+)
 from paddock_agent.client import PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.text import one_line
 from paddock_agent.frontend.wording import did_you_mean, rule_in_words
 from paddock_protocol.config import MergePatch, ServerConfig
-from paddock_protocol.rules import Rule
+from paddock_protocol.rules import EarlierCall, Rule
+from paddock_protocol.servers import Server
 
 _VERDICTS: Final = {"allow": "allowed", "ask": "held for approval", "deny": "denied"}
 
@@ -29,6 +37,9 @@ _VERDICTS: Final = {"allow": "allowed", "ask": "held for approval", "deny": "den
         "paddock rules github add create_issue --equals repo=site --record",
         "paddock rules github add '*' --rate 60/min --timeout 2m",
         "paddock rules fs add move_file --deny",
+        "paddock rules notion add '*' --destructive --ask --ask-for 10m",
+        "paddock rules fs add read_text_file --path path=/workspace --except '**/.env'",
+        "paddock rules slack add 'post_*' --after 'fetch:*' --ask",
         "paddock rules fs test write_file path=/etc/hosts content=x",
         "paddock rules fs remove 2",
     ],
@@ -58,7 +69,7 @@ def rules(
     a Run, and restarts nothing.
     """
     if (given := [name for name, value in options.items() if value]) and action != "add":
-        raise click.UsageError(f"--{given[0]} goes with `add`.")
+        raise click.UsageError(f"--{given[0].replace('_', '-')} goes with `add`.")
     if every and action != "remove":
         raise click.UsageError("--all goes with `remove`. For every tool, give '*'.")
     found = cli.config(server)
@@ -97,7 +108,7 @@ def _add(
 ) -> None:
     if not tools:
         raise click.UsageError("Name the tools, or give '*' for all.")
-    if not any(value for name, value in options.items() if name != "otherwise"):
+    if not any(value for name, value in options.items() if name not in QUALIFIERS):
         raise click.UsageError("Say what the rule does, such as --deny, --ask, --path or --rate.")
     # --equals needs the arguments' types. Any other rule is saved before the server is asked for
     # its tools, so that a slow start cannot delay it.
@@ -109,6 +120,8 @@ def _add(
     cli.report(cli.client.get_rules(server.id), summary)
     if schemas := _schemas(cli, server) if schemas is None else schemas:
         _warn_of_misspellings(number, rule, schemas)
+    if rule.after:
+        _warn_about_earlier_calls(cli, number, rule.after)
     for other_number, other in enumerate(after, 1):
         shared = (other.paths or {}).keys() & (rule.paths or {}).keys()
         if other != rule and shared and not set(other.tools).isdisjoint(rule.tools):
@@ -116,6 +129,26 @@ def _add(
                 f"rule {other_number} limits `{min(shared)}` too, and a call must pass both; "
                 "to allow either folder, repeat --path in one rule"
             )
+
+
+def _warn_about_earlier_calls(cli: Invocation, number: int, after: list[EarlierCall]) -> None:
+    """A misspelled name would keep the rule from ever applying."""
+    servers = {server.name: server for server in cli.client.list_servers()}
+    for earlier in after:
+        if not any(fnmatchcase(name, earlier.server) for name in servers):
+            advice = did_you_mean(earlier.server, servers) or "see `paddock list`"
+            output.warn(one_line(f"rule {number}: `{earlier.server}` matches no server; {advice}"))
+        elif (server := servers.get(earlier.server)) and earlier.tools != ["*"]:
+            schemas = _schemas(cli, server)
+            for misspelling in misspellings(Rule(earlier.tools), schemas) if schemas else ():
+                output.warn(one_line(f"rule {number}, after {earlier.server}: {misspelling}"))
+    for mark in cli.client.list_marks():
+        if any(earlier.matches(mark.server, mark.tool) for earlier in after):
+            output.warn(
+                f"rule {number} applies already, after {one_line(mark.in_words())}, "
+                f"{wording.age(mark.since)} ago; `paddock marks --clear` forgets that"
+            )
+            break
 
 
 def _remove(cli: Invocation, server: ServerConfig, words: Sequence[str], every: bool) -> None:
@@ -164,7 +197,7 @@ def _test(cli: Invocation, server: ServerConfig, words: Sequence[str]) -> int:
     return int(trial.verdict == "deny")
 
 
-def _schemas(cli: Invocation, server: ServerConfig) -> Schemas:
+def _schemas(cli: Invocation, server: ServerConfig | Server) -> Schemas:
     with output.spinner(f"Asking {server.name} for its tools"):
         listing = cli.client.list_tools(server.id)
     if listing.status != "connected":

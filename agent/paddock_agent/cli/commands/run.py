@@ -34,7 +34,8 @@ _SI_KERNEL: Final = 0x80
     help="How long the lock lasts if this process is killed.  [default: 60]",
 )
 @click.option("--label", metavar="TEXT", help="What `paddock status` shows beside the Run.")
-def run(cli: Invocation, argv: Sequence[str], ttl: int, label: str | None) -> int:
+@click.option("--fresh", is_flag=True, help="Clear the marks first, unless another Run is held.")
+def run(cli: Invocation, argv: Sequence[str], ttl: int, label: str | None, fresh: bool) -> int:
     """Hold a Run for as long as a command lives.
 
     Meanwhile no change of configuration can fence its sessions. The command gets PADDOCK_RUN_ID and
@@ -47,7 +48,14 @@ def run(cli: Invocation, argv: Sequence[str], ttl: int, label: str | None) -> in
     cli.client.get_health()
     status = None
     try:
-        with _signals_blocked(), cli.client.hold_run(ttl, on_lost=_lost, label=label) as held:
+        with (
+            _signals_blocked(),
+            cli.client.hold_run(ttl, on_lost=_lost, label=label, fresh=fresh) as held,
+        ):
+            if fresh and cli.client.list_marks():
+                output.warn(
+                    "some marks stay, for another Run or a running call: see `paddock marks`"
+                )
             if cli.as_json:
                 output.say_json(held, indent=0)
             added = {"PADDOCK_RUN_ID": held.id, runtime.RUNTIME_DIR_VARIABLE: cli.runtime_dir}

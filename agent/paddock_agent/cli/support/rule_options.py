@@ -13,7 +13,7 @@ import msgspec
 from paddock_agent.cli.support import arguments
 from paddock_agent.cli.support.options import option_group, parse_seconds
 from paddock_agent.frontend import input_schemas
-from paddock_agent.frontend.draft import group_pairs
+from paddock_agent.frontend.draft import earlier_calls_from, group_pairs
 from paddock_agent.frontend.wording import did_you_mean
 from paddock_protocol import rawjson, rule_schemas, shapes
 from paddock_protocol.rules import Rule
@@ -25,10 +25,19 @@ rule_options: Final = option_group(
     click.option("--deny", is_flag=True, help="Hide the tools, and refuse calls to them."),
     click.option("--ask", is_flag=True, help="Hold each call until it is approved."),
     click.option(
+        "--ask-for", metavar="TIME", help="Reject a held call after this time, as in 10m."
+    ),
+    click.option(
         "--path",
         multiple=True,
         metavar="ARG=FOLDER",
         help="The argument must be a path under this folder. Repeat it for more folders.",
+    ),
+    click.option(
+        "--except",
+        multiple=True,
+        metavar="GLOB",
+        help="With --path: nor may it match this, or lie under what does, as in '**/.env'.",
     ),
     click.option(
         "--equals",
@@ -46,17 +55,37 @@ rule_options: Final = option_group(
     click.option(
         "--otherwise",
         type=click.Choice(["deny", "ask"]),
-        help="What happens to a call that fails one of those four.  [default: deny]",
+        help="What happens to a call whose arguments fail one of those.  [default: deny]",
     ),
     click.option("--rate", metavar="CALLS/TIME", help="Limit the rate, as in 60/min or 5/10s."),
     click.option(
         "--timeout", metavar="TIME", help="Cancel a call after this time, as in 30s or 2m."
     ),
     click.option("--record", is_flag=True, help="Keep the arguments in the audit trail."),
+    click.option("--writes", is_flag=True, help="Only for tools that are not declared read-only."),
+    click.option(
+        "--destructive",
+        is_flag=True,
+        help="Only for tools that are declared neither read-only nor non-destructive.",
+    ),
+    click.option(
+        "--after",
+        multiple=True,
+        metavar="SERVER:TOOLS",
+        help="Only once such a call has been sent, as in 'fetch:*'. Repeat it for other calls.",
+    ),
 )
+# These options say when or how a rule acts, and so make no rule by themselves.
+QUALIFIERS: Final = frozenset({"otherwise", "ask_for", "except", "writes", "destructive", "after"})
 
 
 def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas) -> Rule:
+    if options["writes"] and options["destructive"]:
+        raise click.UsageError("Give --writes or --destructive. The first includes the second.")
+    if options["except"] and not options["path"]:
+        raise click.UsageError("--except goes with --path; for any folder, give --path ARG=/.")
+    if options["ask_for"] and not (options["ask"] or options["otherwise"] == "ask"):
+        raise click.UsageError("--ask-for goes with --ask or --otherwise ask.")
     fields = {
         "tools": list(dict.fromkeys(tools)),
         **{key: options[key] for key in ("deny", "ask", "otherwise", "record")},
@@ -64,6 +93,10 @@ def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas
         "arguments": _schema(options, _matching_tools(tools, schemas)),
         "rate": options["rate"] and _rate(options["rate"]),
         "timeoutSeconds": options["timeout"] and parse_seconds(options["timeout"], "--timeout"),
+        "when": next((key for key in ("writes", "destructive") if options[key]), None),
+        "except": list(dict.fromkeys(options["except"])) or None,
+        "after": earlier_calls_from(options["after"]) or None,
+        "askSeconds": options["ask_for"] and parse_seconds(options["ask_for"], "--ask-for"),
     }
     return shapes.convert(fields, Rule, "the rule")
 

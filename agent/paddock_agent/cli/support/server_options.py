@@ -36,6 +36,9 @@ def _options_for(setting: Setting) -> Iterator[Decorator]:
         case "path":
             attributes["type"] = click.Path(readable=False)
             text += " '' resets it."
+        case "list":
+            attributes["multiple"] = True
+            text += " Repeat it for more; together they replace the list, and '' empties it."
         case "variables":
             attributes["multiple"] = True
         case "object":
@@ -117,6 +120,9 @@ def _settings_patch(options: Mapping[str, Any]) -> MergePatch:
             values = {name: each[-1] for name, each in pairs.items()}
             if values or options["unset"]:
                 patch[setting.key] = dict.fromkeys(options["unset"]) | values
+        elif setting.kind == "list":
+            if given:
+                patch[setting.key] = list(dict.fromkeys(filter(None, given))) or None
         elif setting.kind == "object":
             if given:
                 patch[setting.key] = _overrides(given)

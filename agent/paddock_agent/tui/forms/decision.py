@@ -11,7 +11,7 @@ from textual.binding import Binding, BindingType
 
 from paddock_agent.frontend.review import argument_lines
 from paddock_agent.frontend.text import Cell, one_line
-from paddock_agent.frontend.wording import caller_in_words
+from paddock_agent.frontend.wording import caller_in_words, time_left
 from paddock_agent.tui.parts.form import Form, Row, TextBox
 from paddock_agent.tui.parts.frame import Page
 from paddock_agent.tui.parts.tabs import Scroller
@@ -33,6 +33,7 @@ def describe_call(call: Approval) -> list[list[Cell]]:
 class DecisionPage(Page[str | None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "dismiss('allow')", "Approve"),
+        Binding("a", "dismiss('session')", "Approve for this session"),
         Binding("n", "dismiss('deny')", "Reject"),
         Binding("escape", "dismiss(None)", "Decide later", key_display="esc"),
     ]
@@ -42,10 +43,18 @@ class DecisionPage(Page[str | None]):
         self._call = call
         self._scroller = Scroller()
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return not (parameters == ("session",) and self._call.stateless)
+
     def heading(self) -> list[Cell]:
-        waiting = any(call.id == self._call.id for call in self.app.environment.approvals)
+        call = next(
+            (each for each in self.app.environment.approvals if each.id == self._call.id), None
+        )
+        if call is None:
+            return ["This call no longer waits."]
+        left = f", with {time_left(call)}" if call.expires_at else ""
         longer = " It goes on below: press ↓." if self._scroller.max_scroll_y else ""
-        return [f"A call waits for you.{longer}" if waiting else "This call no longer waits."]
+        return [f"A call waits for you{left}.{longer}"]
 
     def body(self) -> ComposeResult:
         self._scroller.label.show(lines([[], *describe_call(self._call)]))

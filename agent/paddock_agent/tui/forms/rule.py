@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
+from paddock_agent.frontend.draft import earlier_calls_from
 from paddock_agent.frontend.errors import UsageError
+from paddock_agent.frontend.wording import earlier_calls
 from paddock_agent.tui.parts.changing import ConfigForm
 from paddock_agent.tui.parts.form import NO_YES, Choice, Row, TextBox, as_words
 from paddock_protocol.config import ServerConfig
@@ -24,6 +26,8 @@ class RuleForm(ConfigForm):
     def update_rows(self) -> None:
         self.rows["otherwise"].display = bool(self.typed("paths") or self.typed("arguments"))
         self.rows["seconds"].display = bool(self.typed("calls"))
+        self.rows["except"].display = bool(self.typed("paths"))
+        self.rows["ask_for"].display = "ask" in (self.typed("verdict"), self.typed("otherwise"))
 
     async def save(self) -> str | None:
         rules = list(self.config.rules)
@@ -53,6 +57,10 @@ class RuleForm(ConfigForm):
             "rate": rate if self.typed("calls") else None,
             "timeoutSeconds": self.number("timeout"),
             "record": self.is_on("record"),
+            "when": None if self.typed("when") == "any" else self.typed("when"),
+            "except": self.words("except") or None,
+            "after": earlier_calls_from(self.words("after")) or None,
+            "askSeconds": self.number("ask_for"),
         }
         given = {key: value for key, value in fields.items() if value is not None}
         return convert(given, Rule, "rule", strict=False)
@@ -67,6 +75,16 @@ def _rows(rule: Rule) -> dict[str, Row]:
             TextBox(shlex.join(rule.tools), "such as write_file move_*"),
             hint="Names or patterns, with spaces between. Every rule that matches a call applies.",
         ),
+        "when": Row(
+            "  Only if",
+            Choice(("any", "writes", "destructive"), rule.when or "any"),
+            hint="By the tool's annotations. One that has none writes, and is destructive.",
+        ),
+        "after": Row(
+            "Only after",
+            TextBox(shlex.join(earlier_calls(rule)), "such as fetch:*"),
+            hint="SERVER:TOOLS: the rule applies only once such a call has been sent.",
+        ),
         "verdict": Row(
             "Each call",
             Choice(("ask", "deny", "let through"), verdict),
@@ -77,12 +95,22 @@ def _rows(rule: Rule) -> dict[str, Row]:
             TextBox(as_words(rule.paths or {}), "such as path=/workspace/src"),
             hint="ARGUMENT=FOLDER: that argument must lie in the folder. Repeat it for more.",
         ),
+        "except": Row(
+            "  Except",
+            TextBox(shlex.join(rule.except_ or ()), "such as **/.env **/.git"),
+            hint="No path may match one of these globs, or lie under what does.",
+        ),
         "arguments": Row(
             "Schema",
             TextBox(schema, 'such as {"required": ["repo"]}'),
             hint="A JSON Schema that the arguments must satisfy.",
         ),
         "otherwise": Row("  Otherwise", Choice(("deny", "ask"), rule.otherwise or "deny")),
+        "ask_for": Row(
+            "Ask for",
+            TextBox(_number_text(rule.ask_seconds), "no limit"),
+            hint="A held call is rejected after this many seconds.",
+        ),
         "calls": Row("Most calls", TextBox(str(rule.rate.calls) if rule.rate else "", "no limit")),
         "seconds": Row(
             "  In seconds", TextBox(_number_text(rule.rate.seconds if rule.rate else 60))

@@ -88,7 +88,7 @@ class ServerForm(ConfigForm):
             settings={each.key: self._patch_of(each) for each in _SETTINGS if each.key in changed},
         )
 
-    def _patch_of(self, setting: Setting) -> MergePatch | str | float | None:
+    def _patch_of(self, setting: Setting) -> MergePatch | list[str] | str | float | None:
         key = setting.key
         match setting.kind:
             case "switch":
@@ -97,6 +97,8 @@ class ServerForm(ConfigForm):
                 return self.number(key)
             case "path":
                 return os.path.abspath(self.typed(key)) if self.typed(key) else None
+            case "list":
+                return self.words(key)
             case "variables":
                 typed = {name: each[-1] for name, each in self.groups(key, "NAME=VALUE").items()}
                 return patch_between(setting.value_in(self._shown_settings), typed)

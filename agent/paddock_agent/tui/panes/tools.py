@@ -26,7 +26,7 @@ class ToolsPane(ServerPane[ToolListing]):
     tab_name = "Tools"
 
     def compose(self) -> ComposeResult:
-        self.table = Table(["TOOL", "VERDICT", "DESCRIPTION"], _tool_row)
+        self.table = Table(["TOOL", "VERDICT", "EFFECT", "DESCRIPTION"], _tool_row)
         self._about = Scroller(id="about").add_class("panel")
         yield from (self.table, self._about)
 
@@ -115,7 +115,8 @@ class PinsPane(ServerPane[Pins]):
 
 
 def _tool_row(tool: ToolVerdict) -> list[Cell]:
-    return [tool.name, wording.state(tool.verdict), dim((tool.description or "")[:400])]
+    effect = wording.state(tool.effect) if tool.effect else ""
+    return [tool.name, wording.state(tool.verdict), effect, dim((tool.description or "")[:400])]
 
 
 def _change_row(change: PinChange) -> list[Cell]:

@@ -7,7 +7,7 @@ from paddock_agent.client import AsyncClient, PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.errors import UsageError
 from paddock_protocol import remedies
-from paddock_protocol.calls import Approval, CallInFlight
+from paddock_protocol.calls import Approval, CallInFlight, Mark
 from paddock_protocol.errors import ControlError
 from paddock_protocol.servers import Server
 from paddock_protocol.shapes import now
@@ -44,6 +44,7 @@ class EnvironmentView:
         self.servers: dict[str, ServerView] = {}
         self.approvals: list[Approval] = []
         self.calls: list[CallInFlight] = []
+        self.marks: list[Mark] = []
         self.outage: str | None = None
         # Of two polls at once, the older could end last and overwrite the newer one's data.
         self._lock = asyncio.Lock()
@@ -72,8 +73,10 @@ class EnvironmentView:
             definitions = {server.id: server for server in await self._client.list_servers()}
         self.calls = await self._client.list_calls()
         held = {call.id for call in self.calls if call.state == "held"}
-        if held != {approval.id for approval in self.approvals}:
-            self.approvals = await self._client.list_approvals()
+        marks = await self._client.list_marks()
+        # A new mark can change why a call is held.
+        if held != {approval.id for approval in self.approvals} or marks != self.marks:
+            self.approvals, self.marks = await self._client.list_approvals(), marks
         self.status = status
         ordered = sorted(status.servers, key=lambda each: each.name)
         self.servers = {

@@ -69,7 +69,10 @@ class PollingApp(App[None]):
     async def _poll(self) -> None:
         while True:
             self._stale.clear()
+            known = {approval.id for approval in self.environment.approvals}
             await self.environment.refresh()
+            if any(approval.id not in known for approval in self.environment.approvals):
+                self.bell()
             self.updated.publish(None)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._interval):

@@ -6,8 +6,10 @@ from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.marks import Marking
 from paddock_supervisor.pipeline.filters.masking import Masking
 from paddock_supervisor.pipeline.filters.may_have_run import MayHaveRun
+from paddock_supervisor.pipeline.filters.methods import OtherMethods
 from paddock_supervisor.pipeline.filters.pins import PinnedTools
 from paddock_supervisor.pipeline.filters.policy import Policy
 from paddock_supervisor.pipeline.filters.refused_hosts import RefusedHosts
@@ -27,12 +29,14 @@ def filters_for(
         *_spans(record, monitor),
         calls,
         Policy(record),
+        OtherMethods(stored, monitor),
         PinnedTools(record, listings),
         ArgumentHeaders(),
         *([RefusedHosts(monitor.denials)] if stored.confinement.has_proxy else []),
         Masking(record, monitor),
-        # The last to admit, so that no call is charged or put to an operator only to be refused.
+        # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),
+        Marking(stored, monitor, calls.spawn),
         TextBlocks(),
         MayHaveRun(),
         Audit(record, monitor),

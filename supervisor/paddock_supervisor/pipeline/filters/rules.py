@@ -5,7 +5,7 @@ The rule engine is loaded only for a server that has rules.
 
 from typing import TYPE_CHECKING
 
-from paddock_protocol.rules import Trial, TrialVerdict
+from paddock_protocol.rules import Effect, Trial, TrialVerdict
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.calls import CallTable
@@ -13,6 +13,7 @@ from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Attempt, Filter, Verdict
 from paddock_supervisor.pipeline.waiting import Wait
 from paddock_supervisor.state.stored import StoredServer
+from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.listing import Tool
 
 if TYPE_CHECKING:
@@ -27,29 +28,36 @@ class Rules(Filter):
         self._enforcer: RuleEnforcer | None = None
 
     def admit(self, exchange: Exchange) -> Wait | None:
-        if exchange.record.tool is not None and (self._enforcer or self._stored.record.rules):
+        if exchange.record.tool is not None and (self._enforcer or self._stored.rules):
             return self._load().admit(exchange)
         return None
 
+    def needs_listing(self, exchange: Exchange, connection: Connection) -> bool:
+        return self.needs_effect(exchange.tool or "")
+
     def before_send(self, exchange: Exchange, attempt: Attempt) -> Wait | None:
-        if exchange.record.tool is not None and (self._enforcer or self._stored.record.rules):
-            return self._load().before_send(exchange)
+        if exchange.record.tool is not None and (self._enforcer or self._stored.rules):
+            return self._load().before_send(exchange, attempt)
         return None
 
     def judge_tool(self, tool: Tool) -> Verdict:
-        denied = self._stored.record.rules and self._load().current().hides(tool.name)
+        denied = self._stored.rules and self._load().current().hides(tool)
         return "denied" if denied else "allowed"
 
     def ended(self, call: CallRecord) -> None:
         if self._enforcer:
             self._enforcer.ended(call)
 
-    async def try_out(self, trial: Trial) -> TrialVerdict:
-        return await self._load().try_out(trial)
+    def needs_effect(self, tool: str) -> bool:
+        """Whether the tool's annotations decide which rules apply to it."""
+        return any(rule.when and rule.matches(tool) for rule in self._stored.rules)
+
+    async def try_out(self, trial: Trial, effect: Effect) -> TrialVerdict:
+        return await self._load().try_out(trial, effect)
 
     def unenforceable(self) -> dict[int, str]:
         """Returns the cause for each rule that cannot be enforced, by the rule's number."""
-        return self._load().current().unenforceable if self._stored.record.rules else {}
+        return self._load().current().unenforceable if self._stored.rules else {}
 
     def _load(self) -> "RuleEnforcer":
         if self._enforcer is None:

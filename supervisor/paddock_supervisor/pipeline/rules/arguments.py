@@ -47,7 +47,8 @@ class PathsToCheck(Struct):
     rule: int
     name: str
     paths: list[str]
-    folders: list[str]
+    folders: tuple[str, ...]
+    excepted: tuple[str, ...] = ()
 
 
 class Findings(Struct):
@@ -90,9 +91,13 @@ class ArgumentChecker:
 
     def __init__(self, rules: NumberedRules, validators: Mapping[int, Any] | None = None) -> None:
         self._validators = []
-        self._paths = [(number, rule.paths) for number, rule in rules if rule.paths]
+        self._paths = [
+            (number, name, tuple(folders), tuple(rule.except_ or ()))
+            for number, rule in rules
+            for name, folders in (rule.paths or {}).items()
+        ]
         self._weights: Counter[str | None] = Counter({None: _WEIGHT_OF_READING})
-        names = defaultdict(set, {0: {name for _, paths in self._paths for name in paths}})
+        names = defaultdict(set, {0: {name for _, name, _, _ in self._paths}})
         for number, rule in rules:
             if rule.arguments is not None:
                 survey = rule_schemas.survey(rule.arguments)
@@ -132,13 +137,12 @@ class ArgumentChecker:
         except (ValueError, RecursionError) as error:
             problem = "they are nested too deeply" if isinstance(error, RecursionError) else error
             raise CannotCheck(f"the arguments cannot be judged: {problem!s:.300}") from None
-        for number, paths in self._paths:
-            for name, folders in paths.items():
-                if given := _paths_in(arguments, name):
-                    to_check.append(PathsToCheck(number, name, given, folders))
-                else:
-                    problem = f"argument `{name}` must be given, as a path or a list of paths"
-                    violations.append(Violation(number, problem))
+        for number, name, folders, excepted in self._paths:
+            if given := _paths_in(arguments, name):
+                to_check.append(PathsToCheck(number, name, given, folders, excepted))
+            else:
+                problem = f"argument `{name}` must be given, as a path or a list of paths"
+                violations.append(Violation(number, problem))
         return Findings(violations, to_check)
 
     def _refuse_lookalikes(self, arguments: dict[str, Any]) -> None:

@@ -1,33 +1,38 @@
-"""One version of a server's rules, compiled, and their combined effect on each tool."""
+"""One version of a server's rules, compiled, and which of them apply to a call."""
 
 import fnmatch
 import math
 import re
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
-from typing import Any, Final
+from typing import Final, NamedTuple, get_args
 
 import trio
-from msgspec import Raw
 
-from paddock_protocol.errors import ArgumentsDenied, RateLimited, ToolDenied
-from paddock_protocol.remedies import Remedy
-from paddock_supervisor.pipeline.rules.arguments import (
-    CHECK_SECONDS,
-    ArgumentChecker,
-    CannotCheck,
-    NumberedRules,
-    PathsToCheck,
-    Violation,
-    compile_schema,
-)
-from paddock_supervisor.pipeline.rules.paths import PathChecks
-from paddock_supervisor.pipeline.rules.worker import CheckWorker
-from paddock_supervisor.state.rates import RateWindow, SentCalls
-from paddock_supervisor.state.records import ServerRecord
+from paddock_protocol.calls import Mark
+from paddock_protocol.errors import ToolDenied
+from paddock_protocol.rules import LONGEST_TOOL_NAME, EarlierCall, Effect, Rule
+from paddock_protocol.shapes import now
+from paddock_supervisor.pipeline.rules.arguments import compile_schema
+from paddock_supervisor.pipeline.rules.tool_rules import CompiledRule, ToolRules
+from paddock_supervisor.state.rates import RateWindow
+from paddock_supervisor.state.stored import StoredServer
 from paddock_supervisor.transports.traits import traits_of
+from paddock_supervisor.upstream.listing import Tool
 
-_LONGEST_TOOL_NAME: Final = 256
-_SMALL_RATE_CALLS: Final = 1000
+_REMEMBERED: Final = 1024
+
+
+class RuleMatch(NamedTuple):
+    """The rules that apply to a call now, and what could make more of them apply.
+
+    `needs_effect` is true if that depends on the tool's annotations. `awaited` are the calls that
+    would put further rules in force.
+    """
+
+    rules: ToolRules
+    needs_effect: bool
+    awaited: tuple[EarlierCall, ...]
 
 
 class CompiledRules:
@@ -37,124 +42,96 @@ class CompiledRules:
     change that adds such a rule is refused, but an earlier release or a mirror may have stored one.
     """
 
-    def __init__(self, record: ServerRecord, sent: SentCalls) -> None:
-        self.version = record.rules_version
-        self.server_name = record.spec.name
-        self.rules = dict(enumerate(record.rules, 1))
-        self.unenforceable: dict[int, str] = {}
-        self.validators: dict[int, Any] = {}
-        self.windows: dict[int, RateWindow] = {}
-        for number, rule in self.rules.items():
-            if rule.rate:
-                self.windows[number] = RateWindow(rule.rate, sent.slices_of(rule.matches))
-            if rule.paths and not traits_of(record.spec).runs_process:
-                self.unenforceable[number] = "it limits paths, and a remote server has other files"
-            if rule.arguments is not None:
-                try:
-                    self.validators[number] = compile_schema(rule.arguments)
-                except ValueError as error:
-                    self.unenforceable[number] = f"its schema: {error}"
-        self.denying = [n for n, rule in self.rules.items() if rule.deny or n in self.unenforceable]
-        self._for_name = lru_cache(maxsize=1024)(self._match)
-        self._for_numbers = lru_cache(maxsize=1024)(self._combine)
+    def __init__(self, stored: StoredServer) -> None:
+        self.version = stored.record.rules_version
+        self._stored = stored
+        self._marks = stored.marks
+        self._marks_version = stored.marks.version
+        self._rules = [self._compile(number, rule) for number, rule in enumerate(stored.rules, 1)]
+        self.unenforceable = {each.number: each.fault for each in self._rules if each.fault}
+        self.reads_annotations = any(rule.when for rule in stored.rules)
+        self._cached_match = lru_cache(maxsize=_REMEMBERED)(self._match)
+        self._combined = lru_cache(maxsize=_REMEMBERED)(self._combine)
 
-    def hides(self, tool: str) -> bool:
-        """This is cheaper than `for_tool`, as it must be for a listing of thousands of tools."""
-        return len(tool) > _LONGEST_TOOL_NAME or bool(self._denied.match(tool))
+    def hides(self, tool: Tool) -> bool:
+        """This is cheaper than `match`, as it must be for a listing of thousands of tools.
 
-    def for_tool(self, tool: str) -> "ToolRules":
-        if len(tool) > _LONGEST_TOOL_NAME and self.rules:
-            raise ToolDenied(f"rules cannot judge a name of over {_LONGEST_TOOL_NAME} characters")
-        return self._for_name(tool if self.rules else "")
+        A rule with `after` hides nothing, so that the agent is told why it may no longer call.
+        """
+        effect = tool.effect if self.reads_annotations else "destructive"
+        return len(tool.name) > LONGEST_TOOL_NAME or bool(self._hidden[effect].match(tool.name))
+
+    def match(self, tool: str, effect: Effect | None, call_id: str | None = None) -> RuleMatch:
+        """While the `effect` is not known, no rule with `when` applies.
+
+        As long as the same rules apply, the result has the same `ToolRules`. The `call_id` keeps a
+        call from being bound by the mark that it has set itself.
+        """
+        if self._marks_version != self._marks.version:
+            self._marks_version = self._marks.version
+            self._cached_match.cache_clear()
+        if len(tool) > LONGEST_TOOL_NAME:
+            if self._rules:
+                raise ToolDenied(
+                    f"rules cannot judge a name of over {LONGEST_TOOL_NAME} characters"
+                )
+            tool = ""
+        return self._cached_match(tool, effect, call_id)
 
     @cached_property
-    def _denied(self) -> re.Pattern[str]:
-        globs = [glob for number in self.denying for glob in self.rules[number].tools]
-        return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
+    def _hidden(self) -> dict[Effect, re.Pattern[str]]:
+        hiding = [each.rule for each in self._rules if each.denies and not each.rule.after]
+        return {
+            effect: _any_of(glob for rule in hiding if rule.covers(effect) for glob in rule.tools)
+            for effect in get_args(Effect)
+        }
 
-    def _match(self, tool: str) -> "ToolRules":
-        return self._for_numbers(tuple(n for n, rule in self.rules.items() if rule.matches(tool)))
+    def _match(self, tool: str, effect: Effect | None, call_id: str | None) -> RuleMatch:
+        named = [each for each in self._rules if each.rule.matches(tool)]
+        applying: list[tuple[int, Mark | None]] = []
+        awaited: list[EarlierCall] = []
+        for each in named:
+            if each.rule.covers(effect or "reads"):
+                after = each.rule.after or ()
+                mark = self._marks.first(after, but=call_id) if after else None
+                if after and not mark:
+                    awaited += after
+                else:
+                    applying.append((each.number, mark))
+        needs_effect = effect is None and any(each.rule.when for each in named)
+        return RuleMatch(self._combined(tuple(applying)), needs_effect, tuple(awaited))
 
-    def _combine(self, numbers: tuple[int, ...]) -> "ToolRules":
-        return ToolRules(self, [(number, self.rules[number]) for number in numbers])
+    def _combine(self, applying: tuple[tuple[int, Mark | None], ...]) -> ToolRules:
+        rules = [self._rules[number - 1]._replace(mark=mark) for number, mark in applying]
+        return ToolRules(rules, self._stored.record.spec.name)
 
-
-class ToolRules:
-    """The rules that apply to a tool. A `question` is the reason why a call needs approval."""
-
-    def __init__(self, compiled: CompiledRules, rules: NumberedRules) -> None:
-        self._compiled = compiled
-        self._question = next((f"rule {n} asks for approval" for n, r in rules if r.ask), None)
-        self.version = compiled.version
-        self.rules = rules
-        self.denied_by = next((n for n, _ in rules if n in compiled.denying), 0)
-        self.records = any(rule.record for _, rule in rules)
-        self.timeout = min((r.timeout_seconds for _, r in rules if r.timeout_seconds), default=None)
-        self.windows = {compiled.windows[n]: n for n, _ in rules if n in compiled.windows}
-        self.has_small_rate = any(each.rate.calls <= _SMALL_RATE_CALLS for each in self.windows)
-        self.reads_arguments = any(
-            rule.arguments is not None or rule.paths or rule.ask or rule.record for _, rule in rules
+    def _compile(self, number: int, rule: Rule) -> CompiledRule:
+        record, validator, fault = self._stored.record, None, None
+        if rule.paths and not traits_of(record.spec).runs_process:
+            fault = "it limits paths, and a remote server has other files"
+        if rule.arguments is not None:
+            try:
+                validator = compile_schema(rule.arguments)
+            except ValueError as error:
+                fault = f"its schema: {error}"
+        in_baseline = number - len(record.rules)
+        own_name = f"rule {number} of server {record.spec.name}"
+        name = f"rule {in_baseline} of the baseline" if in_baseline > 0 else own_name
+        return CompiledRule(
+            number, rule, name, in_baseline <= 0, validator, self._window(rule), fault
         )
 
-    def denial(self, tool: str) -> ToolDenied:
-        cause = f"tool {tool!r:.130} is denied by {self._name_of(self.denied_by)}"
-        if not (fault := self._compiled.unenforceable.get(self.denied_by)):
-            return ToolDenied(cause)
-        remedy = Remedy("replace_rule", self._compiled.server_name, (str(self.denied_by),))
-        return ToolDenied(f"{cause}, which cannot be enforced ({fault})", remedy)
-
-    def check_quickly(self, arguments: bytes) -> list[PathsToCheck] | None:
-        """Returns the paths that are left to check, or None if the call needs the full `check`."""
-        if self._question or not self._checker.is_quick(arguments):
+    def _window(self, rule: Rule) -> RateWindow | None:
+        """Of the calls that any rate has counted, it begins with those that this rule covers."""
+        if not rule.rate:
             return None
-        try:
-            findings = self._checker.check(arguments)
-        except CannotCheck as error:
-            raise ArgumentsDenied(str(error)) from None
-        if findings.violations and self._refuse_or_ask(findings.violations):
-            return None
-        return findings.paths
+        slices = self._stored.sent_calls.slices_of(rule.matches, rule.covers)
+        if rule.after:
+            mark = self._marks.first(rule.after)
+            since = trio.current_time() - (now() - mark.since).total_seconds() if mark else math.inf
+            slices = [each for each in slices if each.end >= since]
+        return RateWindow(rule.rate, slices)
 
-    async def check(self, arguments: Raw, worker: CheckWorker, paths: PathChecks) -> str | None:
-        """Refuses the call, or returns its question if it has one."""
-        try:
-            if self._checker.is_quick(bytes(arguments)):
-                findings = self._checker.check(bytes(arguments))
-            else:  # No copy is kept while the call waits, since the budget does not count one.
-                findings = await worker.check(self.rules, memoryview(arguments))
-            outside = await paths.check_alone(findings.paths) if findings.paths else []
-        except trio.TooSlowError:
-            message = f"the arguments could not be judged within {CHECK_SECONDS} s"
-            raise ArgumentsDenied(message) from None
-        except CannotCheck as error:
-            raise ArgumentsDenied(str(error)) from None
-        return self._refuse_or_ask(findings.violations + outside) or self._question
 
-    def require_room(self) -> None:
-        """Refuses a call that one of the rates has no room for."""
-        for window in self.windows:
-            if window.total >= window.rate.calls and window.wait(now := trio.current_time()):
-                fullest = max(self.windows, key=lambda each: each.wait(now))
-                rate, wait = fullest.rate, fullest.wait(now)
-                raise RateLimited(
-                    f"{self._name_of(self.windows[fullest])} allows {rate.calls} calls in "
-                    f"{rate.seconds:g} s; the next may come in {math.ceil(wait)} s",
-                    retry_after_ms=math.ceil(wait * 1000),
-                )
-
-    @cached_property
-    def _checker(self) -> ArgumentChecker:
-        return ArgumentChecker(self.rules, self._compiled.validators)
-
-    def _refuse_or_ask(self, violations: list[Violation]) -> str | None:
-        """Raises if any of the broken rules denies the call. Otherwise returns the question."""
-        questions = []
-        for violation in violations:
-            text = f"the call breaks {self._name_of(violation.rule)}: {violation.problem}"
-            if self._compiled.rules[violation.rule].otherwise != "ask":
-                raise ArgumentsDenied(text)
-            questions.append(text)
-        return "; ".join(questions)[:2000] or None
-
-    def _name_of(self, number: int) -> str:
-        return f"rule {number} of server {self._compiled.server_name}"
+def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")

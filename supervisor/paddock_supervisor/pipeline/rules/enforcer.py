@@ -1,7 +1,15 @@
 """Takes each call of a server through its rules.
 
-Theory of operation. Rules change while calls are under way, so a call's `Ruling` notes the version
-that it passed. If another is in force just before the send, the call is judged again.
+Theory of operation. Which rules apply to a call can change while it is under way: the rules are
+edited, another call sets a mark, or the server's listing tells what the tool does. So a call's
+`Ruling` notes the rules that it passed. If others apply just before the send, it is judged again.
+
+A tool's annotations are taken from the connection that will carry the call. A rule with `when`
+therefore applies only from the first look before the send, and no operator is asked until then.
+With pins, a tool whose annotations differ from the approved ones has been refused by that time.
+
+Two calls that a harness sends at once go to their servers in any order, since a server may have to
+start first. So a call waits for any earlier one that is about to put a rule on it in force.
 
 Most calls pass at once, or after a wait in which a batch finds their paths to be inside. Any other
 is checked by itself, in a task. It is checked once more after an approval, since the rules and the
@@ -19,27 +27,40 @@ from functools import partial
 from typing import Final, TypeAlias
 
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from paddock_protocol import policy, rawjson
 from paddock_protocol.errors import ArgumentsDenied, Refusal
-from paddock_protocol.rules import Trial, TrialVerdict
+from paddock_protocol.rules import Effect, Trial, TrialVerdict
 from paddock_supervisor.base.redaction import Redactor
+from paddock_supervisor.pipeline.approvals import Grounds
 from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.exchange import Exchange
-from paddock_supervisor.pipeline.rules.compiled import CompiledRules, ToolRules
+from paddock_supervisor.pipeline.filter import Attempt
+from paddock_supervisor.pipeline.rules.compiled import CompiledRules
 from paddock_supervisor.pipeline.rules.excerpts import excerpt
 from paddock_supervisor.pipeline.rules.paths import PathChecks
+from paddock_supervisor.pipeline.rules.tool_rules import ToolRules
 from paddock_supervisor.pipeline.rules.worker import CheckWorker
 from paddock_supervisor.pipeline.waiting import Wait
+from paddock_supervisor.state.rates import counted_as
 from paddock_supervisor.state.stored import StoredServer
 
-# A check of the arguments holds for one version of the rules, either before or after an approval.
-_Stage: TypeAlias = tuple[int, bool]
+# A check of the arguments holds for one set of rules, either before or after an approval.
+_Stage: TypeAlias = tuple[ToolRules, bool]
 
 _NULL: Final = rawjson.raw(None)
 _USUAL_PARAMS: Final = frozenset({"name", "arguments", "_meta"})
+
+
+class _Charge(Struct, gc=False):
+    """How a call was counted, so that it can be refunded."""
+
+    time: float
+    effect: Effect | None
+    version: int
+    rules: ToolRules
 
 
 class Ruling:
@@ -48,10 +69,11 @@ class Ruling:
     # Defaults on the class make one cheap to create, and most calls set only one or two of them.
     batched: _Stage | None = None
     checked: _Stage | None = None
-    question: str | None = None
+    effect: Effect | None = None
+    grounds: Grounds | None = None
     asked = False
     passed: ToolRules | None = None
-    charged_at: float | None = None
+    charge: _Charge | None = None
     awaits_flush = False
 
 
@@ -61,59 +83,67 @@ class RuleEnforcer:
         self._calls = calls
         self._redactor = redactor
         self._rulings: defaultdict[CallRecord, Ruling] = defaultdict(Ruling)
-        self._compiled = CompiledRules(stored.record, stored.sent_calls)
+        self._compiled = CompiledRules(stored)
         self._paths = PathChecks()
         self._worker = CheckWorker(calls.spawn)
 
     def current(self) -> CompiledRules:
         if self._compiled.version != self._stored.record.rules_version:
-            self._compiled = CompiledRules(self._stored.record, self._stored.sent_calls)
+            self._compiled = CompiledRules(self._stored)
         return self._compiled
 
     def admit(self, exchange: Exchange) -> Wait | None:
         call = exchange.record
         ruling, tool = self._rulings[call], call.tool or ""
-        rules = self.current().for_tool(tool)
+        rules, needs_effect, _ = self.current().match(tool, ruling.effect, call.id)
         if rules.records and call.arguments is None:  # A call that is refused is recorded too.
             call.arguments = excerpt(exchange.request.params.get("arguments"), self._redactor)
         if rules.denied_by:
             raise rules.denial(tool)
-        if ruling.checked != (stage := (rules.version, call.approved)):
-            ruling.question = None
+        if ruling.checked != (stage := (rules, call.approved)):
+            ruling.grounds = ruling.checked = None
             if rules.reads_arguments and (wait := self._check(exchange, rules, ruling, stage)):
                 return wait
         # A held call is not refused for a rate, since there may be room once it is approved.
-        is_held = ruling.asked and not call.approved
-        if rules.windows and ruling.charged_at is None and not is_held:
-            rules.require_room()
-        if is_held or (ruling.question and not call.approved):
+        if ruling.asked and not call.approved:
             return self._hold(exchange, ruling)
+        if rules.windows and ruling.charge is None:
+            rules.require_room()
+        if (grounds := ruling.grounds) and not call.approved:
+            if needs_effect:
+                return None
+            if not self._calls.approvals.is_allowed_for_session(exchange, grounds):
+                return self._hold(exchange, ruling)
         ruling.passed = rules
         return None
 
-    def before_send(self, exchange: Exchange) -> Wait | None:
-        call = exchange.record
-        ruling = self._rulings[call]
-        rules = ruling.passed
-        is_outdated = not rules or rules.version != self._stored.record.rules_version
-        if ruling.charged_at is not None:
-            if not call.sent and (is_outdated or not ruling.awaits_flush):
-                self._refund(call, ruling.charged_at)
-                ruling.charged_at = None
+    def before_send(self, exchange: Exchange, attempt: Attempt) -> Wait | None:
+        call, compiled = exchange.record, self.current()
+        ruling, tool = self._rulings[call], call.tool or ""
+        if compiled.reads_annotations:
+            ruling.effect = _effect_in(attempt, tool)
+        rules, _, awaited = compiled.match(tool, ruling.effect, call.id)
+        if ruling.charge:
+            if not call.sent and (ruling.passed is not rules or not ruling.awaits_flush):
+                self._refund(call, ruling.charge)
+                ruling.charge = None
             ruling.awaits_flush = False
-        if is_outdated:
+        if ruling.passed is not rules:
+            ruling.passed = None
             if not call.sent:  # If it was taken back, its time has not begun.
                 self._calls.lift_limit(call)
             if wait := self.admit(exchange):
                 return wait
-            rules = ruling.passed
-        assert rules is not None
-        if rules.windows and ruling.charged_at is None:
+        marks = self._stored.marks
+        if awaited and marks.expected and marks.expects(awaited, call.started):
+            return Wait(partial(marks.wait_while_expecting, awaited, call.started))
+        if rules.windows and ruling.charge is None:
             rules.require_room()
-            now = ruling.charged_at = trio.current_time()
+            now, sent = trio.current_time(), self._stored.sent_calls
+            ruling.charge = _Charge(now, ruling.effect, compiled.version, rules)
             for window in rules.windows:
                 window.add(now)
-            (sent := self._stored.sent_calls).add(call.tool or "", now)
+            sent.add(counted_as(tool, ruling.effect), now)
             if rules.has_small_rate and sent.files.is_working:
                 ruling.awaits_flush = True
                 return Wait(sent.files.flush)
@@ -123,13 +153,13 @@ class RuleEnforcer:
 
     def ended(self, call: CallRecord) -> None:
         ruling = self._rulings.pop(call, None)
-        if not call.sent and ruling and ruling.charged_at is not None:
-            self._refund(call, ruling.charged_at)
+        if not call.sent and ruling and ruling.charge:
+            self._refund(call, ruling.charge)
 
-    async def try_out(self, trial: Trial) -> TrialVerdict:
+    async def try_out(self, trial: Trial, effect: Effect) -> TrialVerdict:
         """Judges a call without making it or counting it."""
-        record, rules = self._stored.record, self.current().for_tool(trial.tool)
-        numbers, question = [number for number, _ in rules.rules], None
+        record, rules = self._stored.record, self.current().match(trial.tool, effect).rules
+        numbers, grounds = [number for number, _ in rules.rules], None
         try:
             if not policy.allows(record.spec.tool_policy, trial.tool):
                 raise policy.denial(trial.tool, record.spec.name)
@@ -137,18 +167,22 @@ class RuleEnforcer:
                 raise rules.denial(trial.tool)
             if rules.reads_arguments:
                 arguments = rawjson.raw(trial.arguments or {})
-                question = await rules.check(arguments, self._worker, self._paths)
+                grounds = await rules.check(arguments, self._worker, self._paths)
             rules.require_room()
         except Refusal as refusal:
             return TrialVerdict("deny", numbers, refusal.reason, refusal.message)
-        return TrialVerdict("ask" if question else "allow", numbers, message=question)
+        if grounds:
+            return TrialVerdict("ask", numbers, message=grounds.reason)
+        return TrialVerdict("allow", numbers)
 
-    def _refund(self, call: CallRecord, charged_at: float) -> None:
-        tool = call.tool or ""
-        for window in self.current().for_tool(tool).windows:
-            if charged_at > trio.current_time() - window.rate.seconds:
-                window.remove(charged_at)
-        self._stored.sent_calls.remove(tool, charged_at)
+    def _refund(self, call: CallRecord, charge: _Charge) -> None:
+        tool, rules = call.tool or "", charge.rules
+        if (compiled := self.current()).version != charge.version:
+            rules = compiled.match(tool, charge.effect or "destructive", call.id).rules
+        for window in rules.windows:
+            if charge.time > trio.current_time() - window.rate.seconds:
+                window.remove(charge.time)
+        self._stored.sent_calls.remove(counted_as(tool, charge.effect), charge.time)
 
     def _check(
         self, exchange: Exchange, rules: ToolRules, ruling: Ruling, stage: _Stage
@@ -166,18 +200,27 @@ class RuleEnforcer:
     async def _check_alone(
         self, arguments: Raw, rules: ToolRules, ruling: Ruling, stage: _Stage
     ) -> None:
-        ruling.question = await rules.check(arguments, self._worker, self._paths)
+        ruling.grounds = await rules.check(arguments, self._worker, self._paths)
         ruling.checked = stage
 
     def _hold(self, exchange: Exchange, ruling: Ruling) -> Wait:
         approvals = self._calls.approvals
-        if ruling.question and not ruling.asked:
-            approvals.ask(exchange, ruling.question)
+        if ruling.grounds and not ruling.asked:
+            approvals.ask(exchange, ruling.grounds)
             self._calls.lift_limit(exchange.record)
+            self._stored.marks.stop_expecting(exchange.record)
             ruling.asked = True
-        elif ruling.question:
-            approvals.held[exchange.record].reason = ruling.question
+        elif ruling.grounds:
+            approvals.held[exchange.record].grounds = ruling.grounds
         return approvals.wait_for_news(exchange)
+
+
+def _effect_in(attempt: Attempt, name: str) -> Effect:
+    """A tool counts as destructive if it is not listed, or is listed twice with other effects."""
+    first, *others = (attempt.listing and attempt.listing.by_name.get(name)) or (None,)
+    if first is None or (others and any(each.effect != first.effect for each in others)):
+        return "destructive"
+    return first.effect
 
 
 def _arguments_of(exchange: Exchange) -> Raw:

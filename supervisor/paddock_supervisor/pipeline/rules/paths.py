@@ -1,4 +1,4 @@
-"""Checks that a path lies under one of a rule's folders.
+"""Checks that a path lies under one of a rule's folders, and matches nothing in its `except`.
 
 Servers read a path in two ways. The kernel follows a link and then goes up for `..`; Node and Go
 take out each `..` first. A path must lie under the folders by both readings. `os.path.realpath`
@@ -6,13 +6,14 @@ is not used, since it silently skips a folder that it has no permission to enter
 """
 
 import errno
+import glob
 import os
+import re
 import stat
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
-from typing import Final
+from typing import Final, NamedTuple
 
 import trio
 
@@ -22,12 +23,17 @@ from paddock_supervisor.pipeline.rules.arguments import (
     PathsToCheck,
     Violation,
 )
+from paddock_supervisor.pipeline.rules.path_globs import compile_globs
 from paddock_supervisor.pipeline.waiting import Wait
 
 _BATCH_SECONDS: Final = 0.5
 _THREADS: Final = 4
 _MOST_LINKS: Final = 40
 _REMEMBERED: Final = 256
+# A path that every server reads in the same way: it has no empty name, `.` or `..`, and nothing
+# that `_readings` would tidy or refuse.
+_PLAIN_PATH: Final = re.compile(r"(?:/\.?[\w@+-][\w@+. -]*+)++(?<! )", re.ASCII)
+_LITERAL_START: Final = re.compile(r"(?:/[^/*?\[]+(?=/|\Z))+")
 
 
 class PathChecks:
@@ -80,22 +86,32 @@ class PathChecks:
                 on_inside()
 
 
+class _Resolved(NamedTuple):
+    """`place` has no links or `..`, and is "" for the root.
+
+    `aliases` are the other names that the path had on the way there, one for each link.
+    """
+
+    place: str
+    aliases: tuple[str, ...]
+
+
 class PathResolver:
     """Blocks. It caches what it finds, so it must not be used for calls that arrive later."""
 
     def __init__(self) -> None:
-        self._is_link = lru_cache(maxsize=_REMEMBERED)(_is_link)
-        self._roots: dict[str, str] = {}
+        self._links: dict[tuple[str, str], bool] = {}
+        self._folders: dict[str, _Resolved] = {}
+        self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._patterns: dict[tuple[str, ...], re.Pattern[str]] = {}
 
     def violations_in(self, checks: Iterable[PathsToCheck]) -> list[Violation]:
         """Raises `CannotCheck`."""
         violations = []
         for check in checks:
             try:
-                if not self._all_inside(check.paths, check.folders):
-                    under = f"an absolute path under {' or '.join(check.folders):.1000}"
-                    problem = f"argument `{check.name}` must be {under}"
-                    violations.append(Violation(check.rule, problem))
+                if problem := self._problem_in(check):
+                    violations.append(Violation(check.rule, f"argument `{check.name}` {problem}"))
             except (OSError, ValueError) as error:
                 why = error.strerror if isinstance(error, OSError) else error
                 raise CannotCheck(
@@ -103,43 +119,86 @@ class PathResolver:
                 ) from None
         return violations
 
-    def _all_inside(self, paths: list[str], folders: list[str]) -> bool:
-        roots = tuple(map(self._root, folders))
+    def _problem_in(self, check: PathsToCheck) -> str | None:
+        roots = self._roots.get(check.folders) or self._resolve_roots(check.folders)
+        pattern = self._pattern_of(check.excepted) if check.excepted else None
+        is_outside = is_excepted = False
         # No shortcut: one path that cannot be judged refuses the call, whatever the others are.
-        inside = [
-            reading.startswith("/") and (self._resolve(reading) + "/").startswith(roots)
-            for path in paths
-            for reading in _readings(path)
-        ]
-        return all(inside)
+        for path in check.paths:
+            if _PLAIN_PATH.fullmatch(path):
+                folder, _, name = path.rpartition("/")
+                place, aliases = self._folders.get(folder) or self._resolve_folder(folder)
+                # This is the usual case, in which the path is its own resolution.
+                if not aliases and not _is_link(place, name):
+                    is_outside |= not (path := f"{path}/").startswith(roots)
+                    is_excepted |= bool(pattern and pattern.match(path))
+                    continue
+            for reading in _readings(path):
+                if not reading.startswith("/"):
+                    is_outside = True
+                    continue
+                place, aliases = self._resolve(reading)
+                is_outside |= not f"{place}/".startswith(roots)
+                if pattern:
+                    names = map(_for_globs, (reading, *aliases, place))
+                    is_excepted |= any(map(pattern.match, names))
+        if is_outside:
+            return f"must be an absolute path under {' or '.join(check.folders):.1000}"
+        if is_excepted:
+            return f"must not be, or lie under, {' or '.join(check.excepted):.1000}"
+        return None
 
-    def _root(self, folder: str) -> str:
-        if folder not in self._roots:
-            self._roots[folder] = self._resolve(folder, is_root=True) + "/"
-        return self._roots[folder]
+    def _resolve_roots(self, folders: tuple[str, ...]) -> tuple[str, ...]:
+        roots = tuple(f"{self._resolve(folder, is_root=True).place}/" for folder in folders)
+        return self._roots.setdefault(folders, roots)
 
-    def _resolve(self, path: str, *, is_root: bool = False) -> str:
-        """The path without links or `..`, or "" for the root. Names that do not exist are kept."""
-        done, ahead, links = "", path.split("/")[::-1], 0
+    def _resolve_folder(self, folder: str) -> _Resolved:
+        return self._folders.setdefault(folder, self._resolve(folder))
+
+    def _pattern_of(self, globs: tuple[str, ...]) -> re.Pattern[str]:
+        """A glob that begins with a path through a link also counts where that link leads."""
+        if globs not in self._patterns:
+            further = []
+            for start in filter(None, map(_LITERAL_START.match, globs)):
+                with suppress(OSError, ValueError):  # Then no path can be resolved through it.
+                    place = glob.escape(self._resolve(start[0]).place)
+                    further.append(place + start.string[start.end() :] or "/")
+            self._patterns[globs] = compile_globs(tuple(dict.fromkeys((*globs, *further))))
+        return self._patterns[globs]
+
+    def _resolve(self, path: str, *, is_root: bool = False) -> _Resolved:
+        """Names that do not exist are kept."""
+        done, ahead, aliases = "", path.split("/")[::-1], []
         while ahead:
             name = ahead.pop()
             if name == "..":
                 done = done.rpartition("/")[0]
             elif name not in ("", "."):
                 place = f"{done}/{name}"
-                if place == "/proc":
-                    raise ValueError("it leads through /proc, which differs for each process")
                 if not self._is_link(done, name):
                     done = place
                     continue
-                if (links := links + 1) > _MOST_LINKS:
+                aliases.append("/".join([place, *ahead[::-1]]))
+                if len(aliases) > _MOST_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                 if is_root and _is_untrusted_link(place):
                     raise ValueError(f"the rule's folder is behind {place}, another user's link")
                 target = os.readlink(place)
                 done = "" if target.startswith("/") else done
                 ahead += target.split("/")[::-1]
-        return done
+        return _Resolved(done, tuple(aliases))
+
+    def _is_link(self, folder: str, name: str) -> bool:
+        if (is_link := self._links.get((folder, name))) is None:
+            is_link = _is_link(folder, name)
+            if len(self._links) < _REMEMBERED:
+                self._links[folder, name] = is_link
+        return is_link
+
+
+def _for_globs(path: str) -> str:
+    names = (name for name in path.split("/") if name not in ("", "."))
+    return unicodedata.normalize("NFC", "/".join(["", *names, ""]))
 
 
 def _readings(path: str) -> set[str]:
@@ -152,6 +211,8 @@ def _readings(path: str) -> set[str]:
 
 
 def _is_link(folder: str, name: str) -> bool:
+    if not folder and name == "proc":
+        raise ValueError("it leads through /proc, which differs for each process")
     try:
         return stat.S_ISLNK(os.lstat(f"{folder}/{name}").st_mode)
     except FileNotFoundError:

@@ -24,6 +24,7 @@ from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.filter import Attempt
 from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.rules import paths
 from paddock_supervisor.pipeline.rules.arguments import CHECK_SECONDS, ArgumentChecker, CannotCheck
@@ -78,7 +79,7 @@ class Bench:
         return exchange
 
     def send(self, exchange):
-        return self.chain.before_send(exchange, None) or self.sent.append(exchange)
+        return self.chain.before_send(exchange, Attempt(None, None)) or self.sent.append(exchange)
 
     def take(self, reply):
         if reply:

@@ -27,7 +27,7 @@ def root(scratch):
 
 
 def passes(path, folder):
-    return not PathResolver().violations_in([PathsToCheck(1, "path", [str(path)], [str(folder)])])
+    return not PathResolver().violations_in([PathsToCheck(1, "path", [str(path)], (str(folder),))])
 
 
 @settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])

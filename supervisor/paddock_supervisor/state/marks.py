@@ -1,0 +1,127 @@
+"""The first call of each tool, which is what a rule's `after` asks about.
+
+Every tool is remembered, whether or not a rule names it, so that a rule which is added later knows
+what the agent has read by then. A mark belongs to a server's name, and so outlasts the server.
+
+A killed daemon must not forget a mark whose call it has sent. So a call that a rule names is sent
+only once its mark is in the file. No other call waits for the file.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Final, NamedTuple
+
+import msgspec
+import trio
+
+from paddock_protocol.callers import Caller
+from paddock_protocol.calls import Mark
+from paddock_protocol.rules import LONGEST_TOOL_NAME, EarlierCall
+from paddock_protocol.shapes import now
+from paddock_supervisor.base.files import write_atomically
+
+# A harness chooses the names. Any further tools of a server share one mark, which counts for all.
+_MOST_TOOLS: Final = 512
+
+_log: Final = logging.getLogger("paddock")
+
+
+class ExpectedCall(NamedTuple):
+    """A call that has been admitted, and will set a mark unless it fails before it is sent."""
+
+    server: str
+    tool: str
+    started: float
+
+
+class Marks:
+    """The marks of all servers, by the names of the server and the tool.
+
+    `version` rises with each change, and `stored` are the keys of the marks that are in the file.
+    The owner sets `is_named`, which tells whether a rule names a mark, and `on_named`, which is
+    called when such a mark is set.
+    """
+
+    def __init__(self) -> None:
+        self.version = 0
+        self.stored: Collection[tuple[str, str]] = ()
+        self.expected: dict[object, ExpectedCall] = {}
+        self.is_named: Callable[[Mark], bool] = lambda mark: False
+        self.on_named: Callable[[Mark], None] = lambda mark: None
+        self._marks: dict[tuple[str, str], Mark] = {}
+        self._path: Path | None = None
+        self._stored_version = 0
+        self._writing = trio.Lock()
+        self._fewer_expected = trio.Event()
+
+    def open(self, path: Path) -> None:
+        """Blocks."""
+        self._path = path
+        try:
+            marks = msgspec.json.decode(path.read_bytes(), type=list[Mark])
+        except FileNotFoundError:
+            marks = []
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            _log.warning("every rule with `after` applies, as %s is unusable: %s", path, error)
+            marks = [Mark("", "", now())]
+        self._marks = {(mark.server, mark.tool): mark for mark in marks}
+        self.stored = set(self._marks)
+
+    def all(self) -> Iterable[Mark]:
+        return self._marks.values()
+
+    def first(self, after: Collection[EarlierCall], but: str | None = None) -> Mark | None:
+        """The oldest mark that `after` names. `but` is the id of a call to leave out."""
+        for mark in self._marks.values():
+            is_own = but is not None and mark.call_id == but
+            if not is_own and any(each.matches(mark.server, mark.tool) for each in after):
+                return mark
+        return None
+
+    def find(self, server: str, tool: str) -> Mark | None:
+        return self._marks.get((server, tool)) or self._marks.get((server, ""))
+
+    def add(self, server: str, tool: str, call_id: str, caller: Caller | None) -> Mark:
+        """Sets the mark in memory, where it counts at once. `store` writes it."""
+        is_full = sum(name == server for name, _ in self._marks) >= _MOST_TOOLS
+        tool = "" if is_full or len(tool) > LONGEST_TOOL_NAME else tool
+        mark = self._marks[server, tool] = Mark(server, tool, now(), call_id, caller)
+        self.version += 1
+        if self.is_named(mark):
+            self.on_named(mark)
+        return mark
+
+    def clear(self, keep: Collection[Mark | None] = ()) -> None:
+        """Forgets the marks in memory. `store` writes that."""
+        self._marks = {key: mark for key, mark in self._marks.items() if mark in keep}
+        self.stored = self._marks.keys() & self.stored
+        self.version += 1
+
+    async def store(self) -> None:
+        """Returns once the file has all changes so far. Raises `OSError`."""
+        wanted = self.version
+        with trio.CancelScope(shield=True):
+            async with self._writing:
+                if self._stored_version < wanted:
+                    version, marks = self.version, dict(self._marks)
+                    if self._path:
+                        data = msgspec.json.encode(list(marks.values()))
+                        await trio.to_thread.run_sync(write_atomically, self._path, data, 0o600)
+                    self._stored_version = version
+                    # Some may have been cleared, and even set again, during the write.
+                    self.stored = {key for key in marks if self._marks.get(key) is marks[key]}
+
+    def expects(self, after: Collection[EarlierCall], before: float) -> bool:
+        """Whether a call that `after` names arrived before that time, and is still on its way."""
+        earlier = (call for call in self.expected.values() if call.started < before)
+        return any(each.matches(call.server, call.tool) for call in earlier for each in after)
+
+    def stop_expecting(self, call: object) -> None:
+        if self.expected.pop(call, None):
+            self._fewer_expected.set()
+            self._fewer_expected = trio.Event()
+
+    async def wait_while_expecting(self, after: Collection[EarlierCall], before: float) -> None:
+        while self.expects(after, before):
+            await self._fewer_expected.wait()
