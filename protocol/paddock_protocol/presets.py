@@ -19,6 +19,9 @@ class Preset(ClosedShape, frozen=True, kw_only=True):
     # variable is not set. That path is inside the package's own folder, and the server takes a
     # relative value of the variable as a path beside it.
     data_files: dict[str, str] = {}  # noqa: RUF012
+    # Folders under site-packages in which it runs `npm install` at first use, if npm is on its
+    # PATH. That would fail in the read-only store, so the installer has to do it.
+    npm_folders: list[str] = []  # noqa: RUF012
     # What it reads in the user's HOME without being told to, as in `~/.aws/config`.
     reads: list[str] = []  # noqa: RUF012
     # The hosts that it needs besides the URLs in its configuration. None means they are not known.
