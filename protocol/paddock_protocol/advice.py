@@ -100,6 +100,21 @@ WORDINGS: Final = {
         "to allow that, add {values} to its confinement.network.allow",
         option="--host",
     ),
+    "allow_reading": _Wording(
+        "if it needs more, run `paddock confine {server} {options}`, or the same with --write",
+        "if it needs more, add {values} to its confinement.files.read or .write",
+        option="--read",
+    ),
+    "allow_writing": _Wording(
+        "if it should write there, run `paddock confine {server} {options}`",
+        "if it should write there, add {values} to its confinement.files.write",
+        option="--write",
+    ),
+    "drop_paths": _Wording(
+        "to run it without that, use `paddock confine {server} {options}`",
+        "to run it without that, remove {values} from its confinement.files",
+        option="--drop",
+    ),
     "limit_network": _Wording(
         "give the daemon a --server-user, or run `paddock confine {server} --host HOST`",
         "give the daemon a --server-user, or give the server a confinement.network",

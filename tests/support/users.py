@@ -129,8 +129,8 @@ class Sandbox:
 
 
 @contextlib.contextmanager
-def open_sandbox(mounts=None):
-    with tempfile.TemporaryDirectory(prefix="paddock-") as root:
+def open_sandbox(mounts=None, parent=None):
+    with tempfile.TemporaryDirectory(prefix="paddock-", dir=parent) as root:
         yield Sandbox(Path(root), mounts)
 
 

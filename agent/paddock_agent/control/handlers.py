@@ -251,6 +251,7 @@ class Handlers:
             servers_apart=launcher.users.are_separate,
             agent_user=launcher.users.agent.name if launcher.users.agent else None,
             cannot_enforce=await launcher.cannot_enforce(),
+            confinement_gaps=launcher.gaps(),
             mirror_stale=mirror.stale,
             seeded_from_mirror=identity.seeded_from_mirror,
             servers=servers,

@@ -93,12 +93,11 @@ def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
         else:
             pairs.append((before if re.fullmatch(r"-[\w-]+", before) else "", word))
     for name, value in pairs:
-        if url := _FILE_URL.fullmatch(value):
-            value = url[1]
+        text = url[1] if (url := _FILE_URL.fullmatch(value)) else value
         # A variable named PATH is a search path, and a flag named --path is not.
         plain = "" if name == "--path" else name.lstrip("-").replace("-", "_").lower()
-        if "://" not in value:
-            yield from ((plain, word) for word in re.split(r"[:,;](?=~?/)", value))
+        if "://" not in text:
+            yield from ((plain, word) for word in re.split(r"[:,;](?=~?/)", text))
 
 
 def _absolute(word: str, cwd: str, agent_home: str) -> str | None:

@@ -8,7 +8,8 @@ from paddock_protocol.confinement import describe, is_allowed
 from paddock_protocol.credentials import holds_credential
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.environment.registry import Edit
-from paddock_supervisor.process import Launcher
+from paddock_supervisor.process import CannotStart, Launcher
+from paddock_supervisor.process.file_limits import require_enforceable
 from paddock_supervisor.state.changes import dropped_secrets
 from paddock_supervisor.state.records import ServerRecord
 
@@ -27,6 +28,11 @@ async def predict_consequences(edits: Iterable[Edit], launcher: Launcher) -> lis
         # This holds for an unchanged server too, so that an empty patch tells why it cannot start.
         if new:
             found += _obstacles(new, users_apart, cannot_enforce)
+            try:
+                layers = [new.confinement.files] if new.confinement.files else []
+                require_enforceable(layers, launcher.no_mounts, new.spec.name)
+            except CannotStart as error:
+                found.append(_consequence("cannot_start", new, [error.cause], error.remedy))
     return found
 
 

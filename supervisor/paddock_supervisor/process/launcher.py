@@ -10,12 +10,14 @@ from typing import Any
 
 import trio
 
+from paddock_protocol.confinement import FileLimits
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.state.records import ServerRecord
 
+from . import file_limits
 from .account import Account, Users
 from .failure import CannotStart
-from .keeper import NO_NETWORK_LIMIT, LaunchError, kernel, tree
+from .keeper import NO_MOUNTS, NO_NETWORK_LIMIT, LaunchError, kernel, tree
 from .limits import enforce, require_visible
 from .network import Network, NetworkAccess
 from .server import ServerProcess
@@ -31,13 +33,26 @@ _POLL_SECONDS = 0.05
 class Launcher:
     """Starts servers. Creating it makes the daemon non-dumpable and raises its descriptor limit."""
 
-    def __init__(self, users: Users, workdir: str, passed: Sequence[str] = ()) -> None:
-        """`passed` has the names or patterns of the daemon's variables that every server gets."""
+    def __init__(
+        self,
+        users: Users,
+        workdir: str,
+        passed: Sequence[str] = (),
+        *,
+        baseline_files: FileLimits | None = None,
+    ) -> None:
+        """`passed` has the names or patterns of the daemon's variables that every server gets.
+
+        `baseline_files` is enforced on top of each server's own file limit.
+        """
+        self._baseline_files = baseline_files
         self.users = users
         self._workdir = os.path.abspath(workdir)
         self._passed = passed
         self._keepers: set[tree.Process] = set()
         self._unenforceable: dict[str, str] | None = None
+        # Why this machine gives no mount namespace, once a trial has shown that.
+        self.no_mounts: str | None = None
 
         # Record them now, since an earlier release's folder may be removed before the next start.
         with contextlib.suppress(OSError, CannotStart):
@@ -84,20 +99,38 @@ class Launcher:
                 own_uid = account.uid if account.run_as == "private" else None
                 access = await held.enter_async_context(network.open(variables, own_uid))
                 variables, options["listeners"] = dict(access.variables), access.listen_on
-            if limits.files:
+            layers = [limits.files] if limits.files else []
+            if self._baseline_files and self._baseline_files not in layers:
+                layers.append(self._baseline_files)
+            if layers:
                 options["file_limits"] = {
-                    "read": limits.files.read,
-                    "write": limits.files.write,
-                    "home": account.home,
+                    **file_limits.keeper_options(layers, account, self.users),
+                    "memory_mib": limits.memory_mib,
                     "workspace": self._workdir,
                     "provided": [
                         *files_named_by(variables),
                         *(access.readable if access else ()),
                     ],
                 }
-            started = self._start(account, argv, variables, options, access)
+
+            async def start() -> ServerProcess:
+                if layers:
+                    file_limits.require_enforceable(layers, self.no_mounts, record.spec.name)
+                    options["file_limits"]["has_mounts"] = not self.no_mounts
+                started = self._start(account, argv, variables, options, access)
+                try:
+                    return await held.enter_async_context(started)
+                except LaunchError as error:
+                    # A process cannot leave a namespace that turns out to be of no use. Only a
+                    # trial is believed, so that a passing failure does not weaken the limit.
+                    if error.code == NO_MOUNTS:
+                        await self.cannot_enforce()
+                        if self.no_mounts:
+                            return await start()
+                    raise
+
             try:
-                server = await held.enter_async_context(started)
+                server = await start()
             except LaunchError as error:
                 action, *values = error.remedy or ("",)
                 remedy = Remedy(action, record.spec.name, tuple(values)) if action else None
@@ -115,18 +148,32 @@ class Launcher:
             causes = {}
             if missing := landlock.why_unavailable():
                 causes["files"] = f"a file limit needs {missing}"
-            # The only way to know is to try, as the user that servers run as.
-            trial = {"cwd": "/", "listeners": []}
             try:
-                async with self._start(self.users.shared, ["/bin/sh"], {"PATH": ""}, trial):
-                    pass
-            except (CannotStart, LaunchError) as error:
-                if not (isinstance(error, LaunchError) and error.code == NO_NETWORK_LIMIT):
-                    # No process could be started at all. That may pass, so nothing is cached.
-                    return causes
-                causes["network"] = error.cause
+                if cause := await self._try(NO_NETWORK_LIMIT, listeners=[]):
+                    causes["network"] = cause
+                if not missing:
+                    self.no_mounts = await self._try(NO_MOUNTS, file_limits=file_limits.TRIAL)
+            except (CannotStart, LaunchError):
+                # No process could be started at all. That may pass, so nothing is cached.
+                return causes
             self._unenforceable = causes
         return self._unenforceable
+
+    def gaps(self) -> dict[str, str]:
+        """What limits leave open on this machine. Call `cannot_enforce` first."""
+        return file_limits.gaps(self.no_mounts)
+
+    async def _try(self, code: str, **options: object) -> str | None:
+        """Start a process as the servers' user. Returns the cause of the error `code`, if any."""
+        try:
+            async with self._start(
+                self.users.shared, ["/bin/sh"], {"PATH": ""}, {"cwd": "/", **options}
+            ):
+                return None
+        except LaunchError as error:
+            if error.code != code:
+                raise
+            return error.cause
 
     @contextlib.asynccontextmanager
     async def _start(
@@ -157,7 +204,9 @@ class Launcher:
             self._keepers.add(server.keeper)
             self._watchers.start_soon(self._watch, server)
             try:
-                await server.launch(arguments, access)
+                if inodes := await server.launch(arguments, access):
+                    uids = [each.uid for each in (account, self.users.agent) if each and each.ids]
+                    server.bound_paths = file_limits.BoundPaths(inodes, uids)
                 yield server
             finally:
                 await server.stop()

@@ -15,7 +15,8 @@ import trio
 from trio.lowlevel import FdStream
 
 from .failure import CannotStart
-from .keeper import TERM_SECONDS, LaunchError, tree
+from .file_limits import BoundPaths
+from .keeper import TERM_SECONDS, Inodes, LaunchError, take_inodes, tree
 from .network import NetworkAccess
 
 _EOF_SECONDS = 1.5
@@ -39,6 +40,7 @@ class ServerProcess:
     """A server, its keeper, and all that the server started. `Launcher.running` makes one."""
 
     pid: int
+    bound_paths: BoundPaths | None = None
 
     def __init__(self, descriptors: contextlib.ExitStack, pipe_bytes: int | None) -> None:
         """Start the keeper. Our ends of its pipes stay open as long as `descriptors`."""
@@ -125,10 +127,10 @@ class ServerProcess:
                 return memory, sum(member.cpu_seconds for member in members)
         return 0, 0.0
 
-    async def launch(self, arguments: dict[str, Any], network: NetworkAccess | None) -> None:
+    async def launch(self, arguments: dict[str, Any], network: NetworkAccess | None) -> Inodes:
         """Have the keeper's child execute the command, with `arguments` for keeper/launch.py.
 
-        Raises the `LaunchError` that it reports.
+        Returns what its file limit is bound to, or raises the `LaunchError` that it reports.
         """
         with contextlib.suppress(ConnectionError):
             if greeting := await self._launch.recv(64):
@@ -139,10 +141,11 @@ class ServerProcess:
                     await stream.send_eof()
                     if network:
                         await network.receive_listeners(self._launch)
-                    if failure := b"".join([chunk async for chunk in stream]):
+                    inodes, failure = take_inodes(b"".join([chunk async for chunk in stream]))
+                    if failure:
                         raise LaunchError.decode(failure)
                     self._launch.close()
-                    return
+                    return inodes
         await self.stop()
         stderr = (await self.stderr.receive_some()).decode(errors="replace").strip()
         raise CannotStart(f"cannot launch the command: its process {self._ending}. {stderr}")

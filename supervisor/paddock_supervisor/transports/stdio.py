@@ -9,6 +9,7 @@ import trio
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_supervisor.base.budget import Budget, no_room
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
+from paddock_supervisor.observe.file_denials import FileDenials
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.process import CannotStart, Launcher, ServerProcess
 from paddock_supervisor.process.network import Network
@@ -48,7 +49,9 @@ class StdioTransport:
 
     def explain(self, failure: Refusal) -> Refusal:
         failure = type(failure)(failure.cause + self._stderr.tail(), failure.remedy)
-        return self._network.explain(failure) if self._network else failure
+        failure = self._network.explain(failure) if self._network else failure
+        files = self._record.confinement.files
+        return FileDenials(self._record.spec.name, files).explain(failure) if files else failure
 
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         spec = self._record.spec

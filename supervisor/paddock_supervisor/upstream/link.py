@@ -101,6 +101,9 @@ class Link:
         return trio.current_time() >= self._started_at + long
 
     async def connect(self) -> Connection:
+        if path := self._replaced_path():
+            self._monitor.log.note(f"restarts, because {path} has been created or replaced")
+            self.replace(Unavailable(f"the server was restarted, because {path} was replaced"))
         if self._connection is None:
             self._backoff.fail_fast()
         connection = self._connection or self._start()
@@ -119,7 +122,13 @@ class Link:
     def connect_at_once(self) -> Connection | None:
         """The connection, if a request can go out now. The first request must use `connect`."""
         connection = self._connection
-        return connection if self._was_used and connection and connection.takes_at_once else None
+        is_open = self._was_used and connection and connection.takes_at_once
+        return connection if is_open and not self._replaced_path() else None
+
+    def _replaced_path(self) -> str | None:
+        """A path for which the process's file limit no longer does what it should."""
+        process = self._connection and self._connection.process
+        return process.bound_paths.find_replaced() if process and process.bound_paths else None
 
     def close(self, failure: Refusal) -> None:
         """Close all of its connections, and start no other."""

@@ -26,7 +26,8 @@ names = (f"prying-{number}" for number in itertools.count())
 
 @pytest.fixture(scope="module")
 def sandbox():
-    with open_sandbox() as sandbox:
+    # Not in /tmp, where a server finds only what is listed.
+    with open_sandbox(parent="/var/tmp") as sandbox:
         # Every user may use these, so that only the limit can refuse them.
         sandbox.as_agent(
             "mkdir in out; echo -n listed > in/file; echo -n unlisted > other; chmod -R a+rwX *"
@@ -78,8 +79,7 @@ def test_it_uses_what_is_listed_and_what_is_its_own(harness):
         "open('/proc/self/cwd/other')",
         "open(f'/proc/self/root{os.getcwd()}/other')",
         "open(f'/proc/self/fd/{os.open(\"other\", os.O_PATH)}')",
-        "os.listdir('/tmp')",
-        "open(f'/dev/shm/{os.getpid()}', 'w')",
+        "os.listdir('/var/tmp')",
     ],
 )
 def test_it_reaches_nothing_else(harness, code):

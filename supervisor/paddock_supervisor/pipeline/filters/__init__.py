@@ -1,18 +1,19 @@
 """The filters, one to a file, and their order."""
 
 from paddock_supervisor.observe import tracing
+from paddock_supervisor.observe.file_denials import FileDenials
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.limit_remarks import LimitRemarks
 from paddock_supervisor.pipeline.filters.marks import Marking
 from paddock_supervisor.pipeline.filters.masking import Masking
 from paddock_supervisor.pipeline.filters.may_have_run import MayHaveRun
 from paddock_supervisor.pipeline.filters.methods import OtherMethods
 from paddock_supervisor.pipeline.filters.pins import PinnedTools
 from paddock_supervisor.pipeline.filters.policy import Policy
-from paddock_supervisor.pipeline.filters.refused_hosts import RefusedHosts
 from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.filters.text_blocks import TextBlocks
 from paddock_supervisor.pipeline.listings import Listings
@@ -25,6 +26,7 @@ def filters_for(
 ) -> list[Filter]:
     """Every step runs the filters in this order, so those that refuse precede those that log."""
     record = stored.record
+    files = stored.confinement.files
     return [
         *_spans(record, monitor),
         calls,
@@ -32,7 +34,8 @@ def filters_for(
         OtherMethods(stored, monitor),
         PinnedTools(record, listings),
         ArgumentHeaders(),
-        *([RefusedHosts(monitor.denials)] if stored.confinement.has_proxy else []),
+        *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
+        *([LimitRemarks(FileDenials(record.spec.name, files))] if files else []),
         Masking(record, monitor),
         # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),

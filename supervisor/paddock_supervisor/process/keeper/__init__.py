@@ -15,6 +15,8 @@ library and each other, and nothing else.
 LAUNCH_FD = 3
 # The byte that carries each listener of a network namespace there. No error begins with it.
 LISTENER = b"\0"
+# The byte that begins the `Inodes` of a file limit there. No error begins with it either.
+INODES = b"\1"
 # The keeper sends the server's exit status, as a shell reports it. End of file is its own exit.
 STATUS_FD = 4
 
@@ -24,6 +26,10 @@ TERM_SECONDS = 2
 TEMPORARY = ".tmp"
 
 NO_NETWORK_LIMIT = "no_network_limit"
+NO_MOUNTS = "no_mounts"
+
+# The device and the inode that each path had when a file limit was bound. None if it was missing.
+Inodes = dict[str, tuple[int, int] | None]
 
 
 class LaunchError(Exception):
@@ -42,3 +48,20 @@ class LaunchError(Exception):
     def decode(cls, data: bytes) -> "LaunchError":
         code, _, rest = data.decode(errors="replace").partition("\0")
         return cls(code, *rest.split("\0"))
+
+
+def encode_inodes(inodes: Inodes) -> bytes:
+    entries = (f"{at[0]}:{at[1]} {path}" if at else f": {path}" for path, at in inodes.items())
+    return INODES + "\0".join(entries).encode(errors="surrogateescape") + b"\0\0"
+
+
+def take_inodes(data: bytes) -> tuple[Inodes, bytes]:
+    """The inodes with which `data` may begin, and the rest of `data`."""
+    inodes: Inodes = {}
+    if data.startswith(INODES):
+        entries, _, data = data[1:].partition(b"\0\0")
+        for entry in filter(None, entries.decode(errors="surrogateescape").split("\0")):
+            numbers, _, path = entry.partition(" ")
+            device, _, inode = numbers.partition(":")
+            inodes[path] = (int(device), int(inode)) if inode else None
+    return inodes, data

@@ -1,8 +1,15 @@
-"""Limits a server to the files that were listed, the system's, its program's and its own."""
+"""Limits a server to the files that were listed, the system's, its program's and its own.
+
+Landlock grants the access, with one layer for each limit, so that the server has only what all of
+them allow. Where there is a mount namespace, mounts take access away inside what was granted.
+"""
 
 import os
+import stat
 
-from . import LaunchError, landlock, program
+from . import Inodes, LaunchError, furnishing, git, landlock, mounts, program
+from .listed import NONE, PROJECT, READ, WRITE, ListedPaths, project_of
+from .program import is_within, resolve_links
 
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/nix/store", "/sys"),
@@ -12,39 +19,191 @@ _SYSTEM = (
     "/proc",
 )
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+# With the new /dev/pts and a session of its own, these lead only to the server's own terminals.
+_TERMINALS = (mounts.TERMINALS, "/dev/ptmx", "/dev/tty")
+_PRIVATE = ("/tmp", "/dev/shm")
 
 
-def confine(
-    argv: list[str],
-    path: str,
-    read: list[str],
-    write: list[str],
-    home: str,
-    workspace: str,
-    provided: list[str],
-) -> None:
-    """Call this as the server's user, in its working directory. `provided` paths may be missing."""
-    if missing := landlock.why_unavailable():
-        raise LaunchError("no_file_limit", f"a file limit needs {missing}", "lift_limit", "files")
-    writable = [os.path.realpath(each) for each in (home, *write)]
-    try:
-        system = [part for each in _SYSTEM for part in _without(each, os.path.realpath(workspace))]
-        rules = landlock.Ruleset()
-        for place in (*system, *provided, *program.files_of(argv, path, writable)):
-            links, target = program.resolve_links(place)
-            # A link that the server can change must not decide what it reads at its next start.
-            if os.path.exists(target) and not any(program.is_within(at, writable) for at in links):
-                rules.allow(place, landlock.READ, target)
-        for place in filter(os.path.exists, (*_DEVICES, home)):
-            rules.allow(place, landlock.WRITE)
-        for places, rights in (read, landlock.READ), (write, landlock.WRITE):
-            for place in places:
-                rules.allow(place, rights, _trusted_target(place, writable))
-        rules.enforce()
-    except OSError as error:
-        about = error.filename or "Landlock"
-        cause = f"cannot apply its file limit: {about}: {error.strerror}"
-        raise LaunchError("bad_file_limit", cause) from None
+class FileLimit:
+    """Make this as the server's user, in its working directory, and before any namespace.
+
+    Then call `bind` in the new namespaces, and `enforce` when the capabilities are dropped.
+    `provided` paths are readable if they exist. `as_agent` is whether it has the agent's uid.
+    """
+
+    def __init__(
+        self,
+        argv: list[str],
+        search_path: str,
+        cwd: str,
+        *,
+        limits: list[dict[str, list[str]]],
+        has_mounts: bool,
+        home: str,
+        workspace: str,
+        provided: list[str],
+        agent_home: str | None = None,
+        as_agent: bool = False,
+        memory_mib: int | None = None,
+    ) -> None:
+        if missing := landlock.why_unavailable():
+            cause = f"a file limit needs {missing}"
+            raise LaunchError("no_file_limit", cause, "lift_limit", "files")
+        self.has_mounts = has_mounts
+        self._memory_mib = memory_mib
+        self._agent_home = agent_home
+        self._home = os.path.realpath(home)
+        self._identity = None
+        self._inodes: dict[str, tuple[int, int]] = {}
+        self._rulesets = [landlock.Ruleset() for _ in limits]
+        with _AsLaunchError():
+            self._links, self._cwd = resolve_links(cwd)
+            writable = self._list(limits)
+            if agent_home and as_agent:
+                self._identity = git.Identity(agent_home, f"{home}/{furnishing.FOLDER}")
+                provided = [*provided, *self._identity.ignored]
+            unlisted = os.path.realpath(workspace)
+            system = [part for each in _SYSTEM for part in _without(each, unlisted)]
+            self._links += resolve_links(home)[0]
+            self._provided: list[str] = []
+            for place in (*system, *provided, *program.files_of(argv, search_path, writable)):
+                links, real = resolve_links(place)
+                # A link that the server can change must not decide what it reads at its next start.
+                if not any(is_within(link, writable) for link in links):
+                    self._provided.append(real)
+                    self._links += links
+
+    def bind(self) -> None:
+        """Bind the limit to the files that are at its paths now."""
+        with _AsLaunchError():
+            listed = (real for layer in self._layers for real in layer.spellings.values())
+            opened = {}
+            for path in sorted({*listed, *self._provided, self._home}):
+                if os.path.exists(path):
+                    opened[path] = descriptor = mounts.open_exactly(path)
+                    found = os.fstat(descriptor)
+                    self._inodes[path] = found.st_dev, found.st_ino
+                    self._grant(path, descriptor, is_socket=stat.S_ISSOCK(found.st_mode))
+            own = [*_DEVICES, *(self._mount(opened) if self.has_mounts else ())]
+            for descriptor in opened.values():
+                os.close(descriptor)
+            for path in filter(os.path.exists, own):
+                self._grant_to_all(path, landlock.WRITE)
+            # A browser's own sandbox writes /proc/self/uid_map. Root could write /proc/sys too.
+            if os.geteuid() != 0:
+                self._grant_to_all("/proc", landlock.OVERWRITE)
+
+    def enforce(self) -> Inodes:
+        spellings = {path: real for each in self._layers for path, real in each.spellings.items()}
+        granted = {path for layer in self._layers for path in layer.granted if self._access(path)}
+        with _AsLaunchError():
+            for rules in self._rulesets:
+                rules.enforce()
+            if self._agent_home:
+                shown = [path for path, real in spellings.items() if real in granted]
+                self._furnish(self._agent_home, [path for path in shown if os.path.exists(path)])
+        bound = (path for path in spellings if self.has_mounts or spellings[path] in granted)
+        return {path: self._inodes.get(spellings[path]) for path in bound}
+
+    def _list(self, limits: list[dict[str, list[str]]]) -> list[str]:
+        """Resolve the listed paths. Returns the folders that the server may be able to write."""
+        write = [path for each in limits for path in each["write"]]
+        writable = [self._home, *(os.path.realpath(path) for path in write if path[0] == "/")]
+        project = project_of(self._cwd, self._agent_home)
+        if project and any(path.startswith(PROJECT) for path in write):
+            if any(is_within(link, writable) for link in self._links):
+                cause = f"{PROJECT} would be {project}, through a link that the server can change"
+                raise LaunchError("bad_file_limit", cause)
+            writable.append(project)
+        self._layers = [
+            ListedPaths(**each, project=project, writable=writable, agent_home=self._agent_home)
+            for each in limits
+        ]
+        for layer in self._layers:
+            layer.granted[self._home] = WRITE
+            self._links += layer.links
+        return writable
+
+    def _access(self, path: str) -> int:
+        return min(layer.access_to(path) for layer in self._layers)
+
+    def _grants_writing(self, path: str) -> bool:
+        """Whether Landlock, left to itself, would let the server write there."""
+        return all(is_within(path, layer.written) for layer in self._layers)
+
+    def _grant(self, path: str, descriptor: int, *, is_socket: bool) -> None:
+        for layer, rules in zip(self._layers, self._rulesets, strict=True):
+            if layer.granted.get(path) == WRITE:
+                rules.allow(descriptor, landlock.WRITE | landlock.CONNECT * is_socket)
+            elif path in layer.granted or path in self._provided:
+                rules.allow(descriptor, landlock.READ)
+
+    def _grant_to_all(self, path: str, rights: int) -> None:
+        descriptor = os.open(path, os.O_PATH)
+        for rules in self._rulesets:
+            rules.allow(descriptor, rights)
+        os.close(descriptor)
+
+    def _mount(self, opened: dict[str, int]) -> list[str]:
+        """Make the mounts, and return the paths that are now the server's own."""
+        shared = [path for each in self._layers for path in each.granted if self._access(path)]
+        private = map(os.path.realpath, filter(os.path.isdir, _PRIVATE))
+        own = [folder for folder in private if folder not in shared]
+        hidden = [path for layer in self._layers for path in layer.hidden]
+        arranged = mounts.Mounts(own, self._memory_mib)
+        # The access that each mount leaves. A private folder shows nothing until it is mounted.
+        left = {"/": WRITE} | dict.fromkeys(own, NONE)
+        pins = set(self._links)
+        for path, source in opened.items():
+            parent = os.path.dirname(path)
+            if path in left or is_within(parent, hidden):
+                continue
+            above = left[max((each for each in left if is_within(parent, [each])), key=len)]
+            access = max(self._access(path), READ if path in self._provided else NONE)
+            if path in hidden:
+                if above != NONE:
+                    arranged.hide(path, source)
+                    pins.add(path)
+            elif access > above or (access == READ < above and self._grants_writing(path)):
+                arranged.show(path, source, writable=access == WRITE)
+                left[path] = access
+                pins.add(path)
+        # A mount moves along with its parent, which would let a new parent take the place.
+        for path in {step for each in pins for step in _ancestry(each)}:
+            if path in hidden or self._grants_writing(os.path.dirname(path)):
+                arranged.pin(path)
+        arranged.apply({link: os.readlink(link) for link in self._links}, self._cwd)
+        return [*own, *_TERMINALS]
+
+    def _furnish(self, agent_home: str, paths: list[str]) -> None:
+        homes = {agent_home.rstrip("/"), os.path.realpath(agent_home)}
+        names = {
+            path.removeprefix(f"{home}/")
+            for path in map(os.path.normpath, paths)
+            for home in homes
+            if path.startswith(f"{home}/") and "\n" not in path
+        }
+        furnishing.link_paths(self._home, agent_home, sorted(names))
+        if self._identity:
+            furnishing.write_git_identity(self._home, self._identity)
+
+
+class _AsLaunchError:
+    """Reports an OSError in the block. The `contextlib` module would take too long to import."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError):
+            about = f"{error.filename}: " if error.filename else ""
+            cause = f"cannot apply its file limit: {about}{error.strerror}"
+            raise LaunchError("bad_file_limit", cause) from None
+
+
+def _ancestry(path: str) -> list[str]:
+    """The path and the folders above it, except for the root."""
+    return [] if path == "/" else [path, *_ancestry(os.path.dirname(path))]
 
 
 def _without(folder: str, excluded: str) -> list[str]:
@@ -53,16 +212,3 @@ def _without(folder: str, excluded: str) -> list[str]:
         return [folder]
     entries = (each.path for each in os.scandir(folder) if not each.is_symlink())
     return [part for entry in entries if entry != excluded for part in _without(entry, excluded)]
-
-
-def _trusted_target(place: str, writable: list[str]) -> str:
-    """Resolve `place`. A link that others can change is refused, since it could widen the limit."""
-    links, target = program.resolve_links(place)
-    for link in links:
-        if os.lstat(link).st_uid != 0 or program.is_within(link, writable):
-            raise LaunchError(
-                "bad_file_limit",
-                f"its file limit lists {place}, which leads through the link {link}, and others "
-                f"than root can change that (the real path is {os.path.realpath(place)})",
-            )
-    return target

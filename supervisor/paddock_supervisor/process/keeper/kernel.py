@@ -9,6 +9,9 @@ PR_SET_DUMPABLE = 4
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
+# CAP_SYS_ADMIN and CAP_SETFCAP, which root needs to make a user namespace and keep its uid there.
+FOR_NAMESPACES = 1 << 21 | 1 << 31
+
 _CAPABILITY_VERSION_3 = 0x20080522
 _MFD_CLOEXEC = 1
 
@@ -19,12 +22,18 @@ def prctl(option: int, value: int) -> None:
     check(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
-def drop_capabilities() -> None:
-    """Drop all capabilities for good. Under no_new_privs, not even root regains any by exec."""
+def syscall(*arguments: int | bytes) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    return check(libc.syscall(*words))
+
+
+def drop_capabilities(keep: int = 0) -> None:
+    """Drop all but the mask `keep`. Under no_new_privs, not even root regains any by exec."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     this_process = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    empty_sets = (ctypes.c_uint32 * 6)()
-    check(libc.capset(this_process, empty_sets))
+    held = (ctypes.c_uint32 * 6)()
+    check(libc.capget(this_process, held))
+    check(libc.capset(this_process, (ctypes.c_uint32 * 6)(held[0] & keep, held[1] & keep)))
 
 
 def memory_file() -> int:

@@ -1,6 +1,5 @@
 """Bindings for Landlock, with which a process limits its own and its children's file access."""
 
-import ctypes
 import errno
 import os
 import stat
@@ -13,12 +12,17 @@ _ASK_VERSION = 1
 _PATH_BENEATH = 1
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
-_TRUNCATE, _DEVICE_IOCTL = 1 << 14, 1 << 15
-_OF_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _DEVICE_IOCTL
-_SIGNALS_TO_OTHERS = 2
+_MOVE, _TRUNCATE, _DEVICE_IOCTL = 1 << 13, 1 << 14, 1 << 15
+# A version of Landlock's interface, and how many rights it has.
+_RIGHTS_BY_VERSION = ((9, 17), (5, 16), (3, 15), (2, 14))
+# Abstract Unix sockets, and signals, which can open the debugger of an unconfined Node process.
+_ALL_SCOPES = 1 | 2
 
 READ = _EXECUTE | _READ_FILE | _READ_FOLDER
+OVERWRITE = _WRITE_FILE | _TRUNCATE
 WRITE = (1 << 16) - 1
+CONNECT = 1 << 16
+_OF_FILES = _EXECUTE | _READ_FILE | OVERWRITE | _DEVICE_IOCTL | CONNECT
 
 
 def why_unavailable() -> str | None:
@@ -36,37 +40,45 @@ def why_unavailable() -> str | None:
     return f"Landlock of Linux 5.19 or later, and {cause}"
 
 
-class Ruleset:
-    def __init__(self) -> None:
-        version = _version()
-        self._known = (1 << (16 if version >= 5 else 15 if version >= 3 else 14)) - 1
-        # A signal can open the debugger of an unconfined Node process that has the same uid.
-        scopes = _SIGNALS_TO_OTHERS if version >= 6 else 0
-        attributes = struct.pack("=QQQ", self._known, 0, scopes)
-        self._handle = _call(_CREATE_RULESET, attributes, len(attributes), 0)
+def closes_sockets() -> bool:
+    """Whether this machine can close other programs' Unix sockets and leave a server its own."""
+    return not why_unavailable() and _version() >= 9
 
-    def allow(self, path: str, rights: int, expected: str | None = None) -> None:
-        """Allow a file, or all beneath a folder. `expected` is where `path` must still lead."""
-        target = os.open(path, os.O_PATH)
-        try:
-            if expected and os.readlink(f"/proc/self/fd/{target}") != expected:
-                raise OSError(errno.ESTALE, "it was replaced while the server started", path)
-            if not stat.S_ISDIR(os.fstat(target).st_mode):
-                rights &= _OF_FILES
-            rule = struct.pack("=Qi", rights & self._known, target)
-            _call(_ADD_RULE, self._handle, _PATH_BENEATH, rule, 0)
-        finally:
-            os.close(target)
+
+def close_sockets() -> None:
+    """Close other programs' Unix sockets, and limit nothing else."""
+    # Every ruleset forbids moving files between folders, except where a rule allows it.
+    rules = Ruleset(CONNECT | _MOVE, scopes=0)
+    root = os.open("/", os.O_PATH)
+    rules.allow(root, _MOVE)
+    os.close(root)
+    rules.enforce()
+
+
+class Ruleset:
+    """Denies the `handled` rights that this kernel knows, except where they are allowed.
+
+    Unix sockets that the process or its children make are always open to them.
+    """
+
+    def __init__(self, handled: int = WRITE | CONNECT, scopes: int = _ALL_SCOPES) -> None:
+        version = _version()
+        known = next(bits for first, bits in _RIGHTS_BY_VERSION if version >= first)
+        self._handled = handled & (1 << known) - 1
+        attributes = struct.pack("=QQQ", self._handled, 0, scopes if version >= 6 else 0)
+        self._handle = kernel.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+
+    def allow(self, descriptor: int, rights: int) -> None:
+        """Allow a file, or all beneath a folder. The rule goes with the inode, not with a path."""
+        if not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            rights &= _OF_FILES
+        rule = struct.pack("=Qi", rights & self._handled, descriptor)
+        kernel.syscall(_ADD_RULE, self._handle, _PATH_BENEATH, rule, 0)
 
     def enforce(self) -> None:
-        _call(_RESTRICT_SELF, self._handle, 0)
+        kernel.syscall(_RESTRICT_SELF, self._handle, 0)
         os.close(self._handle)
 
 
 def _version() -> int:
-    return _call(_CREATE_RULESET, 0, 0, _ASK_VERSION)
-
-
-def _call(*arguments: int | bytes) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
-    return kernel.check(kernel.libc.syscall(*words))
+    return kernel.syscall(_CREATE_RULESET, 0, 0, _ASK_VERSION)

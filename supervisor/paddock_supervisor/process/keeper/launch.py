@@ -3,8 +3,9 @@
 The command and its variables come through a socket, so they show in no argument list, and act on
 no program that still has privileges.
 
-Each step needs something that a later one takes away: the HOME needs the daemon's uid, the network
-needs capabilities and a writable /proc, and finding the program needs to read it.
+Each step needs something that a later one takes away. The HOME needs the daemon's uid. Links are
+judged by their owner, whom a user namespace conceals. The network and the mounts need the
+capabilities that such a namespace gives, and Landlock forbids mounting.
 """
 
 import errno
@@ -13,7 +14,7 @@ import os
 import resource
 import sys
 
-from . import LAUNCH_FD, LaunchError, kernel, program
+from . import LAUNCH_FD, NO_MOUNTS, NO_NETWORK_LIMIT, LaunchError, encode_inodes, kernel, program
 
 # The `typing` module would take milliseconds to import, at every start.
 TYPE_CHECKING = False
@@ -56,7 +57,9 @@ def _execute(
     if file_limits:
         from . import files
     if listeners is not None:
-        from . import network
+        from . import network, sockets
+    if file_limits or listeners is not None:
+        from . import namespaces
 
     try:
         resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
@@ -69,9 +72,7 @@ def _execute(
         if own_home:
             home.prepare(uid, **own_home)
         os.setresuid(uid, uid, uid)
-        if listeners is not None:
-            network.enter(listeners)
-        kernel.drop_capabilities()
+        kernel.drop_capabilities(keep=kernel.FOR_NAMESPACES)
     except OSError as error:
         cause = f"cannot drop privileges to user {user}: {error.strerror}"
         raise LaunchError("bad_user", cause) from None
@@ -80,8 +81,22 @@ def _execute(
     _refuse_workspace_paths(relative or {})
     command, path = os.fsdecode(argv[0]), os.fsdecode(env[b"PATH"])
     executable = program.find(command, path)
-    if file_limits:
-        files.confine(list(map(os.fsdecode, argv)), path, **file_limits)
+    limit = file_limits and files.FileLimit(list(map(os.fsdecode, argv)), path, cwd, **file_limits)
+    has_network, has_mounts = listeners is not None, bool(limit and limit.has_mounts)
+    if has_network or has_mounts:
+        try:
+            namespaces.enter(namespaces.NETWORK * has_network | namespaces.MOUNT * has_mounts)
+        except OSError as error:
+            raise _no_namespaces(error, has_mounts) from None
+    if limit:
+        limit.bind()
+    if listeners is not None:
+        network.enter(listeners)
+    kernel.drop_capabilities()
+    if listeners is not None:
+        sockets.close_others()
+    if limit:
+        os.write(LAUNCH_FD, encode_inodes(limit.enforce()))
     try:
         os.execve(executable or "", argv, env)
     except OSError as error:
@@ -92,6 +107,15 @@ def _execute(
         else:
             cause = f"command not found: {command}"
         raise LaunchError("bad_command", cause) from None
+
+
+def _no_namespaces(error: OSError, has_mounts: bool) -> LaunchError:
+    """The daemon can try again without the mounts, so they are blamed first."""
+    if has_mounts:
+        return LaunchError(NO_MOUNTS, f"this machine refuses a mount namespace ({error.strerror})")
+    needs = "a network limit needs user and network namespaces"
+    cause = f"{needs}, which this machine refuses ({error.strerror})"
+    return LaunchError(NO_NETWORK_LIMIT, cause, "lift_limit", "network")
 
 
 def _enter(cwd: str, user: str) -> None:

@@ -33,6 +33,7 @@ def files_of(argv: list[str], path: str, untrusted: list[str]) -> list[str]:
         steps = [*links, real]
         if any(is_within(step, untrusted) for step in steps):
             continue
+        found.append(file)
         for step in filter(os.path.isfile, steps):
             found += [step, *_installed_with(step)]
         files += [find(word, path) for word in _interpreter_of(real)]

@@ -29,17 +29,17 @@ def git_folders_of(checkout: str) -> tuple[str, str] | None:
     For a submodule, both are the same. None for a main checkout, and for a forged `.git`.
     """
     marker = os.path.join(checkout, ".git")
-    pointer = _read(marker)
+    pointer = read_text(marker)
     if not pointer.startswith("gitdir: "):
         return None
     own = _resolve(checkout, pointer.removeprefix("gitdir: "))
     holder = os.path.dirname(own)
     if os.path.basename(holder) == "worktrees":
         common = os.path.dirname(holder)
-        is_mutual = _resolve(own, _read(f"{own}/gitdir")) == marker
+        is_mutual = _resolve(own, read_text(f"{own}/gitdir")) == marker
     else:
         common = own
-        settings = (line.partition("=") for line in _read(f"{own}/config").splitlines())
+        settings = (line.partition("=") for line in read_text(f"{own}/config").splitlines())
         named = (value.strip() for key, _, value in settings if key.strip() == "worktree")
         is_mutual = any(_resolve(own, each) == checkout for each in named)
     return (own, common) if is_mutual and _is_repository(common) else None
@@ -61,7 +61,7 @@ def _is_repository(folder: str) -> bool:
     # The name matters too. Otherwise a few empty files would turn any folder into a repository.
     return (
         (folder.endswith((".git", "/.bare")) or "/.git/" in folder)
-        and bool(_read(f"{folder}/HEAD"))
+        and bool(read_text(f"{folder}/HEAD"))
         and all(os.path.isdir(f"{folder}/{name}") for name in ("objects", "refs"))
     )
 
@@ -70,7 +70,7 @@ def _resolve(start: str, path: str) -> str:
     return os.path.realpath(os.path.join(start, path))
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     """The text of a regular file. Empty for anything else, such as a pipe that would block."""
     try:
         if not stat.S_ISREG(os.lstat(path).st_mode):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddock_supervisor.process.keeper import LaunchError, files, landlock, program
+from paddock_supervisor.process.keeper import LaunchError, files
 from paddock_supervisor.process.keeper.program import files_of, is_within, resolve_links
 
 
@@ -100,10 +100,13 @@ def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(
             listed.symlink_to("/")
         return found
 
-    monkeypatch.setattr(program, "resolve_links", walk_then_swap)
-    monkeypatch.setattr(landlock.Ruleset, "enforce", lambda _: None)
+    module = "listed" if kind == "read" else "files"
+    monkeypatch.setattr(f"{files.__package__}.{module}.resolve_links", walk_then_swap)
+    options = {"provided": places.pop("provided"), "home": str(scratch), "workspace": "/none"}
+    limits = [{**places, "hide": []}]
+    limit = files.FileLimit(["true"], "/bin", "/", limits=limits, has_mounts=False, **options)
     with pytest.raises(LaunchError, match="listed: it was replaced"):
-        files.confine(["true"], "/bin", home=str(scratch), workspace="/none", **places)
+        limit.bind()
 
 
 def test_a_script_that_becomes_a_link_after_it_was_judged_leads_nowhere(scratch, monkeypatch):

@@ -1,19 +1,24 @@
-"""Adds to a failed call what the server's proxy refused meanwhile, and how to allow it.
+"""Adds to a failed call the limit that may have caused it, and how to widen that.
 
-A server seldom says more than "fetch failed".
+A server seldom says more than "fetch failed" or "permission denied".
 """
+
+from typing import Protocol
 
 from paddock_protocol import rawjson
 from paddock_protocol.errors import remedy_fields
 from paddock_protocol.jsonrpc import Reply
-from paddock_protocol.remedies import explain
-from paddock_supervisor.observe.denials import Denials
+from paddock_protocol.remedies import Remedy, explain
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
 
 
-class RefusedHosts(Filter):
-    def __init__(self, denials: Denials) -> None:
+class _Denials(Protocol):
+    def cause_of(self, failure: bytes, moment: float) -> tuple[str, Remedy] | None: ...
+
+
+class LimitRemarks(Filter):
+    def __init__(self, denials: _Denials) -> None:
         self._denials = denials
 
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
@@ -25,7 +30,7 @@ class RefusedHosts(Filter):
         content = result.get("content", b"[]")
         if not (found := self._denials.cause_of(bytes(content), exchange.record.started)):
             return reply
-        text = explain(found.cause, found.remedy, "operator")
+        text = explain(*found, "operator")
         try:
             blocks = [*rawjson.items(content), {"type": "text", "text": text}]
         except rawjson.BadJson:
@@ -39,8 +44,8 @@ class RefusedHosts(Filter):
         found = self._denials.cause_of(message.encode(errors="replace"), exchange.record.started)
         if not (error and found) or "remedy" in data:
             return reply
-        cause = f"{message}\n{found.cause}"
-        error["message"] = rawjson.raw(explain(cause, found.remedy, "operator"))
+        cause, remedy = f"{message}\n{found[0]}", found[1]
+        error["message"] = rawjson.raw(explain(cause, remedy, "operator"))
         if exchange.own_answer:
-            error["data"] = rawjson.raw({**data, **remedy_fields(cause, found.remedy)})
+            error["data"] = rawjson.raw({**data, **remedy_fields(cause, remedy)})
         return Reply(error=rawjson.raw(error))

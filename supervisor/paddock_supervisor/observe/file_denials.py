@@ -1,0 +1,63 @@
+"""Recognizes a failure that a server's file limit may have caused, and says how to widen the limit.
+
+Landlock tells an unprivileged daemon nothing about what it denies, so this goes by the server's
+own words. The remark states the limit, and does not claim that the limit was at fault.
+"""
+
+import os
+import re
+from typing import Final
+
+from paddock_protocol.confinement import PROJECT, Confinement, FileLimits, describe
+from paddock_protocol.errors import Refusal
+from paddock_protocol.remedies import Remedy
+
+# How C, Node, Go and SQLite say it. A database's "permission denied for table" is something else.
+_DENIED: Final = re.compile(r"Permission denied|: permission denied(?! for)|EACCES|unable to open")
+_NOT_WRITTEN: Final = re.compile(r"[Rr]ead-only file system|readonly database|resource busy")
+_NOT_FOUND: Final = re.compile(r"[Nn]o such file|does not exist|doesn't exist|not found")
+_PATH: Final = re.compile(r"""(?<![\w/:.])/[\w.][^\s'"`:,;()\\]{0,1000}""")
+_SEARCHED_BYTES: Final = 4096
+
+
+class FileDenials:
+    def __init__(self, server: str, limits: FileLimits) -> None:
+        self._server = server
+        self._limits = limits
+
+    def cause_of(self, failure: bytes, moment: float) -> tuple[str, Remedy] | None:
+        """The remark for a failed call, if its words are those of a file that was refused."""
+        remedy = self._remedy(failure[:_SEARCHED_BYTES].decode(errors="replace"))
+        return (self._remark(), remedy) if remedy else None
+
+    def explain(self, failure: Refusal) -> Refusal:
+        """Add the limit to the failure of a whole process, unless that has a known cause."""
+        if failure.remedy:
+            return failure
+        remedy = self._remedy(failure.cause[-_SEARCHED_BYTES:])
+        remedy = remedy or Remedy("allow_reading", self._server, ("PATH",))
+        return type(failure)(f"{failure.cause}\n{self._remark()}", remedy)
+
+    def _remedy(self, words: str) -> Remedy | None:
+        for line in words.replace("\\n", "\n").splitlines():
+            paths = [path.rstrip(".") for path in _PATH.findall(line)]
+            if _NOT_WRITTEN.search(line):
+                return Remedy("allow_writing", self._server, (*paths, "PATH")[:1])
+            if _DENIED.search(line):
+                return Remedy("allow_reading", self._server, (*paths, "PATH")[:1])
+            if _NOT_FOUND.search(line):
+                for path in filter(_is_in_shared_tmp, paths):
+                    return Remedy("allow_reading", self._server, (path,))
+        return None
+
+    def _remark(self) -> str:
+        listed = describe(Confinement(files=self._limits))["files"]
+        if PROJECT in listed:
+            listed += f" ({PROJECT} is its working folder, unless that is a HOME, and git's hooks "
+            listed += "and configuration and the harnesses' files are read-only in it)"
+        return f"Paddock limits the files of server {self._server}, beyond the system's: {listed}"
+
+
+def _is_in_shared_tmp(path: str) -> bool:
+    """A server with a /tmp of its own does not find such a file at all."""
+    return path.startswith("/tmp/") and os.path.lexists(path)
