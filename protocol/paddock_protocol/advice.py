@@ -56,6 +56,7 @@ WORDINGS: Final = {
         "check its {values}",
     ),
     "check_address": _Wording("see that the daemon runs, and that this is its control address"),
+    "check_command": _Wording("see that the command runs `paddock dial-stdio` beside the daemon"),
     "read_daemon_log": _Wording("the daemon's log may say why"),
     "restart_daemon": _Wording("restart the daemon"),
     "supply_credentials": _Wording(

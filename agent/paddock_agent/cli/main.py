@@ -56,6 +56,7 @@ SECTIONS: Final = {
     },
     "Serve a fleet": {
         "tokens": "cli.commands.tokens:tokens",
+        "dial-stdio": "cli.commands.dial_stdio:dial_stdio",
     },
     "Move configuration": {
         "import": "cli.commands.import_:import_",

@@ -7,16 +7,12 @@ from typing import Any, Final, Self, TypeVar
 import anyio
 import httpx
 
+from paddock_agent.client.address import CommandAddress
 from paddock_agent.client.errors import PaddockError, ungrouped
 from paddock_agent.client.methods import BaseClient
-from paddock_agent.client.wire import (
-    ApiCall,
-    FeedReader,
-    OnLost,
-    Renewal,
-    failure,
-    transport_errors,
-)
+from paddock_agent.client.retries import OnLost, Renewal, Retries
+from paddock_agent.client.tunnel import AsyncCommandTransport
+from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
@@ -89,25 +85,36 @@ class AsyncClient(BaseClient):
                 renewal.failed(error)
 
     def _open(self, **options: Any) -> None:
-        transport = httpx.AsyncHTTPTransport(**self._address.transport_options())
+        transport: httpx.AsyncHTTPTransport
+        if isinstance(self._address, CommandAddress):
+            transport = AsyncCommandTransport(self._address.argv)
+        else:
+            transport = httpx.AsyncHTTPTransport(**self._address.transport_options())
         self._http = httpx.AsyncClient(transport=transport, **options)
 
-    async def _request(self, call: ApiCall[Any]) -> httpx.Request:
+    async def _respond(self, call: ApiCall[Any], *, stream: bool = False) -> httpx.Response:
+        """The successful response to a call, which is sent again while its replies are lost."""
         identity = await anyio.to_thread.run_sync(self._address.identity, abandon_on_cancel=True)
-        return call.request(self._http, identity)
+        request = call.request(self._http, identity, keyed=self._retry_seconds > 0)
+        retries = Retries(self._retry_seconds)
+        while True:
+            try:
+                with transport_errors(self._address):
+                    response = await self._http.send(request, stream=stream)
+                    if response.is_success:
+                        return response
+                    await response.aread()
+                raise failure(response)
+            except PaddockError as error:
+                pause = retries.pause_after(error)
+            await anyio.sleep(pause)
 
     async def _send(self, call: ApiCall[R]) -> R:
-        with transport_errors(self._address):
-            response = await self._http.send(await self._request(call))
-        return self._noted(call.result(response))
+        return self._noted(call.result(await self._respond(call)))
 
     @contextlib.asynccontextmanager
     async def _follow(self, call: ApiCall[list[R]]) -> AsyncIterator[AsyncIterator[R]]:
-        with transport_errors(self._address):
-            response = await self._http.send(await self._request(call), stream=True)
-            if not response.is_success:
-                await response.aread()
-                raise failure(response)
+        response = await self._respond(call, stream=True)
 
         async def entries() -> AsyncIterator[R]:
             reader = FeedReader(call.operation, response)

@@ -4,11 +4,11 @@ import functools
 import os
 import secrets
 import ssl
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, overload
 
-from paddock_agent.client.address import Address, ControlIdentity, SocketAddress, TcpAddress
+from paddock_agent.client.address import choose_address
 from paddock_agent.client.wire import ApiCall
 from paddock_protocol import operations as ops
 from paddock_protocol.baseline import Baseline
@@ -84,21 +84,18 @@ class BaseClient:
         runtime_dir: str | os.PathLike[str] | None = None,
         *,
         url: str | None = None,
+        command: Sequence[str | os.PathLike[str]] | None = None,
         token: str | None = None,
         environment_id: str = "local",
         timeout: float | None = 120,
+        retry_seconds: float = 20,
         ssl_context: ssl.SSLContext | None = None,
     ) -> None:
-        """Reach the daemon through its runtime directory, or else at `url` with `token`."""
-        self._address: Address
-        if url is None and token is None:
-            self._address = SocketAddress(None if runtime_dir is None else os.fspath(runtime_dir))
-        elif url is not None and token is not None and runtime_dir is None:
-            self._address = TcpAddress(
-                url, ControlIdentity(environment_id, token.strip()), ssl_context
-            )
-        else:
-            raise TypeError("give either runtime_dir, or both url and token")
+        """Reach the daemon through `runtime_dir`, or else `url` or `command` with a `token`."""
+        self._address = choose_address(
+            runtime_dir, url, command, token, environment_id, ssl_context
+        )
+        self._retry_seconds = retry_seconds
         self._open(base_url=self._address.base_url, timeout=timeout, trust_env=False)
 
     def _open(self, **options: Any) -> None:

@@ -2,21 +2,18 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, Self, TypeVar
 
 import httpx
 
+from paddock_agent.client.address import CommandAddress
 from paddock_agent.client.errors import PaddockError
 from paddock_agent.client.methods import BaseClient
-from paddock_agent.client.wire import (
-    ApiCall,
-    FeedReader,
-    OnLost,
-    Renewal,
-    failure,
-    transport_errors,
-)
+from paddock_agent.client.retries import OnLost, Renewal, Retries
+from paddock_agent.client.tunnel import CommandTransport
+from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
@@ -92,24 +89,35 @@ class Client(BaseClient):
             thread.join()
 
     def _open(self, **options: Any) -> None:
-        transport = httpx.HTTPTransport(**self._address.transport_options())
+        transport: httpx.HTTPTransport
+        if isinstance(self._address, CommandAddress):
+            transport = CommandTransport(self._address.argv)
+        else:
+            transport = httpx.HTTPTransport(**self._address.transport_options())
         self._http = httpx.Client(transport=transport, **options)
 
-    def _request(self, call: ApiCall[Any]) -> httpx.Request:
-        return call.request(self._http, self._address.identity())
+    def _respond(self, call: ApiCall[Any], *, stream: bool = False) -> httpx.Response:
+        """The successful response to a call, which is sent again while its replies are lost."""
+        request = call.request(self._http, self._address.identity(), keyed=self._retry_seconds > 0)
+        retries = Retries(self._retry_seconds)
+        while True:
+            try:
+                with transport_errors(self._address):
+                    response = self._http.send(request, stream=stream)
+                    if response.is_success:
+                        return response
+                    response.read()
+                raise failure(response)
+            except PaddockError as error:
+                pause = retries.pause_after(error)
+            time.sleep(pause)
 
     def _send(self, call: ApiCall[R]) -> R:
-        with transport_errors(self._address):
-            response = self._http.send(self._request(call))
-        return self._noted(call.result(response))
+        return self._noted(call.result(self._respond(call)))
 
     @contextlib.contextmanager
     def _follow(self, call: ApiCall[list[R]]) -> Iterator[Iterator[R]]:
-        with transport_errors(self._address):
-            response = self._http.send(self._request(call), stream=True)
-            if not response.is_success:
-                response.read()
-                raise failure(response)
+        response = self._respond(call, stream=True)
 
         def entries() -> Iterator[R]:
             reader = FeedReader(call.operation, response)

@@ -1,11 +1,12 @@
-"""What the two clients share that does no I/O: requests, replies, and when to renew a lease."""
+"""What the two clients share that does no I/O: requests and replies."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterator
+import secrets
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Final, Generic, TypeVar, cast, get_args
+from typing import Any, Generic, TypeVar, cast, get_args
 from urllib.parse import quote
 
 import httpx
@@ -14,18 +15,15 @@ from msgspec import inspect
 
 from paddock_agent.client.address import Address, ControlIdentity
 from paddock_agent.client.errors import NO_REPLY, UNEXPECTED_REPLY, PaddockError, own_error
+from paddock_agent.client.tunnel import CommandFailed
 from paddock_protocol.framing import LineSplitter
-from paddock_protocol.operations import Operation
+from paddock_protocol.operations import IDEMPOTENCY_HEADER, Operation
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.shapes import ErrorEnvelope
 from paddock_protocol.status import FeedQuery
 
 R = TypeVar("R")
 T = TypeVar("T")
-
-_RETRY_SECONDS: Final = 1.0
-
-OnLost = Callable[[PaddockError], None]
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,12 @@ class ApiCall(Generic[R]):
     query: FeedQuery | None = None
 
     def request(
-        self, http: httpx.Client | httpx.AsyncClient, identity: ControlIdentity
+        self, http: httpx.Client | httpx.AsyncClient, identity: ControlIdentity, *, keyed: bool
     ) -> httpx.Request:
+        """If it is `keyed`, the request can be sent again without a second effect."""
         headers = {"Authorization": f"Bearer {identity.token}"}
+        if keyed and self.operation.method != "GET":
+            headers[IDEMPOTENCY_HEADER] = secrets.token_urlsafe(16)
         if self.body is not None:
             headers["Content-Type"] = "application/json"
         following = self.query and self.query.follow
@@ -54,8 +55,6 @@ class ApiCall(Generic[R]):
         )
 
     def result(self, response: httpx.Response) -> R:
-        if not response.is_success:
-            raise failure(response)
         if response.status_code == self.operation.status == 204:
             return cast(R, None)
         if self.operation.document:
@@ -97,6 +96,8 @@ def transport_errors(address: Address) -> Iterator[None]:
     except httpx.RequestError as error:
         problem = "timed out" if isinstance(error, httpx.TimeoutException) else "was cut"
         cause = f"the connection to Paddock at {address.where} {problem}"
+        if isinstance(error.__cause__, CommandFailed):
+            raise own_error(NO_REPLY, f"{cause}: {error}", Remedy("check_command")) from error
         raise own_error(NO_REPLY, cause, Remedy("read_daemon_log")) from error
 
 
@@ -162,24 +163,3 @@ def _decode(data: bytes, shape: type[T], response: httpx.Response) -> T:
             response.headers.get("X-Request-Id"),
             response.status_code,
         ) from None
-
-
-class Renewal:
-    """`pause` is how long to wait before the next attempt, or None once the lease is lost."""
-
-    def __init__(self, ttl_seconds: int, on_lost: OnLost | None) -> None:
-        self._interval = ttl_seconds / 3
-        self._on_lost = on_lost
-        self.pause: float | None = self._interval
-
-    def succeeded(self) -> None:
-        self.pause = self._interval
-
-    def failed(self, error: PaddockError) -> None:
-        """A lease survives a restart of the daemon, so it is lost only if the daemon says so."""
-        if error.status not in (401, 404):
-            self.pause = min(self._interval, _RETRY_SECONDS)
-            return
-        self.pause = None
-        if self._on_lost:
-            self._on_lost(error)

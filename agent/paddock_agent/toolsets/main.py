@@ -63,7 +63,8 @@ async def _serve(name: str, text: bool, runtime_dir: str | None) -> None:
         if SET_ACCESS[name] == "harness":
             context = Runtime(runtime_dir, background)
         else:
-            context = await resources.enter_async_context(AsyncClient(runtime_dir, timeout=None))
+            client = AsyncClient(runtime_dir, timeout=None, retry_seconds=0)
+            context = await resources.enter_async_context(client)
         async with trio.open_nursery() as calls:
             server = ToolServer(name, SETS[name], context, text=text, send=send, nursery=calls)
             lines = LineSplitter()

@@ -129,7 +129,7 @@ class PaddockApp(PollingApp):
 
 
 async def run(runtime_dir: str) -> int:
-    async with AsyncClient(runtime_dir, timeout=600) as client:
+    async with AsyncClient(runtime_dir, timeout=600, retry_seconds=0) as client:
         app = PaddockApp(client)
         # With the mouse left to the terminal, text can be selected and copied as usual.
         await app.run_async(mouse=False)

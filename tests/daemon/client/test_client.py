@@ -19,6 +19,7 @@ from paddock_protocol import operations
 from paddock_protocol.rules import Rule
 from paddock_protocol.status import FeedQuery
 from tests.support.daemon import SERVERS, definition
+from tests.support.lossy import dial_stdio
 from tests.support.oauth_site import Answer, Site
 from tests.support.paths import CHECKOUT
 from tests.support.proxy import ForwardProxy
@@ -52,10 +53,12 @@ def client(daemon):
         yield client
 
 
-@pytest.fixture(params=["socket", "tcp"])
+@pytest.fixture(params=["socket", "tcp", "command"])
 def address(request, daemon):
     if request.param == "socket":
         return {"runtime_dir": daemon.runtime_dir}
+    if request.param == "command":
+        return {"command": dial_stdio(daemon.runtime_dir), "token": daemon.token("control")}
     return {"url": daemon.endpoints["controlUrl"], "token": daemon.token("control") + "\n"}
 
 
@@ -271,7 +274,7 @@ def test_what_is_not_paddock_gives_the_same_exception():
         def answer(self, request):
             return Answer(200 if request.path == "/healthz" else 502, b"<html>")
 
-    with Other() as other, Client(url=other.origin, token="token") as client:
+    with Other() as other, Client(url=other.origin, token="token", retry_seconds=0.1) as client:
         for method in (client.get_health, client.get_status):
             with failure("unexpected_reply"):
                 method()
@@ -280,7 +283,8 @@ def test_what_is_not_paddock_gives_the_same_exception():
 def test_a_daemon_that_does_not_answer():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        with Client(url=url, token="token", timeout=0.5) as client, failure("no_reply"):
+        client = Client(url=url, token="token", timeout=0.5, retry_seconds=0.1)
+        with client, failure("no_reply"):
             client.get_status()
 
 

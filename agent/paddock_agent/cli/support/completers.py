@@ -54,7 +54,7 @@ server_argument: Final = click.argument("server", shell_complete=server_names)
 
 
 def _client(ctx: click.Context) -> Client:
-    return Client(ctx.params["runtime_dir"], timeout=_TIMEOUT_SECONDS)
+    return Client(ctx.params["runtime_dir"], timeout=_TIMEOUT_SECONDS, retry_seconds=0)
 
 
 def _allowed_tools(ctx: click.Context) -> list[Any]:

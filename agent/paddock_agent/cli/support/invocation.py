@@ -75,7 +75,9 @@ class Invocation:
 
     @functools.cached_property
     def client(self) -> Client:
-        return self.resources.enter_context(Client(self.runtime_dir, timeout=_TIMEOUT_SECONDS))
+        # On the local socket a reply is lost only if the daemon ends, and a person wants to know.
+        client = Client(self.runtime_dir, timeout=_TIMEOUT_SECONDS, retry_seconds=0)
+        return self.resources.enter_context(client)
 
     def server(self, name_or_id: str) -> Server:
         return self._find(self.client.get_server, name_or_id)
