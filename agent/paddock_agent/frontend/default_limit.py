@@ -13,8 +13,13 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Final, Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from paddock_protocol.config import ConfiguredServer
-from paddock_protocol.confinement import PROJECT, FileLimits, lies_in
+from paddock_protocol.confinement import PROJECT, Confinement, FileLimits, describe, lies_in
+from paddock_protocol.package_commands import PackageRequest, request_of
+from paddock_protocol.presets import preset_for
+from paddock_protocol.settings import Settings
 from paddock_protocol.status import Status
 
 _Access = Literal["read", "write"]
@@ -36,6 +41,7 @@ _NAMES_CODE_OR_SETTINGS: Final = re.compile(
 _NAMES_DATA: Final = re.compile(
     r"data|memory|stor(e|age)|cache|output|sqlite|state|session|token|(^|_)(db|logs?|out)(_|$)"
 )
+_NAMES_NO_FILE: Final = re.compile(r"remote|route|endpoint|(url|api|http|sse)_?(path|prefix)")
 _DATA_FILE: Final = re.compile(r".*\.(db|sqlite3?|duckdb|jsonl|ndjson|log)")
 _CODE_FOLDER: Final = re.compile(r".*/(s?bin|node_modules|site-packages|\.?venv|\.git)(/.*)?")
 # A HOME's hidden entries hold settings and logins, except for these.
@@ -46,6 +52,25 @@ class DefaultLimit(NamedTuple):
     files: FileLimits
     closed: list[str]
     """The paths that the server would need for what it is given, but which are never opened."""
+
+
+def with_default_limit(
+    server: ConfiguredServer, status: Status
+) -> tuple[ConfiguredServer, list[str]]:
+    """A new server, with the default limit if it will be locked, and what to tell the user."""
+    if not _request_of(server):
+        return server, []
+    if cause := (status.cannot_enforce or {}).get("files"):
+        return server, [f"it gets no file limit: {cause}"]
+    files, closed = default_file_limit(server, status)
+    limits = replace(server.confinement or Confinement(), files=files)
+    notes = [f"its files are limited: it {describe(limits)['files']}"]
+    if closed:
+        notes.append(
+            f"{', '.join(closed)} stays closed to it, since no HOME or socket is opened by "
+            f"default; if it needs that, run `paddock confine {server.name} --write PATH`"
+        )
+    return replace(server, confinement=limits), notes
 
 
 def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit:
@@ -74,6 +99,10 @@ def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit
     return DefaultLimit(files, [*dict.fromkeys(closed), *list(listed)[len(paths) :]])
 
 
+def _request_of(server: ConfiguredServer) -> PackageRequest | None:
+    return request_of(server.command, server.args, (server.settings or Settings()).install)
+
+
 def _homes(agent_user: str | None) -> tuple[str, set[str]]:
     """The agent's HOME, and the real path of every person's."""
     agent_home = own = os.path.expanduser("~")
@@ -87,7 +116,14 @@ def _homes(agent_user: str | None) -> tuple[str, set[str]]:
 def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
     """Each word that may be a path, with the name of its flag or variable, if it has one."""
     pairs = list(((server.settings and server.settings.env) or {}).items())
-    for before, word in pairwise(("", *(server.args or ()))):
+    args = server.args or []
+    if request := _request_of(server):
+        args = [args[index] for index in request.argument_indexes]
+        preset = preset_for(request.ecosystem, request.name)
+        # A server that is given a key has no use for the user's own logins.
+        if preset and not (server.material or server.material_names):
+            pairs += [("config", path) for path in preset.reads]
+    for before, word in pairwise(("", *args)):
         if option := re.fullmatch(r"([\w-]+)=(.*)", word):
             pairs.append((option[1], option[2]))
         else:
@@ -96,7 +132,7 @@ def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
         text = url[1] if (url := _FILE_URL.fullmatch(value)) else value
         # A variable named PATH is a search path, and a flag named --path is not.
         plain = "" if name == "--path" else name.lstrip("-").replace("-", "_").lower()
-        if "://" not in text:
+        if "://" not in text and not _NAMES_NO_FILE.search(plain):
             yield from ((plain, word) for word in re.split(r"[:,;](?=~?/)", text))
 
 

@@ -17,6 +17,8 @@ _DENIED: Final = re.compile(r"Permission denied|: permission denied(?! for)|EACC
 _NOT_WRITTEN: Final = re.compile(r"[Rr]ead-only file system|readonly database|resource busy")
 _NOT_FOUND: Final = re.compile(r"[Nn]o such file|does not exist|doesn't exist|not found")
 _PATH: Final = re.compile(r"""(?<![\w/:.])/[\w.][^\s'"`:,;()\\]{0,1000}""")
+# This is how process/homes.py names the HOME of a server that shares its uid.
+_IN_OWN_HOME: Final = re.compile(r".*/[0-9a-f]{16}-[0-9]+/home/(?!\.tmp/)(.+)")
 _SEARCHED_BYTES: Final = 4096
 
 
@@ -46,7 +48,7 @@ class FileDenials:
             if _DENIED.search(line):
                 return Remedy("allow_reading", self._server, (*paths, "PATH")[:1])
             if _NOT_FOUND.search(line):
-                for path in filter(_is_in_shared_tmp, paths):
+                for path in filter(None, map(_outside_its_view, paths)):
                     return Remedy("allow_reading", self._server, (path,))
         return None
 
@@ -58,6 +60,8 @@ class FileDenials:
         return f"Paddock limits the files of server {self._server}, beyond the system's: {listed}"
 
 
-def _is_in_shared_tmp(path: str) -> bool:
-    """A server with a /tmp of its own does not find such a file at all."""
-    return path.startswith("/tmp/") and os.path.lexists(path)
+def _outside_its_view(path: str) -> str | None:
+    """The file that a server would have found, if it did not have a HOME and a /tmp of its own."""
+    if in_home := _IN_OWN_HOME.fullmatch(path):
+        return f"~/{in_home[1]}"
+    return path if path.startswith("/tmp/") and os.path.lexists(path) else None

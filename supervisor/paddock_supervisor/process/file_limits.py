@@ -19,6 +19,7 @@ TRIAL: Final = {
     "has_mounts": True,
     "home": "/nonexistent",
     "workspace": "/",
+    "project": "/",
     "provided": [],
 }
 

@@ -107,6 +107,7 @@ class Launcher:
                     **file_limits.keeper_options(layers, account, self.users),
                     "memory_mib": limits.memory_mib,
                     "workspace": self._workdir,
+                    "project": os.path.join(self._workdir, record.settings.cwd or ""),
                     "provided": [
                         *files_named_by(variables),
                         *(access.readable if access else ()),

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from paddock_protocol import shapes
 from paddock_protocol.config import ConfiguredServer
 from paddock_protocol.confinement import Confinement
+from paddock_protocol.engines import engine_of
 from paddock_protocol.servers import Material, MaterialNames, RunAs, ServerSpec
 from paddock_protocol.settings import Settings
 from paddock_protocol.stand_ins import validate_broker
@@ -119,6 +120,10 @@ def _validate(old: ServerRecord | None, new: ServerRecord, changed: dict[str, An
             shapes.convert(msgspec.to_builtins(changed[path]), type(changed[path]))
     if "lock" in changed and new.lock and (request := new.package_request):
         validate_lock(new.lock, request)
+    is_touched = new.confinement and changed.keys() & {"confinement", "command", "args"}
+    if is_touched and (engine := engine_of(new.spec.command, new.spec.args)):
+        problem = f"`{engine}` has the server run elsewhere, where no limit would bind it"
+        raise shapes.InvalidField("confinement", problem)
     exposed = new.tenancy and new.settings.run_as == "agent" and new.material_names
     if exposed and changed.keys() & {"settings.runAs", "material", "materialNames", "transport"}:
         problem = "the agent could read the secrets of a server that runs as `agent`"

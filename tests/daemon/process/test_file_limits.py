@@ -124,10 +124,9 @@ def test_a_home_that_the_agent_could_write_is_left_when_the_server_gets_a_key(sa
     assert before.stat().st_uid == AGENT.uid != after.stat().st_uid
 
 
-def test_a_listed_path_must_exist_and_cannot_be_turned_into_a_link(sandbox, daemon):
+def test_a_listed_path_cannot_be_turned_into_a_link(sandbox, daemon):
     server = confined(sandbox, daemon, write=["later"])
     later = sandbox.workspace / "later"
-    assert f"{later}: No such file or directory" in daemon.check(server)["message"]
     sandbox.as_agent("ln -s / later")
     assert f"leads through the link {later}" in daemon.check(server)["message"]
     later.unlink()

@@ -4,11 +4,12 @@ Landlock grants the access, with one layer for each limit, so that the server ha
 them allow. Where there is a mount namespace, mounts take access away inside what was granted.
 """
 
+import errno
 import os
 import stat
 
 from . import Inodes, LaunchError, furnishing, git, landlock, mounts, program
-from .listed import NONE, PROJECT, READ, WRITE, ListedPaths, project_of
+from .listed import NONE, PROJECT, READ, WRITE, ListedPaths
 from .program import is_within, resolve_links
 
 _SYSTEM = (
@@ -39,6 +40,7 @@ class FileLimit:
         *,
         limits: list[dict[str, list[str]]],
         has_mounts: bool,
+        project: str,
         home: str,
         workspace: str,
         provided: list[str],
@@ -58,7 +60,7 @@ class FileLimit:
         self._rulesets = [landlock.Ruleset() for _ in limits]
         with _AsLaunchError():
             self._links, self._cwd = resolve_links(cwd)
-            writable = self._list(limits)
+            writable = self._list(limits, project)
             if agent_home and as_agent:
                 self._identity = git.Identity(agent_home, f"{home}/{furnishing.FOLDER}")
                 provided = [*provided, *self._identity.ignored]
@@ -105,13 +107,14 @@ class FileLimit:
         bound = (path for path in spellings if self.has_mounts or spellings[path] in granted)
         return {path: self._inodes.get(spellings[path]) for path in bound}
 
-    def _list(self, limits: list[dict[str, list[str]]]) -> list[str]:
+    def _list(self, limits: list[dict[str, list[str]]], folder: str) -> list[str]:
         """Resolve the listed paths. Returns the folders that the server may be able to write."""
         write = [path for each in limits for path in each["write"]]
         writable = [self._home, *(os.path.realpath(path) for path in write if path[0] == "/")]
-        project = project_of(self._cwd, self._agent_home)
+        links, real = resolve_links(folder)
+        project = None if is_within(os.path.realpath(self._agent_home or "/"), [real]) else real
         if project and any(path.startswith(PROJECT) for path in write):
-            if any(is_within(link, writable) for link in self._links):
+            if any(is_within(link, writable) for link in links):
                 cause = f"{PROJECT} would be {project}, through a link that the server can change"
                 raise LaunchError("bad_file_limit", cause)
             writable.append(project)
@@ -172,7 +175,14 @@ class FileLimit:
         for path in {step for each in pins for step in _ancestry(each)}:
             if path in hidden or self._grants_writing(os.path.dirname(path)):
                 arranged.pin(path)
-        arranged.apply({link: os.readlink(link) for link in self._links}, self._cwd)
+        # What the server made at a missing path in a private folder would be lost when it stops.
+        missing = [path for path in shared if path not in opened and self._access(path) == WRITE]
+        for path in (path for path in missing if os.path.dirname(path) in own):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        links = {link: os.readlink(link) for link in self._links}
+        arranged.apply(links, [self._cwd, *map(os.path.dirname, missing)])
+        # The working directory still refers to what the mounts have covered.
+        os.chdir(self._cwd)
         return [*own, *_TERMINALS]
 
     def _furnish(self, agent_home: str, paths: list[str]) -> None:

@@ -18,11 +18,6 @@ _RUN_LATER = (
 )
 
 
-def project_of(cwd: str, agent_home: str | None) -> str | None:
-    """What `${project}` stands for in a process that works in the real path `cwd`."""
-    return None if is_within(os.path.realpath(agent_home or "/"), [cwd]) else cwd
-
-
 class ListedPaths:
     """One file limit. `writable` has the folders in which the server could have planted a link.
 
@@ -48,10 +43,7 @@ class ListedPaths:
             for path in self._expand(entry):
                 self.granted[real := self._trusted(path)] = WRITE
                 if entry.endswith("/"):
-                    os.makedirs(real, exist_ok=True)
-                elif not entry.startswith(PROJECT):
-                    # The server could not create it, so it is better not to start.
-                    os.stat(real)
+                    _make_folder(real)
         for entry in (each for each in read if each not in write):
             self.granted |= {self._trusted(path): READ for path in self._expand(entry)}
         self.hidden = [self._follow(path) for entry in hide for path in self._expand(entry)]
@@ -92,8 +84,7 @@ class ListedPaths:
             paths.append(marker)
         if os.path.isfile(f"{git_folder}/HEAD") and self.access_to(git_folder) == WRITE:
             # Only what exists can be mounted. Git takes no notice of an empty folder of hooks.
-            if not os.path.lexists(f"{git_folder}/hooks") and os.access(git_folder, os.W_OK):
-                os.makedirs(f"{git_folder}/hooks", exist_ok=True)
+            _make_folder(f"{git_folder}/hooks")
             self.links += resolve_links(marker)[0]
             paths += git.code_in(git_folder, folder, agent_home)
         if folder != self._project:
@@ -119,3 +110,11 @@ class ListedPaths:
                     f"than root can change that (the real path is {real})",
                 )
         return real
+
+
+def _make_folder(path: str) -> None:
+    """If this user cannot make it, the server could not have made it without a limit either."""
+    try:
+        os.makedirs(path)
+    except OSError:
+        return

@@ -76,24 +76,22 @@ class Mounts:
         for descriptor in source, lower, upper:
             os.close(descriptor)
 
-    def apply(self, links: dict[str, str], cwd: str) -> None:
-        """`links` and `cwd` are made again in the private folders, if they would be lost there."""
+    def apply(self, links: dict[str, str], passages: list[str]) -> None:
+        """`links`, and `passages` as empty folders, are made again within the private folders."""
         _mount("devpts", TERMINALS, "newinstance,ptmxmode=0666,mode=0600", _NO_SUID)
         # The folders on the way to what is shown can be passed through, but not listed.
         umask = os.umask(0o666)
         for folder in self._private:
             _mount("tmpfs", folder, self._options)
-            self._make_way(folder, links, cwd)
+            self._make_way(folder, links, passages)
         os.umask(umask)
         for path, tree in self._trees.items():
             _attach(tree, path)
             os.close(tree)
-        # The working directory still refers to what the mounts have covered.
-        os.chdir(cwd)
 
-    def _make_way(self, folder: str, links: dict[str, str], cwd: str) -> None:
+    def _make_way(self, folder: str, links: dict[str, str], passages: list[str]) -> None:
         shown: list[str] = []
-        for path in dict.fromkeys((*self._trees, *links, cwd)):
+        for path in dict.fromkeys((*self._trees, *links, *passages)):
             if path == folder or not is_within(path, [folder]) or is_within(path, shown):
                 continue
             os.makedirs(os.path.dirname(path), exist_ok=True)
