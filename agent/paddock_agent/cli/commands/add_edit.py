@@ -10,11 +10,15 @@ from paddock_agent.cli.support.changing import change_options, change_server, co
 from paddock_agent.cli.support.completers import server_argument
 from paddock_agent.cli.support.credentials import SOURCES
 from paddock_agent.cli.support.invocation import Invocation, command, yes_option
-from paddock_agent.cli.support.options import check_tool_names
+from paddock_agent.cli.support.options import check_tool_names, unconfined_option
 from paddock_agent.cli.support.server_options import TargetCommand, draft_from, server_options
 from paddock_agent.frontend import wording
+from paddock_agent.frontend.default_limit import with_default_limit
 from paddock_agent.frontend.draft import Verdict, exact_policy_patch
 from paddock_agent.frontend.errors import about_one_server
+from paddock_agent.frontend.text import one_line
+from paddock_protocol import shapes
+from paddock_protocol.config import ConfiguredServer
 from paddock_protocol.operations import CREATE_SERVER, DELETE_SERVER
 
 
@@ -35,6 +39,7 @@ from paddock_protocol.operations import CREATE_SERVER, DELETE_SERVER
 @click.option("--allow", multiple=True, metavar="TOOL", help="Allow only the named tools.")
 @click.option("--deny", multiple=True, metavar="TOOL", help="Allow all but the named tools.")
 @click.option("--disabled", is_flag=True, help="Do not offer it to harnesses yet.")
+@unconfined_option
 @change_options
 def add(
     cli: Invocation,
@@ -42,6 +47,7 @@ def add(
     allow: Sequence[str],
     deny: Sequence[str],
     disabled: bool,
+    unconfined: bool,
     **options: Any,
 ) -> None:
     if not options["target"]:
@@ -56,13 +62,24 @@ def add(
         entry |= exact_policy_patch(verdict, allow or deny)
     with about_one_server():
         consequences = cli.client.add_servers([entry], dry_run=True).consequences or []
+    new, notes = shapes.convert(entry, ConfiguredServer), list[str]()
+    if not unconfined:
+        new, notes = with_default_limit(new, cli.client.get_status())
+    if cli.dry_run:
+        _say_notes(cli, notes)
     with confirming(cli, [*consequences, *draft.exposure(name)]):
-        cli.client.add_servers([entry])
+        cli.client.add_servers([new])
     server = cli.client.get_server(name)
     cli.report(server, f"Added {name} ({server.transport}, {wording.policy(server.tool_policy)}).")
+    _say_notes(cli, notes)
     if not cli.as_json:
         step = "login" if server.authentication == "oauth" else "check"
         output.note(f"Next: `paddock {step} {name}`")
+
+
+def _say_notes(cli: Invocation, notes: list[str]) -> None:
+    for note in notes:
+        (output.note if cli.as_json else output.say)(wording.sentence(one_line(note)))
 
 
 @command(

@@ -21,6 +21,7 @@ from paddock_agent.frontend import wording
 from paddock_agent.frontend.draft import patch_between
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.confinement import (
+    PROJECT,
     Confinement,
     FileLimits,
     HostPattern,
@@ -60,8 +61,10 @@ def _stand_in(text: str) -> tuple[str, str]:
 
 def _path(text: str) -> str:
     if not text:
-        raise ValueError("the path is empty")
-    return os.path.abspath(text)
+        raise ValueError(f"the path is empty (for a shell, write '{PROJECT}' in single quotes)")
+    if text.startswith(PROJECT):
+        return os.path.normpath(text)
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _mebibytes(size: str) -> int:
@@ -75,13 +78,15 @@ def _mebibytes(size: str) -> int:
     examples=[
         "paddock confine github --host api.github.com --broker GITHUB_TOKEN=api.github.com",
         "paddock confine git --write /workspace --no-network --memory 512M",
+        "paddock confine files --write '${project}' --hide '${project}/.env'",
         "paddock confine postgres --host 127.0.0.1:5432",
         "paddock confine git --lift network",
     ],
 )
 @server_argument
-@_list_option("--read", type=_path, metavar="PATH", help="Limit its files; it may read this.")
+@_list_option("--read", type=_path, metavar="PATH", help="Limit its files; it may only read this.")
 @_list_option("--write", type=_path, metavar="PATH", help="Limit its files; it may write this.")
+@_list_option("--hide", type=_path, metavar="PATH", help="Close this, inside a listed path.")
 @click.option("--no-files", "own_files", is_flag=True, help="Leave it only its own files.")
 @_list_option(
     "--host",
@@ -146,7 +151,7 @@ def confine(cli: Invocation, server: str, **flags: Any) -> None:
         show_consequences(cli.client.preview_patch(config.id, {}).consequences)
     if warning := registry_advice(config):
         output.warn(warning)
-    for path in filter(_is_absent, [*options.read, *options.write]):
+    for path in filter(_is_absent, [*options.read, *options.write, *options.hide]):
         output.warn(f"{path} does not exist")
     if config.confinement and changed and changed.differs:
         output.note(f"`paddock check {config.name}` shows whether it starts with these limits.")
@@ -158,6 +163,7 @@ class LimitOptions:
 
     read: Sequence[str]
     write: Sequence[str]
+    hide: Sequence[str]
     own_files: bool
     hosts: Sequence[str]
     no_network: bool
@@ -179,10 +185,9 @@ class LimitOptions:
         lifted = set(_PARTS if "all" in self.lift else self.lift)
         files = None if "files" in lifted else before.files
         if files or self.read or self.write or self.own_files:
-            kept = files if files and not self.own_files else FileLimits()
-            files = FileLimits(
-                self._merge(kept.read, self.read), self._merge(kept.write, self.write)
-            )
+            files = self._with_paths(files if files and not self.own_files else FileLimits())
+        elif self.hide:
+            raise click.UsageError("--hide needs a file limit. Give --read or --write too.")
 
         network = None if "network" in lifted else before.network
         if network or self.hosts or self.no_network:
@@ -213,6 +218,17 @@ class LimitOptions:
             processes=self.processes or (None if "processes" in lifted else before.processes),
         )
 
+    def _with_paths(self, files: FileLimits) -> FileLimits:
+        """A path that is already listed moves to the part that it is given for now."""
+        given = (self.read, self.write, self.hide)
+        moved = {path for paths in given for path in paths}
+        parts = []
+        for old, new in zip((files.read, files.write, files.hide), given, strict=True):
+            parts.append(
+                self._merge([each for each in old if each in new or each not in moved], new)
+            )
+        return FileLimits(*parts)
+
     def _merge(self, old: Sequence[str], new: Sequence[str]) -> list[str]:
         kept = (each for each in old if not any(_refers_to(text, each) for text in self.drop))
         return list(dict.fromkeys([*kept, *new]))
@@ -238,7 +254,7 @@ def registry_advice(server: ServerConfig) -> str | None:
 
 def _entries(limits: Confinement) -> Iterator[str]:
     if limits.files:
-        yield from (*limits.files.read, *limits.files.write)
+        yield from (*limits.files.read, *limits.files.write, *limits.files.hide)
     if limits.network:
         yield from limits.network.allow
     for hosts in (limits.broker or {}).values():
@@ -247,9 +263,9 @@ def _entries(limits: Confinement) -> Iterator[str]:
 
 def _refers_to(text: str, entry: str) -> bool:
     """Whether `text` names this path or host. A bare word is never taken for a relative path."""
-    if entry.startswith("/"):
-        is_path = "/" in text or text in (".", "..")
-        return is_path and os.path.abspath(text) == os.path.normpath(entry)
+    if entry.startswith(("/", PROJECT)):
+        is_path = "/" in text or text in (".", "..", "~", PROJECT)
+        return is_path and _path(text) == os.path.normpath(entry)
     with suppress(ValueError):
         return HostPattern.parse(text) == HostPattern.parse(entry)
     return False
@@ -260,5 +276,5 @@ def _is_absent(path: str) -> bool:
     try:
         os.stat(path)
     except OSError as error:
-        return isinstance(error, FileNotFoundError)
+        return isinstance(error, FileNotFoundError) and not path.startswith(PROJECT)
     return False

@@ -1,6 +1,7 @@
 """`paddock import`: add the servers of a harness's own configuration."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
@@ -9,7 +10,9 @@ import click
 from paddock_agent import runtime
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Failure, Invocation, command, yes_option
+from paddock_agent.cli.support.options import unconfined_option
 from paddock_agent.frontend import exposure
+from paddock_agent.frontend.default_limit import with_default_limit
 from paddock_agent.frontend.text import Styled, one_line
 from paddock_agent.frontend.wording import consequence_in_words
 from paddock_agent.harnesses.formats.files import ConfigError
@@ -18,6 +21,7 @@ from paddock_agent.harnesses.importing.steps import ImportStep, plan
 from paddock_agent.harnesses.table import HARNESSES
 from paddock_protocol import references
 from paddock_protocol.config import ConfiguredServer, Consequence
+from paddock_protocol.status import Status
 
 _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid": "red"}
 
@@ -39,8 +43,11 @@ _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid":
     metavar="DIR",
     help="The project whose servers to take, and where relative paths start.",
 )
+@unconfined_option
 @yes_option
-def import_(cli: Invocation, file: str, skip_invalid: bool, project: Path | None) -> None:
+def import_(
+    cli: Invocation, file: str, skip_invalid: bool, project: Path | None, unconfined: bool
+) -> None:
     """Add the servers of a harness's own configuration.
 
     FILE is from Claude, Codex, Cursor, Gemini CLI, opencode or VS Code. The name claude, codex,
@@ -64,6 +71,9 @@ def import_(cli: Invocation, file: str, skip_invalid: bool, project: Path | None
             f"cannot import {'. Cannot import '.join(unusable)}. "
             "Nothing was imported; --skip-invalid imports the rest"
         )
+    if not unconfined:
+        status = cli.client.get_status()
+        steps = [_with_limit(step, status) for step in steps]
     servers = [step.server for step in steps if step.server]
     consequences = _preview(cli, servers) if servers else []
     notes = source.notes + [consequence_in_words(each) for each in consequences]
@@ -80,6 +90,13 @@ def import_(cli: Invocation, file: str, skip_invalid: bool, project: Path | None
     verb = "Would import" if cli.dry_run else "Imported"
     advice = " Try one with `paddock check NAME`." if servers and not cli.dry_run else ""
     output.say(f"{verb} {len(servers)} of {len(steps)}.{advice}")
+
+
+def _with_limit(step: ImportStep, status: Status) -> ImportStep:
+    if not step.server:
+        return step
+    server, notes = with_default_limit(step.server, status)
+    return replace(step, server=server, notes=step.notes + notes)
 
 
 def _preview(cli: Invocation, servers: list[ConfiguredServer]) -> list[Consequence]:

@@ -7,7 +7,7 @@ from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
-from paddock_protocol.confinement import describe
+from paddock_protocol.confinement import Confinement, describe
 from paddock_protocol.operations import GET_STATUS
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Lock, ServerStatus, Status
@@ -40,6 +40,7 @@ def status(cli: Invocation) -> None:
         return
     output.table(_HEADINGS, map(_row, report.servers))
     _show_confinement(report.servers)
+    _show_gaps(report)
     for server in report.servers:
         _explain(server)
 
@@ -105,6 +106,21 @@ def _show_confinement(servers: list[ServerStatus]) -> None:
     if rows:
         output.say()
         output.table(["CONFINED", "IN", "TO"], rows, wrap=True)
+
+
+def _show_gaps(report: Status) -> None:
+    limits = [each.confinement or Confinement() for each in report.servers]
+    gaps = report.confinement_gaps or {}
+    lines = []
+    if cause := (report.cannot_enforce or {}).get("files"):
+        lines.append(f"the default file limit cannot be applied: {cause}")
+    if "mounts" in gaps and any(each.files for each in limits):
+        lines.append(gaps["mounts"])
+    if "sockets" in gaps and any(each.files or each.network for each in limits):
+        lines.append(gaps["sockets"])
+    for line in lines:
+        output.say()
+        output.say(Styled(wording.sentence(line), "yellow"))
 
 
 def _explain(server: ServerStatus) -> None:

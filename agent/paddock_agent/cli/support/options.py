@@ -20,6 +20,11 @@ _UNITS: Final = {
 }
 
 
+unconfined_option: Final = click.option(
+    "--unconfined", is_flag=True, help="Do not limit the files of an npx or uvx package."
+)
+
+
 def option_group(*options: Decorator) -> Decorator:
     """Combine options into one decorator. The help lists them in this order."""
 

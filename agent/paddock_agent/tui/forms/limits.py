@@ -25,7 +25,12 @@ class LimitsForm(ConfigForm):
                 hint="It keeps the system's folders, its own program, and a private HOME.",
             ),
             "read": Row("  It reads", TextBox(shlex.join(files.read), "such as /data /docs")),
-            "write": Row("  It writes", TextBox(shlex.join(files.write), "such as /workspace/out")),
+            "write": Row("  It writes", TextBox(shlex.join(files.write), "such as ${project}")),
+            "hide": Row(
+                "  Hidden",
+                TextBox(shlex.join(files.hide), "such as ${project}/.env"),
+                hint="Paths inside those, which it can neither read nor write.",
+            ),
             "network": Row("Limit network", Choice(NO_YES, bool(limits.network))),
             "hosts": Row(
                 "  It reaches",
@@ -43,11 +48,12 @@ class LimitsForm(ConfigForm):
         super().__init__(f"Confine {config.name}", rows)
 
     def update_rows(self) -> None:
-        self.rows["read"].display = self.rows["write"].display = self.is_on("files")
+        for key in FileLimits.__struct_fields__:
+            self.rows[key].display = self.is_on("files")
         self.rows["hosts"].display = self.is_on("network")
 
     async def save(self) -> str | None:
-        files = {key: self.words(key) for key in ("read", "write") if self.typed(key)}
+        files = {key: self.words(key) for key in FileLimits.__struct_fields__ if self.typed(key)}
         parts = {
             "files": files if self.is_on("files") else None,
             "network": {"allow": self.words("hosts")} if self.is_on("network") else None,

@@ -4,11 +4,14 @@ import os
 from typing import Any, Final
 
 from paddock_agent.frontend import wording
+from paddock_agent.frontend.default_limit import with_default_limit
 from paddock_agent.frontend.draft import Draft, is_url, patch_between
 from paddock_agent.frontend.errors import UsageError, about_one_server
+from paddock_agent.frontend.wording import sentence
 from paddock_agent.tui.parts.changing import ConfigForm, confirm_losses, summary
 from paddock_agent.tui.parts.form import NO_YES, Choice, Row, TextBox
-from paddock_protocol.config import MergePatch, ServerConfig
+from paddock_protocol import shapes
+from paddock_protocol.config import ConfiguredServer, MergePatch, ServerConfig
 from paddock_protocol.servers import Material, OAuthClient
 from paddock_protocol.settings import SETTINGS, Setting, Settings
 
@@ -66,9 +69,13 @@ class ServerForm(ConfigForm):
         consequences = [*(preview.consequences or ()), *exposure]
         if not await confirm_losses(self.app, consequences):
             return None
-        await self.app.client.add_servers([entry])
+        status = await self.app.client.get_status()
+        server, notes = with_default_limit(shapes.convert(entry, ConfiguredServer), status)
+        await self.app.client.add_servers([server])
         step = "l to log in" if draft.authentication == "oauth" else "c to check it"
-        return summary(f"Added {name}. Press {step}.", consequences)
+        return summary(
+            " ".join([f"Added {name}. Press {step}.", *map(sentence, notes)]), consequences
+        )
 
     def _draft(self) -> Draft:
         if not self.typed("target"):

@@ -104,7 +104,9 @@ def test_a_folder_that_becomes_a_link_after_it_was_judged_is_not_allowed(
     monkeypatch.setattr(f"{files.__package__}.{module}.resolve_links", walk_then_swap)
     options = {"provided": places.pop("provided"), "home": str(scratch), "workspace": "/none"}
     limits = [{**places, "hide": []}]
-    limit = files.FileLimit(["true"], "/bin", "/", limits=limits, project="/", has_mounts=False, **options)
+    limit = files.FileLimit(
+        ["true"], "/bin", "/", limits=limits, project="/", has_mounts=False, **options
+    )
     with pytest.raises(LaunchError, match="listed: it was replaced"):
         limit.bind()
 
