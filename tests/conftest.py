@@ -1,11 +1,11 @@
 import contextlib
-import shutil
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from paddock_supervisor.process.keeper.home import remove_tree
 from tests.support.daemon import Daemon
 from tests.support.family import Family
 from tests.support.oauth_provider import ProtectedServer, Provider
@@ -29,7 +29,8 @@ def scratch():
     """A directory whose path is short enough for a Unix socket."""
     path = Path(tempfile.mkdtemp(prefix="paddock-"))
     yield path
-    shutil.rmtree(path)
+    # It may hold a package store, whose folders are read-only.
+    remove_tree(str(path))
 
 
 @pytest.fixture

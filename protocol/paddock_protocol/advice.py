@@ -134,6 +134,22 @@ WORDINGS: Final = {
         f"give the absolute path, or run `paddock edit {{server}} --cwd DIR` ({_RISK_OF_CWD})",
         f"give the absolute path, or set its cwd ({_RISK_OF_CWD})",
     ),
+    "wait_for_install": _Wording(
+        "the install goes on, and `paddock check {server}` waits for it",
+        "the install goes on, so try again later",
+        "the install goes on, so try again in a minute",
+    ),
+    "retry_install": _Wording(
+        "`paddock check {server}` tries again, and `paddock edit {server} --install launcher` runs "
+        "the command as it is written",
+        "check it to try again, or set its settings.install to launcher",
+    ),
+    "write_elsewhere": _Wording(
+        "its package is read-only, so give it a path outside it by an argument or a variable, or "
+        "run `paddock edit {server} --install launcher`",
+        "its package is read-only, so give it a path outside it by an argument or a variable, or "
+        "set its settings.install to launcher",
+    ),
     "set_daemon_flag": _Wording("start the daemon with {values}"),
     "pass_env": _Wording(
         "start the daemon with {options} to let every server read it, or give it to this server "

@@ -59,6 +59,12 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _days(text: str) -> float:
+    if not 0 <= float(text) <= 3650:
+        raise ValueError("must be from 0 to 3650")
+    return float(text)
+
+
 def _absolute(text: str) -> Path:
     return Path(os.path.abspath(text))
 
@@ -98,6 +104,10 @@ def _flag(
 @_flag("agent-user", "USER", str, "The agent's account. Servers without secrets run as it.")
 @_flag("server-uids", "FIRST-LAST", _uids, "A server with secrets gets one each.", "60706-61183")
 @_flag("server-homes", "DIR", _absolute, "Holds their HOMEs; /var/lib/paddock-homes for root.")
+@_flag(
+    "server-packages", "DIR", _absolute, "Installed packages; paddock-packages beside the homes."
+)
+@_flag("min-release-age", "DAYS", _days, "Prefer releases that are this old.", "3")
 @_flag("home-template", "DIR", _absolute, "Copied into each new HOME. Only root may write to it.")
 @_flag("pass-env", "NAME", str, "A variable or pattern that every server gets.", multiple=True)
 @_flag("harness-group", "GROUP", _group, "Who may use mcp.sock and read harness.token.")
@@ -121,18 +131,21 @@ def serve(
     mirror: str | None,
     workdir: Path | None,
     server_homes: Path | None,
+    server_packages: Path | None,
     **flags: Any,
 ) -> None:
     """Run the daemon."""
     if mirror is None:
         mirror = "off" if runtime_dir or state_dir else _default_mirror()
     runtime_dir = runtime_dir or Path(runtime.own_dir())
+    server_homes = server_homes or _default_homes(flags["server_user"])
     options = Options(
         runtime_dir=runtime_dir,
         state_dir=state_dir or _default_state_dir(runtime_dir),
         mirror=None if mirror == "off" else _absolute(mirror),
         workdir=str(workdir or os.getcwd()),
-        server_homes=server_homes or _default_homes(flags["server_user"]),
+        server_homes=server_homes,
+        server_packages=server_packages or server_homes.parent / "paddock-packages",
         **flags,
     )
     from paddock_agent.daemon.main import CannotServe, run

@@ -28,6 +28,8 @@ from paddock_supervisor.environment.environment import Environment, open_environ
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.events import TrailOptions
+from paddock_supervisor.packages.installer import Installer
+from paddock_supervisor.packages.store import PackageStore
 from paddock_supervisor.process import (
     CannotStart,
     Homes,
@@ -66,8 +68,10 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
         users.require_server_user()
     except CannotStart as error:
         _log.warning("%s", error)
+    launcher = Launcher(users, options.workdir, options.pass_env)
     services = Services(
-        Launcher(users, options.workdir, options.pass_env),
+        launcher,
+        Installer(launcher, PackageStore(options.server_packages), options.min_release_age),
         redactor,
         options.connect_timeout,
         options.oauth_redirect_uri,

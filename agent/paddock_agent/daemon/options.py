@@ -30,6 +30,8 @@ class Options:
     agent_user: str | None
     server_uids: range
     server_homes: Path
+    server_packages: Path
+    min_release_age: float
     home_template: Path | None
     pass_env: tuple[str, ...]
     harness_group: int | None

@@ -171,6 +171,7 @@ async def open_environment(
         outer.start_soon(services.audit.run)
         await outer.start(services.rate_files.run, store.path.with_name("rates"))
         await outer.start(services.launcher.run)
+        outer.start_soon(services.installer.run)
         async with trio.open_nursery() as servers:
             environment = Environment(services, store, mirror, contents, servers.start_soon)
             await environment.registry.write_mirror()

@@ -188,5 +188,6 @@ class Registry:
 
     def _index(self) -> None:
         self._services.rate_files.keep_only(self.servers)
+        self._services.installer.keep_only(self.records())
         self._by_name = {server.record.spec.name: server for server in self.servers.values()}
         self._departing = {k: gone for k, gone in self._departing.items() if not gone.is_set()}

@@ -13,6 +13,7 @@ from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.vault import ServerVault
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.packages.server_package import ServerPackage
 from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.quota import Quota
 from paddock_supervisor.process.network import Network
@@ -43,11 +44,13 @@ class ManagedServer:
         self._start_soon = start_soon
         self._rolling_back = rolling_back
         self._quota = Quota(services.calls, services.budget, self.monitor.metrics)
+        self.package = ServerPackage(stored, services.installer, self.monitor, start_soon)
         self._transports = Transports(
             stored,
             services.launcher,
             services.budget,
             self.monitor,
+            self.package,
             self.vault.oauth_credentials,
             self._confine,
         )
@@ -110,6 +113,7 @@ class ManagedServer:
 
     def interrupt(self, cause: Refusal) -> list[StateMachine]:
         """Fail the calls in flight and close the connections. The sessions go on."""
+        self.package.cancel_install()
         return self.revision.links.interrupt(cause)
 
     def restart(self) -> list[StateMachine]:
@@ -121,6 +125,7 @@ class ManagedServer:
     def retire(self, cause: Refusal, *, graceful: bool = True) -> list[StateMachine]:
         """Fence the last revision. `revision.gone` is set once its connections have ended."""
         self._start_soon(self._forget_when_gone)
+        self.package.cancel_install()
         return self._fence(self.revision, cause, None, graceful=graceful)
 
     def leave_to_parent(self) -> None:
@@ -160,6 +165,9 @@ class ManagedServer:
             user=account.name if account else None,
             uid=account.uid if account else None,
             home=account.home if account else None,
+            package=self.package.describe(),
+            not_locked=self.package.why_not_locked(),
+            installing=self.package.step,
             confinement=self.stored.confinement or None,
             unenforceable_rules=self.revision.chain.find(Rules).unenforceable() or None,
         )

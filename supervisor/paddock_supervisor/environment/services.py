@@ -7,6 +7,7 @@ from paddock_protocol.servers import RunAs
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail, TrailOptions
+from paddock_supervisor.packages.installer import Installer
 from paddock_supervisor.pipeline.quota import CallCount
 from paddock_supervisor.process import Launcher
 from paddock_supervisor.state.listing_files import ListingFiles
@@ -17,6 +18,7 @@ from paddock_supervisor.state.rates import RateFiles
 @dataclass
 class Services:
     launcher: Launcher
+    installer: Installer
     redactor: Redactor
     connect_timeout: float
     oauth_redirect_uri: str

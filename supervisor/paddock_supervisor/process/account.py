@@ -34,6 +34,7 @@ class Account:
     """None if the daemon cannot switch users, so that the server keeps the daemon's ids."""
     has_own_home: bool = False
     """Whether `home` is for this server alone. It is made at the first start."""
+    is_installer: bool = False
 
     @property
     def uid(self) -> int:
@@ -83,6 +84,22 @@ class Users:
             home = self.homes.of_shared_uid(record.key, account.uid)
             return replace(account, home=home, has_own_home=True)
         return account
+
+    def installer(self, slot: int) -> Account:
+        """An account for package managers, with a HOME and, if possible, a uid of its own."""
+        key = f"installer-{slot}"
+        if not self.are_separate:
+            home = self.homes.of_shared_uid(key, self.shared.uid)
+            return replace(self.shared, home=home, has_own_home=True, is_installer=True)
+        uid = self.homes.uid_of(key, _is_unused)
+        # It has none of the servers' groups, through which it could reach the workspace.
+        ids = Ids(uid, uid, [])
+        return Account("private", _name_of(uid), self.homes.of_uid(uid), ids, True, True)
+
+    def usual_home_of(self, account: Account) -> str:
+        """The HOME that a server of this account has while it has no file limit."""
+        shared = (each for each in (self.agent, self.shared) if each and each.uid == account.uid)
+        return next(shared, account).home
 
     def known_account_of(self, record: ServerRecord) -> Account | None:
         """Like `account_of`, but None for a remote server or one that would need a new uid."""

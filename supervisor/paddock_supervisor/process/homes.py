@@ -66,18 +66,19 @@ class Homes:
         return self._uids[key]
 
     @contextmanager
-    def occupy(self, home: str) -> Iterator[dict[str, object]]:
+    def occupy(self, home: str, *, from_template: bool = True) -> Iterator[dict[str, object]]:
         """Mark a HOME as used by a process. Yields the arguments of `prepare` in keeper/home.py."""
+        template = self._template if from_template else None
         with self._as_cannot_start():
             self._open_root()
             _make(Path(home).parent)
-            if self._template:
-                _require_safe(self._template, {0}, "--home-template")
+            if template:
+                _require_safe(template, {0}, "--home-template")
         self._processes[home] += 1
         try:
             yield {
                 "home": home,
-                "template": self._template and os.path.realpath(self._template),
+                "template": template and os.path.realpath(template),
                 "alone": self._processes[home] == 1,
             }
         finally:
@@ -134,10 +135,7 @@ class Homes:
         return None
 
     def _open_root(self) -> None:
-        for folder in (*reversed(self._root.parents), self._root):
-            if not folder.exists():
-                _make(folder)
-        _require_safe(self._root, {0, os.geteuid()}, "--server-homes")
+        open_safely(self._root, "--server-homes")
 
     @contextmanager
     def _as_cannot_start(self) -> Iterator[None]:
@@ -148,6 +146,14 @@ class Homes:
                 f"cannot make its HOME: {error.filename or self._root}: {error.strerror} "
                 "(--server-homes must be a folder that the daemon owns or may create)"
             ) from None
+
+
+def open_safely(root: Path, flag: str) -> None:
+    """Make a folder that every user can pass through, or refuse one that others could change."""
+    for folder in (*reversed(root.parents), root):
+        if not folder.exists():
+            _make(folder)
+    _require_safe(root, {0, os.geteuid()}, flag)
 
 
 def _make(folder: Path) -> bool:

@@ -78,10 +78,11 @@ class Launcher:
         record: ServerRecord,
         report: Callable[[str, str], None],
         network: Network | None = None,
+        readable: Sequence[str] = (),
     ) -> AsyncIterator[ServerProcess]:
         """Run a server's command. Leaving the block, in whatever way, ends all that it started.
 
-        `report` takes the type and the message of an event.
+        `report` takes the type and the message of an event. No file limit closes `readable`.
         """
         self.users.require_server_user()
         assert record.spec.command
@@ -109,6 +110,7 @@ class Launcher:
                     "workspace": self._workdir,
                     "project": os.path.join(self._workdir, record.settings.cwd or ""),
                     "provided": [
+                        *readable,
                         *files_named_by(variables),
                         *(access.readable if access else ()),
                     ],
@@ -211,6 +213,41 @@ class Launcher:
                 yield server
             finally:
                 await server.stop()
+
+    @contextlib.asynccontextmanager
+    async def running_helper(
+        self,
+        account: Account,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        cwd: str,
+        readable: Sequence[str] | None,
+    ) -> AsyncIterator[ServerProcess]:
+        """Run a command that is no server's. See `run_helper` in helpers.py."""
+        options: dict[str, Any] = {"cwd": cwd}
+        async with contextlib.AsyncExitStack() as held:
+            if account.has_own_home:
+                home = self.users.homes.occupy(account.home, from_template=not account.is_installer)
+                options["own_home"] = held.enter_context(home)
+            if readable is not None:
+                await self.cannot_enforce()
+                options["file_limits"] = {
+                    "limits": [{"read": [], "write": [], "hide": []}],
+                    "has_mounts": not self.no_mounts,
+                    "home": account.home,
+                    "workspace": self._workdir,
+                    "provided": [*readable, *files_named_by(variables)],
+                }
+            started = self._start(account, argv, variables, options)
+            try:
+                helper = await held.enter_async_context(started)
+            except LaunchError as error:
+                raise CannotStart(error.cause) from None
+            yield helper
+
+    def folder_of(self, record: ServerRecord, account: Account) -> str:
+        """The folder that a server's process starts in."""
+        return str(_working_directory(record, account, self._workdir)["cwd"])
 
     async def _watch(self, server: ServerProcess) -> None:
         await server.watch(functools.partial(self._kill_orphans, server.keeper))

@@ -85,7 +85,7 @@ def variables_for(
             if manager.settings.fullmatch(name):
                 # The URL is passed without its password, so the private registry refuses. With no
                 # URL at all, a package manager that a script starts would use the public registry.
-                variables[name] = _URL_CREDENTIALS.sub("", value)
+                variables[name] = without_url_credentials(value)
             elif not manager.logins.fullmatch(name):
                 continue
             if value != variables.get(name, ""):
@@ -101,6 +101,16 @@ def variables_for(
     if any(value and _PROXY.fullmatch(name) for name, value in variables.items()):
         variables.setdefault("NODE_USE_ENV_PROXY", "1")
     return variables
+
+
+def general_variables() -> dict[str, str]:
+    """The daemon's PATH, locale, proxies and certificates, which every command gets."""
+    general = {name: value for name, value in os.environ.items() if _GENERAL.fullmatch(name)}
+    return {"PATH": _DEFAULT_PATH, **general}
+
+
+def without_url_credentials(text: str) -> str:
+    return _URL_CREDENTIALS.sub("", text)
 
 
 def files_named_by(variables: Mapping[str, str]) -> list[str]:

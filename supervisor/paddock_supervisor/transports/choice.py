@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.packages.server_package import ServerPackage
 from paddock_supervisor.process import Launcher
 from paddock_supervisor.process.network import Network
 from paddock_supervisor.state.records import ServerRecord
@@ -56,6 +57,7 @@ class Transports:
         launcher: Launcher,
         budget: Budget,
         monitor: Monitor,
+        package: ServerPackage,
         oauth_credentials: Callable[[ServerRecord], Credentials],
         confine: Callable[[ServerRecord], tuple[ServerRecord, Network]],
     ) -> None:
@@ -64,6 +66,7 @@ class Transports:
         self._launcher = launcher
         self._budget = budget
         self._monitor = monitor
+        self._package = package
         self._oauth_credentials = oauth_credentials
         self._confine = confine
 
@@ -80,7 +83,9 @@ class Transports:
             limits = self._stored.baseline.limits_with(record.confinement)
             limited = replace(record, confinement=limits)
             started, network = self._confine(limited) if limits.has_proxy else (limited, None)
-            return StdioTransport(started, self._launcher, self._budget, self._monitor, network)
+            return StdioTransport(
+                started, self._launcher, self._budget, self._monitor, self._package, network
+            )
 
         # Only a daemon that has a remote server pays for importing httpx.
         from paddock_supervisor.transports.endpoint import Endpoint

@@ -11,6 +11,7 @@ from paddock_supervisor.base.budget import Budget, no_room
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
 from paddock_supervisor.observe.file_denials import FileDenials
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.packages.server_package import ServerPackage
 from paddock_supervisor.process import CannotStart, Launcher, ServerProcess
 from paddock_supervisor.process.network import Network
 from paddock_supervisor.state.records import ServerRecord
@@ -30,10 +31,12 @@ class StdioTransport:
         launcher: Launcher,
         budget: Budget,
         monitor: Monitor,
+        package: ServerPackage,
         network: Network | None = None,
     ) -> None:
         self._record = record
         self._launcher = launcher
+        self._package = package
         self._network = network
         self.budget = budget
         self._monitor = monitor
@@ -49,6 +52,8 @@ class StdioTransport:
 
     def explain(self, failure: Refusal) -> Refusal:
         failure = type(failure)(failure.cause + self._stderr.tail(), failure.remedy)
+        if explained := self._package.explain(failure):
+            return explained
         failure = self._network.explain(failure) if self._network else failure
         files = self._record.confinement.files
         return FileDenials(self._record.spec.name, files).explain(failure) if files else failure
@@ -56,8 +61,12 @@ class StdioTransport:
     async def run(self, receiver: Receiver, *, task_status: trio.TaskStatus[None]) -> None:
         spec = self._record.spec
         try:
-            running = self._launcher.running(self._record, self._report, self._network)
-            async with running as self.process:
+            async with (
+                self._package.to_start(self._record) as (record, readable),
+                self._launcher.running(
+                    record, self._report, self._network, readable
+                ) as self.process,
+            ):
                 self._report("process.started", f"started process {self.process.pid}")
                 await self._supervise(self.process, receiver, task_status.started)
         except CannotStart as error:

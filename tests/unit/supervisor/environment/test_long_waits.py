@@ -17,6 +17,8 @@ from paddock_supervisor.downstream.session import SessionOptions
 from paddock_supervisor.environment import lifecycle
 from paddock_supervisor.environment.environment import open_environment
 from paddock_supervisor.environment.services import Services
+from paddock_supervisor.packages.installer import Installer
+from paddock_supervisor.packages.store import PackageStore
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.store import open_state
 from tests.support.daemon import SERVERS, definition
@@ -30,7 +32,9 @@ ELICIT = {"name": "ask", "arguments": {"method": "elicitation/create"}}
 @pytest.fixture
 async def environment(scratch, mock_clock):
     mock_clock.rate = 1
-    services = Services(own_launcher(scratch), Redactor(), 30, "")
+    launcher = own_launcher(scratch)
+    installer = Installer(launcher, PackageStore(scratch / "packages"))
+    services = Services(launcher, installer, Redactor(), 30, "")
     store, contents = open_state(scratch / "state", Mirror(None), "local", None)
     with contextlib.closing(store):
         async with open_environment(services, store, Mirror(None), contents) as environment:

@@ -1,0 +1,163 @@
+"""Finds out whether a launcher would take a package from somewhere that the installer would not.
+
+Such a server runs as written. Otherwise a private package's name would be looked up at the
+daemon's registry, where anyone may have published another package under it.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+import trio
+
+from paddock_protocol.package_commands import PackageRequest
+from paddock_protocol.packages import NotLocked
+from paddock_supervisor.packages import manager, registries
+from paddock_supervisor.packages.manager import CannotLock
+from paddock_supervisor.process import Account, Launcher
+from paddock_supervisor.process.helpers import run_helper
+from paddock_supervisor.state.records import ServerRecord
+
+_MAX_BYTES: Final = 256 * 1024
+_SHOW_EACH: Final = (
+    f'for f; do [ -e "$f" ] && printf "\\0%s\\0" "$f"; '
+    f'[ -f "$f" ] && head -c {_MAX_BYTES} "$f" | tr -d "\\0"; done; true'
+)
+_NPM_SOURCES: Final = re.compile(
+    rf"{registries.NPM_REGISTRY.pattern}|offline|(user|global)config|prefix"
+)
+_UV_SOURCES: Final = re.compile(
+    rf"{registries.UV_REGISTRY.pattern}|UV_(OFFLINE|CONFIG_FILE|TOOL_DIR|CONSTRAINT|OVERRIDE|"
+    r"PYTHON|PRERELEASE|EXCLUDE_NEWER)"
+)
+_UV_INDEX: Final = re.compile(r"^[^#\n]*(index|find-links|offline)", re.MULTILINE)
+
+
+def reason_in_variables(record: ServerRecord, request: PackageRequest) -> NotLocked | None:
+    own = record.variables()
+    if request.ecosystem == "npm":
+        settings = registries.npm_settings("", own)
+        found = [f"npm_config_{key}" for key in _npm_differences(settings, request)]
+    else:
+        found = [k for k, v in own.items() if _UV_SOURCES.fullmatch(k) and v != os.environ.get(k)]
+    if not found:
+        return None
+    return NotLocked("own_registry", f"its variable {found[0]} says where its packages come from")
+
+
+def require_online(request: PackageRequest) -> None:
+    """A daemon that is told to stay offline relies on its servers' caches, such as a template's."""
+    name, value = "UV_OFFLINE", os.environ.get("UV_OFFLINE", "")
+    if request.ecosystem == "npm":
+        name, value = "npm_config_offline", registries.daemons_npm_settings().get("offline", "")
+    if value.lower() not in ("", "0", "false"):
+        raise CannotLock("offline", f"the daemon has {name} set, so it installs nothing")
+
+
+async def require_no_other_source(
+    launcher: Launcher, record: ServerRecord, request: PackageRequest
+) -> None:
+    """Raises `CannotLock`. Once a server has a lock, only its variables and its project count."""
+    if reason := reason_in_variables(record, request):
+        raise CannotLock(reason.code, reason.cause)
+    account = launcher.users.account_of(record)
+    folder = Path(launcher.folder_of(record, account))
+    paths = list(_project_files(folder, account, request))
+    if record.lock:
+        # This is on the way of every start, so it runs no process, and sees what the daemon can.
+        files = await trio.to_thread.run_sync(_read_each, paths) if paths else {}
+    else:
+        require_online(request)
+        paths += _personal_files(account, request, manager.find_manager(record, request))
+        argv = ["/bin/sh", "-c", _SHOW_EACH, "sh", *paths]
+        parts = (await run_helper(launcher, account, argv)).split("\0")
+        files = dict(zip(parts[1::2], parts[2::2], strict=True))
+    for path, text in files.items():
+        _judge(path, text, record, request)
+
+
+def _project_files(folder: Path, account: Account, request: PackageRequest) -> Iterator[str]:
+    """uvx takes neither settings nor packages from its folder."""
+    if request.ecosystem == "npm":
+        for place in folder, *folder.parents:
+            yield from (f"{place}/node_modules/{each.name}" for each in request.requirements)
+            if request.program is None and not request.requirements[0].range:
+                yield f"{place}/node_modules/.bin/{request.name}"
+            yield f"{place}/package.json"
+            if place != Path(account.home):
+                yield f"{place}/.npmrc"
+
+
+def _personal_files(account: Account, request: PackageRequest, program: str) -> list[str]:
+    """Both launchers prefer a copy that has been installed for good, which may be a private one."""
+    if request.ecosystem == "pypi":
+        tool = f"{account.home}/.local/share/uv/tools/{request.name}"
+        return [f"{account.home}/{registries.UV_CONFIG}", tool]
+    prefix = registries.daemons_npm_settings().get("prefix") or Path(program).parents[1]
+    return [f"{account.home}/.npmrc", f"{prefix}/lib/node_modules/{request.name}"]
+
+
+def _judge(path: str, text: str, record: ServerRecord, request: PackageRequest) -> None:
+    name = os.path.basename(path)
+    if name == ".npmrc":
+        variables = {
+            k: v
+            for k, v in (os.environ | record.variables()).items()
+            if not k.lower().startswith("npm_config_")
+        }
+        is_other = any(_npm_differences(registries.npm_settings(text, variables), request))
+    elif name == "uv.toml":
+        is_other = bool(_UV_INDEX.search(text)) and text != registries.daemons_uv_config()
+    elif name != "package.json" or _provides(text, request):
+        raise CannotLock("own_copy", f"its launcher would use the copy of the package at {path}")
+    else:
+        is_other = False
+    if is_other:
+        raise CannotLock("own_registry", f"{path} says where its packages come from")
+
+
+def _npm_differences(settings: Mapping[str, str], request: PackageRequest) -> Iterator[str]:
+    """The keys that would make npm look elsewhere than with the daemon's settings."""
+    ours = registries.daemons_npm_settings() if settings else {}
+    # On the public registry, only a package with a scope can be private.
+    needs_login = request.name.startswith("@")
+    for key, value in settings.items():
+        matters = _NPM_SOURCES.fullmatch(key) or (
+            needs_login and registries.NPM_LOGIN.fullmatch(key)
+        )
+        if (
+            matters
+            and value not in ("", "false")
+            and value.rstrip("/") != ours.get(key, "").rstrip("/")
+        ):
+            yield key
+
+
+def _provides(manifest: str, request: PackageRequest) -> bool:
+    """Whether the project is the package itself, or has a program of its name."""
+    with suppress(msgspec.DecodeError):
+        fields = msgspec.json.decode(manifest.removeprefix("\ufeff"), type=dict[str, Any])
+        programs = fields.get("bin")
+        return fields.get("name") == request.name or (
+            isinstance(programs, dict) and request.name in programs
+        )
+    return False
+
+
+def _read_each(paths: list[str]) -> dict[str, str]:
+    files = {}
+    for path in paths:
+        with suppress(OSError):
+            files[path] = "" if not stat.S_ISREG(os.stat(path).st_mode) else _read(path)
+    return files
+
+
+def _read(path: str) -> str:
+    # The agent could put a pipe there after the look at its type.
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return (file.read(_MAX_BYTES) or b"").decode(errors="replace")

@@ -1,0 +1,194 @@
+"""One server's package: it is locked and installed at first need, and then run directly."""
+
+import logging
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Final
+
+import trio
+from msgspec.structs import replace
+
+from paddock_protocol.errors import ControlError, Refusal, Unavailable
+from paddock_protocol.package_commands import read_command
+from paddock_protocol.packages import NotLocked, Package, PackageLock
+from paddock_protocol.remedies import Remedy
+from paddock_supervisor.base.tasks import StartSoon
+from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.packages import as_written, data_files, manager
+from paddock_supervisor.packages.command import Command, run_directly
+from paddock_supervisor.packages.installer import Installer
+from paddock_supervisor.packages.manager import CannotLock, Resolved
+from paddock_supervisor.process import CannotStart
+from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
+
+_log: Final = logging.getLogger("paddock")
+
+
+class _Install:
+    """An install has a task of its own, so that it goes on when a harness stops waiting for it."""
+
+    def __init__(self, record: ServerRecord) -> None:
+        self.record = record
+        self.scope = trio.CancelScope()
+        self.done = trio.Event()
+        self.outcome: PackageLock | Exception = CannotStart("its install was interrupted")
+
+
+class ServerPackage:
+    """`step` says what an install or an upgrade is doing, and is None when there is none."""
+
+    def __init__(
+        self, stored: StoredServer, installer: Installer, monitor: Monitor, start_soon: StartSoon
+    ) -> None:
+        self._stored = stored
+        self._installer = installer
+        self._monitor = monitor
+        self._start_soon = start_soon
+        self._install: _Install | None = None
+        self._last_reason: tuple[int, NotLocked] | None = None
+        self.step: str | None = None
+
+    def describe(self) -> Package | None:
+        record = self._stored.record
+        if (lock := record.lock) is None:
+            return None
+        installed = self._installer.find(record, lock) is not None
+        return Package(lock.ecosystem, lock.name, lock.version, installed)
+
+    def why_not_locked(self) -> NotLocked | None:
+        """A reason that lies in files is known only from the server's last start."""
+        record = self._stored.record
+        request = read_command(record.spec.command, record.spec.args)
+        if request is None or isinstance(request, NotLocked):
+            return request
+        if record.settings.install == "launcher":
+            return NotLocked("launcher", "its `install` setting is `launcher`")
+        if self._last_reason and self._last_reason[0] == record.revision:
+            return self._last_reason[1]
+        return as_written.reason_in_variables(record, request)
+
+    @asynccontextmanager
+    async def to_start(self, record: ServerRecord) -> AsyncIterator[Command]:
+        """Yields what to start a process from. Its files stay until the block is left."""
+        launcher, store = self._installer.launcher, self._installer.store
+        request, lock = record.package_request, await self.ensure_installed(record)
+        if not (request and lock):
+            yield Command(await data_files.keep_outside(launcher, record, is_locked=False))
+            return
+        entry = self._installer.entry_of(record, lock)
+        try:
+            with store.using(entry):
+                if (installed := store.find(entry)) is None:
+                    raise CannotStart(f"the files of {lock.name} were removed from the store")
+                store.open()
+                record = await data_files.keep_outside(launcher, record, is_locked=True)
+                yield run_directly(record, request, store.root / entry, installed)
+        finally:
+            self._installer.drop_unneeded()
+
+    async def ensure_installed(self, record: ServerRecord) -> PackageLock | None:
+        """The server's lock, once its files are in the store. None if it runs as written."""
+        if (request := record.package_request) is None:
+            return None
+        self._installer.launcher.users.require_server_user()
+        try:
+            await as_written.require_no_other_source(self._installer.launcher, record, request)
+            self._last_reason = None
+            # Another of its processes may have got the first lock in the meantime.
+            if self._stored.record.revision == record.revision:
+                record = replace(record, lock=record.lock or self._stored.record.lock)
+            if record.lock and self._installer.find(record, record.lock):
+                return record.lock
+            as_written.require_online(request)
+            return await self._wait_for_install(record)
+        except CannotLock as refusal:
+            self._last_reason = record.revision, refusal.reason
+            self._monitor.log.note(f"it runs as written, because {refusal.reason.cause}")
+            return None
+
+    def explain(self, failure: Refusal) -> Refusal | None:
+        """A better account of a failure, if it has to do with the package."""
+        name = self._stored.record.spec.name
+        if self._install:
+            return Unavailable(
+                f"server {name} is still being installed: {self.step}",
+                Remedy("wait_for_install", name),
+            )
+        if self._stored.record.lock and is_write_to_store(
+            failure.cause, str(self._installer.store.root)
+        ):
+            return type(failure)(failure.cause, Remedy("write_elsewhere", name))
+        return None
+
+    def cancel_install(self) -> None:
+        if self._install:
+            self._install.scope.cancel()
+
+    def set_step(self, step: str | None) -> None:
+        self.step = step
+
+    def report_failure(
+        self, record: ServerRecord, error: CannotStart | ControlError
+    ) -> CannotStart:
+        request = manager.request_of(record)
+        remedy = error.remedy or Remedy("retry_install", record.spec.name)
+        failure = CannotStart(f"cannot install {request.name}: {error.cause}", remedy)
+        self._monitor.report("package.failed", failure.cause, remedy=remedy)
+        return failure
+
+    async def _wait_for_install(self, record: ServerRecord) -> PackageLock:
+        install = self._install
+        if install is None or _subject(install.record) != _subject(record):
+            self.cancel_install()
+            self._install = install = _Install(record)
+            self._start_soon(lambda: self._run(install))
+        await install.done.wait()
+        if isinstance(install.outcome, Exception):
+            raise install.outcome
+        return install.outcome
+
+    async def _run(self, install: _Install) -> None:
+        record = install.record
+        try:
+            with install.scope:
+                resolved = await self._installer.install(record, self.set_step, record.lock)
+                with self._installer.store.using(self._installer.entry_of(record, resolved.lock)):
+                    await self._stored.amend(_recording(resolved.lock))
+                self._monitor.report("package.installed", describe(resolved))
+                install.outcome = resolved.lock
+        except CannotLock as refusal:
+            install.outcome = refusal
+        except (CannotStart, ControlError) as error:
+            install.outcome = self.report_failure(record, error)
+        except Exception:
+            _log.exception("an install failed", extra={"server": record.spec.name})
+        finally:
+            if self._install is install:
+                self._install = self.step = None
+            install.done.set()
+            self._installer.drop_unneeded()
+
+
+def describe(resolved: Resolved) -> str:
+    lock, note = resolved
+    return "; ".join(filter(None, (f"{lock.name} {lock.version}", note)))
+
+
+def is_write_to_store(text: str, store: str) -> bool:
+    """Whether a server's error message says that it could not write to a path in the store."""
+    refusal = r"EACCES|EROFS|EPERM|Permission denied|Read-only file system"
+    return bool(re.search(rf"({refusal}).{{0,80}}{re.escape(store)}/", text))
+
+
+def _subject(record: ServerRecord) -> object:
+    request = record.package_request
+    return request and request.digest, record.lock
+
+
+def _recording(lock: PackageLock) -> Callable[[ServerRecord], ServerRecord | None]:
+    def amendment(record: ServerRecord) -> ServerRecord | None:
+        return replace(record, lock=lock) if _subject(record) == (lock.request, None) else None
+
+    return amendment

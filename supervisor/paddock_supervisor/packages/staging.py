@@ -1,0 +1,111 @@
+"""The place where a package manager works: a HOME that is emptied before and after each use.
+
+Package managers run code from the packages. So they run under a uid that no server has, with none
+of the daemon's variables but those given here, and where the machine allows it, with a file limit.
+"""
+
+import os
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Final
+
+import trio
+
+from paddock_supervisor.packages.manager import CannotLock
+from paddock_supervisor.process import Account, CannotStart, Launcher
+from paddock_supervisor.process.helpers import run_helper
+from paddock_supervisor.process.keeper import TEMPORARY, landlock, program
+
+_CLEAN_UP_SECONDS: Final = 10
+# A script may have taken its own permissions away.
+_EMPTY_HOME: Final = 'chmod -R u+rwX "$HOME" && find "$HOME" -mindepth 1 -delete'
+_SHOW_FILES: Final = 'chmod -R u+rwX,go=rX "$HOME/files" && chmod 711 "$HOME"'
+
+
+class Staging:
+    """`files` is the folder that ends up in the store. Commands start in it."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        account: Account,
+        search_path: str,
+        readable: list[str] | None,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._launcher = launcher
+        self._account = account
+        self._readable = readable
+        self.uid = account.uid
+        self.files = Path(account.home, "files")
+        self.progress = progress
+        self.search_path = search_path
+        self._variables = {
+            "PATH": search_path,
+            "TMPDIR": f"{account.home}/{TEMPORARY}",
+            "NO_COLOR": "1",
+        }
+
+    async def run(self, *argv: str, variables: Mapping[str, str] = {}) -> str:
+        """Returns the command's output. Raises `HelperFailed`."""
+        return await self._run(argv, variables, str(self.files))
+
+    async def shell(self, script: str, *args: str, stdin: bytes = b"") -> str:
+        argv = ["/bin/sh", "-c", script, "sh", *args]
+        return await self._run(argv, {}, self._account.home, stdin)
+
+    async def write(self, path: str, data: bytes) -> None:
+        """`path` is relative to the HOME."""
+        await self.shell('mkdir -p "$(dirname "$1")" && cat > "$1"', path, stdin=data)
+
+    async def show_files(self) -> None:
+        """Let the daemon read `files`, until the next command. Nobody else can change them."""
+        await self.shell(_SHOW_FILES)
+
+    async def _run(
+        self, argv: Sequence[str], more: Mapping[str, str], cwd: str, stdin: bytes = b""
+    ) -> str:
+        variables = {**self._variables, **more}
+        return await run_helper(
+            self._launcher,
+            self._account,
+            argv,
+            variables,
+            cwd=cwd,
+            stdin=stdin,
+            readable=self._readable,
+        )
+
+
+@asynccontextmanager
+async def open_staging(
+    launcher: Launcher, slot: int, manager: str, search_path: str, progress: Callable[[str], None]
+) -> AsyncIterator[Staging]:
+    """Only one task at a time may use a `slot`. `manager` is the program that is to run."""
+    readable = None if landlock.why_unavailable() else _programs(manager, search_path)
+    staging = Staging(launcher, launcher.users.installer(slot), search_path, readable, progress)
+    try:
+        await staging.shell(f"{_EMPTY_HOME} && mkdir files")
+        try:
+            await staging.run(manager, "--version")
+        except CannotStart as failure:
+            # The shim of a version manager such as Volta works only in its user's own HOME.
+            cause = f"{manager} does not work outside the server's own account: {failure.cause}"
+            raise CannotLock("no_package_manager", cause) from None
+        yield staging
+    finally:
+        with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(CannotStart):
+            await staging.shell(_EMPTY_HOME)
+
+
+def _programs(manager: str, search_path: str) -> list[str]:
+    """What a package manager must be able to read in order to find interpreters and compilers."""
+    readable = []
+    for folder in filter(os.path.isabs, search_path.split(":")):
+        above, name = os.path.split(folder.rstrip("/"))
+        # The shims of a version manager such as pyenv run what is installed beside them.
+        readable += [above] if name == "shims" else [folder, f"{above}/include"]
+    for name in manager, "node", "python3":
+        readable += program.files_of([name], search_path, [])
+    return readable
