@@ -66,6 +66,7 @@ SECTIONS: Final = {
     },
     "Run": {
         "serve": "daemon.command:serve",
+        "prepare": "cli.commands.prepare:prepare",
         "run": "cli.commands.run:run",
         "shell": "cli.commands.interactive:shell",
         "completion": "cli.commands.interactive:completion",

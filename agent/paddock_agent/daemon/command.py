@@ -125,7 +125,20 @@ def _flag(
 )
 @_flag("oauth-client-metadata-url", "URL", _url, "A Client ID Metadata Document to use.")
 @click.option("--json", is_flag=True, expose_value=False, help="No effect: the log is JSON.")
-def serve(
+def serve(**flags: Any) -> None:
+    """Run the daemon."""
+    options = options_from(**flags)
+    if flags["state_dir"] is None:
+        _refuse_root_filesystem(options.state_dir)
+    from paddock_agent.daemon.main import CannotServe, run
+
+    try:
+        run(options)
+    except CannotServe as error:
+        raise click.ClickException(str(error)) from None
+
+
+def options_from(
     runtime_dir: Path | None,
     state_dir: Path | None,
     mirror: str | None,
@@ -133,27 +146,21 @@ def serve(
     server_homes: Path | None,
     server_packages: Path | None,
     **flags: Any,
-) -> None:
-    """Run the daemon."""
+) -> Options:
+    """Fill in the defaults of the flags of `serve`, which `prepare` takes too."""
     if mirror is None:
         mirror = "off" if runtime_dir or state_dir else _default_mirror()
     runtime_dir = runtime_dir or Path(runtime.own_dir())
     server_homes = server_homes or _default_homes(flags["server_user"])
-    options = Options(
+    return Options(
         runtime_dir=runtime_dir,
-        state_dir=state_dir or _default_state_dir(runtime_dir),
+        state_dir=state_dir or runtime_dir / "state",
         mirror=None if mirror == "off" else _absolute(mirror),
         workdir=str(workdir or os.getcwd()),
         server_homes=server_homes,
         server_packages=server_packages or server_homes.parent / "paddock-packages",
         **flags,
     )
-    from paddock_agent.daemon.main import CannotServe, run
-
-    try:
-        run(options)
-    except CannotServe as error:
-        raise click.ClickException(str(error)) from None
 
 
 def _default_mirror() -> str:
@@ -173,11 +180,9 @@ def _state_home() -> str:
     return os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
 
 
-def _default_state_dir(runtime_dir: Path) -> Path:
-    state_dir = runtime_dir / "state"
+def _refuse_root_filesystem(state_dir: Path) -> None:
     if is_in_root_filesystem(state_dir):
         raise click.ClickException(
             f"cannot keep secrets in {state_dir}: it is on the root filesystem, and so in every "
             "snapshot; give --state-dir, best on a tmpfs or a volume"
         )
-    return state_dir

@@ -42,7 +42,7 @@ from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.store import open_state
 
-__all__ = ["CannotServe", "run"]
+__all__ = ["CannotServe", "make_services", "run"]
 
 _log: Final = logging.getLogger("paddock")
 
@@ -59,7 +59,7 @@ def run(options: Options) -> None:
             raise CannotServe(f"cannot start: {error}") from None
 
 
-def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
+def make_services(options: Options, redactor: Redactor) -> Services:
     shapes.validate_environment_id(options.environment)
     homes = Homes(options.server_homes, options.server_uids, options.home_template)
     socket_groups = options.harness_group, options.operator_group
@@ -69,7 +69,7 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
     except CannotStart as error:
         _log.warning("%s", error)
     launcher = Launcher(users, options.workdir, options.pass_env)
-    services = Services(
+    return Services(
         launcher,
         Installer(launcher, PackageStore(options.server_packages), options.min_release_age),
         redactor,
@@ -82,6 +82,10 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
             options.state_dir / "remembered", options.workdir, options.mirror
         ),
     )
+
+
+def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
+    services = make_services(options, redactor)
     token = _read_token(options.control_token_file) if options.control_token_file else None
     with closing(RuntimeDir(options)) as directory:
         mirror = Mirror(options.mirror)

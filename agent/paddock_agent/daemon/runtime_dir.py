@@ -12,6 +12,7 @@ and it stays when the daemon stops: the next daemon reuses it and its files, and
 """
 
 import errno
+import fcntl
 import ipaddress
 import json
 import os
@@ -54,6 +55,16 @@ class Sockets(NamedTuple):
     control: list[socket.socket]
     mcp_unix: socket.socket
     mcp_http: socket.socket | None
+
+
+def is_in_use(runtime_dir: Path) -> bool:
+    """Whether a daemon holds this runtime directory. Connecting to find out could start one."""
+    try:
+        with open(runtime_dir / _LOCK, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class RuntimeDir:

@@ -16,7 +16,7 @@ from paddock_supervisor.state.records import ServerRecord
 from .failure import CannotStart
 from .homes import Homes
 
-_CAPABILITIES_TO_SWITCH: Final = {"CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
+CAPABILITIES_TO_SWITCH: Final = {"CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
 
 
 class Ids(NamedTuple):
@@ -182,4 +182,4 @@ def _missing_capabilities() -> list[str]:
     field = b"\nCapEff:" if os.geteuid() == 0 else b"\nCapAmb:"
     value = Path("/proc/self/status").read_bytes().partition(field)[2].split()
     held = int(value[0], 16) if value else 0
-    return [name for name, bit in _CAPABILITIES_TO_SWITCH.items() if not held >> bit & 1]
+    return [name for name, bit in CAPABILITIES_TO_SWITCH.items() if not held >> bit & 1]
