@@ -6,7 +6,7 @@ import venv
 from tests.support.daemon import BIN
 from tests.support.node import _installing, node_bin, npm_install
 
-PYPI = {"mcp-proxy": "0.13.0", "fastmcp": "4.2.10"}
+PYPI = {"mcp-proxy": "0.13.0", "fastmcp": "4.2.10", "uv": "0.9.5"}
 NPM = {"mcp-proxy": "6.7.19", "supergateway": "4.0.0"}
 NPM_SERVERS = ("everything", "filesystem", "memory", "sequential-thinking")
 NPM_SERVERS_VERSION = "2026.8.31"

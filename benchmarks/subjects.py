@@ -50,8 +50,8 @@ class Subject(ExitStack):
         self.callback(_kill_family, process)
         return process
 
-    def over_stdio(self, command):
-        process = self.launch(command)
+    def over_stdio(self, command, env=None):
+        process = self.launch(command, env)
         return LineClient(process.stdout, process.stdin)
 
     def over_http(self, path="/mcp", token=None):

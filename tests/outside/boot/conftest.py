@@ -43,24 +43,16 @@ class Guest:
         return self.run(f"systemctl show --value --property {name} paddock.service")
 
     def converse(self, server, *steps, under=""):
-        """The agent's session: a step is a tool with its arguments, or else a shell command."""
-        hello = {
-            "protocolVersion": "2025-11-25",
-            "capabilities": {},
-            "clientInfo": {"name": "boot", "version": "1"},
-        }
-        script = [
-            {"id": "hello", "method": "initialize", "params": hello},
-            {"method": "notifications/initialized"},
-        ]
+        """The agent's session: a step is a tool and its arguments, a message or a command."""
+        script = []
         for number, step in enumerate(steps):
-            if isinstance(step, str):
+            if isinstance(step, str | dict):
                 script.append(step)
             else:
                 params = {"name": step[0], "arguments": step[1]}
                 script.append({"id": number, "method": "tools/call", "params": params})
-        command = shlex.join(["python3", "/opt/converse.py", server, json.dumps(script)])
-        return json.loads(self.run(f"{under} {command}"))[1:]
+        command = ["python3", "/opt/converse.py", server, json.dumps(script), "/workspace"]
+        return json.loads(self.run(f"{under} {shlex.join(command)}"))
 
     def reply(self, server, tool, **arguments):
         return self.converse(server, (tool, arguments))[0]

@@ -9,6 +9,7 @@ import sys
 
 import trustme
 
+from tests.support import prepared
 from tests.support.node import CACHE, node_path
 from tests.support.paths import CHECKOUT
 from tests.support.registry import publish
@@ -46,7 +47,7 @@ UV_FIND_LINKS=/opt/packages
 SSL_CERT_FILE=/opt/authority.pem
 END
 chmod -R go=u-w {TEMPLATE} /opt
-mv /opt/npm-cache /home/agent/.npm
+mv -T /opt/npm-cache /home/agent/.npm
 chown -R agent: /home/agent
 
 # An emulated processor is slow.
@@ -57,10 +58,19 @@ systemctl mask getty.target systemd-udev-trigger.service timers.target
 """
 
 
-def recipe():
+# The build reaches the registries as this machine does. These mounts end with the build.
+IN_THE_IMAGE = """
+for place in /etc/hosts /etc/resolv.conf /etc/ssl/certs /dev /proc; do
+    mount --rbind $place "$1$place"
+done
+PATH=/usr/local/bin:/usr/sbin:/usr/bin exec chroot "$1" sh -ec "$2"
+"""
+
+
+def recipe(heading):
     """As the manual gives it, less `make install`, which is run from outside."""
-    block = re.search(r"(?s)```sh\n(.*?)```", (CHECKOUT / "docs/images.md").read_text())[1]
-    return block.removeprefix("make install\n")
+    section = (CHECKOUT / "docs/images.md").read_text().split(f"\n## {heading}")[1]
+    return re.search(r"(?s)```sh\n(.*?)```", section)[1].removeprefix("make install\n")
 
 
 def run(*command, **options):
@@ -118,6 +128,9 @@ def build(directory):
     certificate = authority.issue_cert("localhost")
     certificate.private_key_and_cert_chain_pem.write_to_path(root / "opt/website.pem")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
-    run("chroot", root, "sh", "-ec", "\n".join([BEFORE_THE_RECIPE, recipe(), AFTER_THE_RECIPE]))
+    (root / "opt/servers.json").write_text(prepared.export("/workspace"))
+    recipes = recipe("With systemd"), "cd /opt", recipe("Preparing the servers")
+    script = "\n".join([BEFORE_THE_RECIPE, *recipes, AFTER_THE_RECIPE])
+    run("unshare", "--mount", "sh", "-ec", IN_THE_IMAGE, "sh", root, script)
     run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "3G")
     return disk, (root / "vmlinuz").resolve(), (root / "initrd.img").resolve()

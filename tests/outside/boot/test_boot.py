@@ -7,6 +7,7 @@ import shlex
 import pytest
 
 from tests.outside.boot.image import GIT, MEMORY, SITE
+from tests.support import prepared
 from tests.support.harness import text_of
 from tests.support.waiting import eventually
 from tests.support.warm import EVERYTHING, FILESYSTEM
@@ -51,6 +52,10 @@ def test_it_starts_at_boot(guest):
     print("\n", guest.run("systemd-analyze security paddock.service | tail -1"))
 
 
+def test_prepared_servers_are_listed_with_no_process_and_called_with_no_registry(guest):
+    prepared.verify(guest.converse, guest.run, "/workspace")
+
+
 def test_an_unprivileged_user_calls_a_tool(guest):
     add(guest, "scripted", "python3 /opt/scripted.py")
     server = json.loads(guest.call("scripted", "whoami"))
@@ -58,7 +63,7 @@ def test_an_unprivileged_user_calls_a_tool(guest):
     assert guest.run(f"ps -o user:20=,supgrp:40= {server['pid']}").split() == ["agent", "agent"]
     held = guest.run(f"grep -E '^Cap(Inh|Prm|Eff|Amb)' /proc/{server['pid']}/status | cut -f2")
     assert held.split() == ["0" * 16] * 4
-    assert guest.paddock("status")["servers"][0]["memoryBytes"] > 1 << 20
+    assert status_of(guest, "scripted")["memoryBytes"] > 1 << 20
 
 
 @pytest.mark.parametrize("user", ["agent", "paddock-server", "paddock-60706"])
@@ -86,9 +91,11 @@ def test_a_published_server_runs_with_its_key_and_does_not_show_it(guest):
     guest.run(plant, "agent")
     add(guest, "everything", f"npx --yes {EVERYTHING}", API_KEY=KEY)
     variables = json.loads(guest.call("everything", "get-env"))
-    assert (variables["API_KEY"], variables["USER"]) == ("[redacted:API_KEY]", "paddock-60706")
-    assert guest.run("echo ~paddock-60706") == variables["HOME"]
-    assert guest.run(f"stat -c '%U %a' {variables['HOME']}") == "paddock-60706 700"
+    user = variables["USER"]
+    assert (variables["API_KEY"], user[:11]) == ("[redacted:API_KEY]", "paddock-607")
+    assert guest.run(f"echo ~{user}") == variables["HOME"]
+    assert guest.run(f"stat -c '%U %a' {variables['HOME']}") == f"{user} 700"
+    guest.run(f"echo {user} > /root/user-of-everything")
 
 
 def test_another_server_cannot_read_that_key(guest):
@@ -250,4 +257,4 @@ def test_after_it_a_plain_variable_is_there_and_a_lost_one_is_asked_for(guest):
 def test_after_it_a_suspension_holds_and_a_server_has_its_uid(guest):
     assert status_of(guest, "in-house")["state"] == "suspended"
     assert guest.attempt("paddock call in-house echo", "agent")[0] != 0
-    assert status_of(guest, "everything")["user"] == "paddock-60706"
+    assert status_of(guest, "everything")["user"] == guest.run("cat /root/user-of-everything")
