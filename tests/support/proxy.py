@@ -26,7 +26,7 @@ class _Relay(socketserver.BaseRequestHandler):
             return
         address = urlsplit(f"//{target}" if verb == "CONNECT" else target)
         prefix = f" http://{address.netloc}/".encode()
-        with socket.create_connection(("127.0.0.1", address.port)) as upstream:
+        with socket.create_connection(("127.0.0.1", address.port or 80)) as upstream:
             if verb == "CONNECT":
                 self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             else:

@@ -6,7 +6,6 @@ can use, and only in a request to one of the hosts that are listed for it.
 
 import base64
 import binascii
-import hashlib
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
@@ -22,25 +21,13 @@ from paddock_supervisor.egress.scrubbing import Scrubber
 if TYPE_CHECKING:
     from paddock_supervisor.base.http1 import Fields
 
-# Some servers refuse a key that does not begin as its provider's do. These say nothing of the key.
-_PUBLIC_PREFIX: Final = re.compile(
-    r"gh[opsu]_|github_pat_|glpat-|xox[a-z]-|xapp-|sk-(?:ant-|proj-)?|[rs]k_(?:live|test)_"
-    r"|ntn_|hf_|lin_api_|tvly-|pplx-|fc-|AIza|"
-)
 _FORMER_VALUES: Final = 8
 _LEAD_BYTES: Final = 6
 _MOST_LEADS: Final = 32
 
 
-def stand_in_for(server_id: str, name: str, value: str) -> str:
-    """A stand-in is the same at every start, since a server may save it in a file of its own."""
-    prefix = _PUBLIC_PREFIX.match(value)
-    digest = hashlib.sha256(f"{server_id} {name}".encode()).hexdigest()
-    return f"{prefix[0] if prefix else ''}paddock{digest[:33]}"
-
-
 class Broker:
-    """Serves one process. `values` returns the current `material.env`, rotations included."""
+    """Serves one process. Each mapping is by a key's label. `values` includes rotations."""
 
     def __init__(
         self,
@@ -81,10 +68,14 @@ class Broker:
                 stand_in = self._stand_ins[name].encode()
                 if len(value) < SHORTEST or is_plain_word(value):
                     self._note_leads(stand_in, target, fields)
-                target = _insert_value(target, stand_in, quote(value, safe=":@").encode())
+                in_url = quote(value, safe=":@").encode()
+                target = _insert_value(target, stand_in, in_url)
                 fields = [
                     (key, _fill_header(text, stand_in, value.encode())) for key, text in fields
                 ]
+                # In a URL, a client may have escaped the stand-in's separators.
+                if (escaped := quote(stand_in, safe="").encode()) != stand_in:
+                    target = _insert_value(target, escaped, quote(value, safe="").encode())
         return target, fields
 
     def _note_values(self) -> None:

@@ -1,12 +1,12 @@
 """Sets up the network of one confined process: its variables, its listeners and its proxy.
 
-With a `network` part the process gets a network namespace, binds the listeners there and hands them
-over. With a `broker` alone it keeps the machine's network, and the daemon listens on the loopback
-that all share. Only its uid then distinguishes it from the agent, so it needs its own.
+With a `network` part the process gets a network namespace. It makes the sockets there at which all
+its lookups and connections arrive, and hands them over. With a `broker` alone it keeps the
+machine's network, and the daemon listens on the loopback that all share. Only its uid then
+distinguishes it from the agent, so it needs its own.
 """
 
 import contextlib
-import itertools
 import socket
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -17,47 +17,67 @@ from urllib.parse import quote
 import trio
 from msgspec.structs import replace
 
-from paddock_protocol.confinement import Destination
 from paddock_protocol.errors import Refusal
 from paddock_protocol.extraction import places_in_argument
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.secret_looks import is_plain_word
+from paddock_protocol.stand_ins import keys_in, stand_ins_for, with_stand_ins
 from paddock_supervisor.base.secret_needles import SHORTEST
 from paddock_supervisor.base.tasks import StartSoon
-from paddock_supervisor.egress.broker import Broker, stand_in_for
+from paddock_supervisor.egress.broker import Broker
 from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
-from paddock_supervisor.egress.variables import through_proxy, trusting
+from paddock_supervisor.egress.variables import Trust, through_proxy, trusting, without_proxy
 from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.process import CannotStart
-from paddock_supervisor.process.network import NetworkAccess
+from paddock_supervisor.process.network import Network, NetworkAccess
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
 
 if TYPE_CHECKING:
     from paddock_supervisor.egress.proxy import Proxy
 
-_PORT_IN_NAMESPACE: Final = 3128
+_DNS_PORT: Final = 53
 
 
 class ConfinedNetwork:
-    """Start the process from `record`, which has stand-ins in the place of brokered values."""
+    """Start the process from `record`, which has stand-ins in the place of brokered values.
+
+    While the process runs, this is a member of `running`.
+    """
 
     def __init__(
-        self, record: ServerRecord, stored: StoredServer, denials: Denials, start_soon: StartSoon
+        self,
+        record: ServerRecord,
+        stored: StoredServer,
+        denials: Denials,
+        start_soon: StartSoon,
+        running: set[Network],
     ) -> None:
         self._stored = stored
         self._denials = denials
         self._start_soon = start_soon
+        self._running = running
         self._began = time.perf_counter()
-        limits = record.confinement.network
-        self._allowed = Hosts(limits.allow) if limits else None
-        self._brokered = record.confinement.broker or {}
+        limits = record.confinement
+        self._allowed = Hosts(limits.network.allow) if limits.network else None
+        self._proxy: Proxy | None = None
+        self._listeners: set[tuple[str, int]] | None = None
+        self._brokered = limits.broker or {}
         values = record.material.env or {}
-        self._real = {name: values[name] for name in self._brokered if name in values}
-        self._stand_ins = {
-            name: stand_in_for(record.id, name, value) for name, value in self._real.items()
-        }
-        hidden = self._hide_in_variables(values) | self._stand_ins
+        self._absent = self._brokered.keys() - values.keys()
+        # Keys, stand-ins and hosts are by a key's label, since one variable may hold several keys.
+        self._real = self._keys = self._keys_in(values)
+        self._keys_from = record.material
+        self._stand_ins: dict[str, str] = {}
+        self._key_hosts: dict[str, list[str]] = {}
+        replaced = {}
+        for name in self._brokered.keys() & values.keys():
+            chosen = (limits.stand_ins or {}).get(name)
+            stand_ins = stand_ins_for(record.id, name, values[name], chosen)
+            replaced[name] = with_stand_ins(name, values[name], stand_ins)
+            self._stand_ins |= stand_ins
+            self._key_hosts |= dict.fromkeys(stand_ins, self._brokered[name])
+        hidden = self._hide_in_variables(values) | replaced
         arguments = record.spec.args
         arguments = arguments and list(map(self._hide, arguments, ["", *arguments]))
         self.record = replace(
@@ -69,12 +89,27 @@ class ConfinedNetwork:
     def explain(self, failure: Refusal) -> Refusal:
         return self._denials.explain(failure, self._began)
 
+    def update_hosts(self) -> bool:
+        if not self._allowed:
+            return True
+        # A later revision's hosts are not for this process, which is about to end.
+        is_current = self._stored.record.revision == self.record.revision
+        own = self._stored.confinement if is_current else self.record.confinement
+        lists = (own.network, self._stored.baseline.confinement.network)
+        self._allowed.replace(*(each.allow for each in lists if each))
+        if self._proxy:
+            self._proxy.close_unlisted(self._allowed)
+        return self._listeners is None or self._allowed.listeners() <= self._listeners
+
     @contextlib.asynccontextmanager
     async def open(
         self, variables: Mapping[str, str], own_uid: int | None
     ) -> AsyncIterator[NetworkAccess]:
         self._check_requirements(own_uid)
         with contextlib.ExitStack() as held:
+            self.update_hosts()
+            self._running.add(self)
+            held.callback(self._running.discard, self)
             try:
                 access = await self._set_up(variables, own_uid, held)
             except OSError as error:
@@ -83,7 +118,7 @@ class ConfinedNetwork:
 
     def _check_requirements(self, own_uid: int | None) -> None:
         name = self.record.spec.name
-        if absent := self._brokered.keys() - self._real.keys():
+        if absent := self._absent:
             raise CannotStart(
                 f"{min(absent)} is brokered, but is not among its secret variables",
                 Remedy("drop_brokered", name, (min(absent),)),
@@ -97,50 +132,62 @@ class ConfinedNetwork:
 
     def _prepare(
         self, variables: Mapping[str, str], own_uid: int | None, held: contextlib.ExitStack
-    ) -> tuple["Proxy", dict[str, str]]:
-        """The proxy, and the variables that make it trusted. The first call imports much."""
-        from paddock_supervisor.egress.dialing import Dialer
-        from paddock_supervisor.egress.proxy import Brokerage, Proxy
+    ) -> tuple["Proxy", Trust]:
+        """The proxy, and what makes it trusted. The first call imports much."""
+        from paddock_supervisor.egress.connection import Brokerage
+        from paddock_supervisor.egress.proxy import Proxy
 
-        brokerage, trust = None, {}
+        brokerage, trust = None, Trust({}, [])
         if self._brokered:
             # Only a daemon that brokers pays for importing `cryptography`.
             from paddock_supervisor.egress.authority import Authority
 
-            broker = Broker(self._brokered, self._stand_ins, self._values)
+            broker = Broker(self._key_hosts, self._stand_ins, self._current_keys)
             brokerage = Brokerage(broker, Authority())
             trust = held.enter_context(trusting(brokerage.authority.certificate, variables))
         only_uid = None if self._allowed else own_uid
-        return Proxy(Dialer(self._allowed), brokerage, self._denials, only_uid), trust
+        return Proxy(self._allowed, brokerage, self._denials, only_uid), trust
 
     async def _set_up(
         self, variables: Mapping[str, str], own_uid: int | None, held: contextlib.ExitStack
     ) -> NetworkAccess:
-        proxy, trust = await trio.to_thread.run_sync(self._prepare, variables, own_uid, held)
-        direct = self._allowed.on_loopback() if self._allowed else {}
+        hidden = self._hide_in_variables(variables)
+        proxy, trust = await trio.to_thread.run_sync(self._prepare, hidden, own_uid, held)
+        self._proxy = proxy
 
         def serve(listener: socket.socket) -> None:
             serving = trio.CancelScope()
             held.callback(serving.cancel)
-            leads_to = direct.get(listener.getsockname()[:2])
-            self._start_soon(partial(_serve, serving, proxy, listener, leads_to))
+            self._start_soon(partial(_serve, serving, proxy, listener))
 
-        if self._allowed:
-            ports = itertools.count(_PORT_IN_NAMESPACE)
-            port = next(each for each in ports if (LOOPBACK, each) not in direct)
-            order = [(LOOPBACK, port), *direct]
+        if resolver := proxy.resolver:
+            self._listeners = resolver.hosts.listeners()
+            name_servers = ["0.0.0.0", "::"] if resolver.needs_ipv6 else ["0.0.0.0"]
+            sockets = [("refusals", "0.0.0.0", 0), *(("tcp", *each) for each in self._listeners)]
+            sockets += [("udp", address, _DNS_PORT) for address in name_servers]
+            given = without_proxy(hidden)
         else:
             shared = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
-            port, order = shared.getsockname()[1], None
+            url, sockets = f"http://{LOOPBACK}:{shared.getsockname()[1]}", None
             serve(shared)
-        hidden = self._hide_in_variables(variables)
-        proxied = through_proxy(hidden, f"http://{LOOPBACK}:{port}", self.record.variables())
-        return NetworkAccess(proxied | trust, sorted(set(trust.values())), order, serve)
+            given = through_proxy(hidden, url, self.record.variables())
+        return NetworkAccess(given | trust.variables, trust.files, sockets, serve)
 
-    def _values(self) -> Mapping[str, str]:
-        """The current values. There are none after a new revision, whose hosts may be others."""
+    def _current_keys(self) -> Mapping[str, str]:
+        """There are none after a new revision, whose hosts may be others."""
         current = self._stored.record
-        return current.material.env or {} if current.revision == self.record.revision else {}
+        if current.revision != self.record.revision:
+            return {}
+        if current.material is not self._keys_from:
+            self._keys_from, self._keys = (
+                current.material,
+                self._keys_in(current.material.env or {}),
+            )
+        return self._keys
+
+    def _keys_in(self, values: Mapping[str, str]) -> dict[str, str]:
+        found = (keys_in(name, values[name]) for name in self._brokered if name in values)
+        return {label: key for keys in found for label, key in keys.items()}
 
     def _hide_in_variables(self, variables: Mapping[str, str]) -> dict[str, str]:
         return {name: self._hide(value, f"--{name}") for name, value in variables.items()}
@@ -165,8 +212,6 @@ class ConfinedNetwork:
         return text
 
 
-async def _serve(
-    scope: trio.CancelScope, proxy: "Proxy", listener: socket.socket, leads_to: Destination | None
-) -> None:
+async def _serve(scope: trio.CancelScope, proxy: "Proxy", listener: socket.socket) -> None:
     with scope:
-        await proxy.serve(listener, leads_to)
+        await proxy.serve(listener)

@@ -8,22 +8,30 @@ cancelled, so a server that asked for many slow names would otherwise take them 
 """
 
 import base64
+import math
 import ssl
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from socket import SOCK_STREAM, getaddrinfo
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, Literal
 
 import trio
 
-from paddock_protocol.confinement import Destination, address_of, is_loopback
+from paddock_protocol.confinement import WEB_PORTS, Destination, address_of, is_loopback
 from paddock_supervisor.base.http1 import BadMessage, Fields, ResponseReader, encode_head
-from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
+from paddock_supervisor.egress.hosts import LOOPBACK, Denied, Hosts, Route
 from paddock_supervisor.egress.streams import CONNECTION_LOST, ProxyStream
 
 if TYPE_CHECKING:
     import httpx
 
+# What a connection carries. The sandbox's proxy gets plain HTTP as whole URLs, and not in a tunnel,
+# since many allow tunnels only to port 443.
+Traffic = Literal["http", "tls", "other"]
+
 _CONNECT_SECONDS: Final = 30
+_PAST_PROXY_SECONDS: Final = 3
 _NEXT_ADDRESS_SECONDS: Final = 0.25
 _LOOKUP_BEHIND_PROXY_SECONDS: Final = 1
 _LOOKUPS_AT_ONCE: Final = 8
@@ -41,6 +49,7 @@ class HostStream(ProxyStream):
     With `proxy_fields` it ends at the sandbox's proxy, which wants those and whole URLs.
     """
 
+    route: Route
     proxy_fields: Fields | None = None
     is_verified = False
 
@@ -67,46 +76,80 @@ class Dialer:
         # Lookups of outside names may hang, and that of the sandbox's proxy must not wait for them.
         self._proxy_lookups = trio.CapacityLimiter(_LOOKUPS_AT_ONCE)
 
-    def allows_by_name(self, destination: Destination) -> bool:
-        """Whether only this name is allowed. A listed address is, whichever site it serves."""
-        host = destination.host
-        return bool(self._allowed) and not (address_of(host) or is_loopback(host))
+    def allows(self, destination: Destination) -> bool:
+        return self._allowed is None or destination in self._allowed
 
-    async def dial(self, destination: Destination, *, plain_http: bool = False) -> HostStream:
-        """Raises `Denied` or `Unreachable`.
+    async def is_proxied(self, destination: Destination) -> bool:
+        try:
+            return bool(await _proxy_for(destination, "http" if destination.port == 80 else "tls"))
+        except OSError:
+            # A proxy is set, but is unusable. The attempt to connect will say so.
+            return True
 
-        With `plain_http` the sandbox's proxy is asked for no tunnel: many allow only port 443.
-        """
+    async def look_up(self, host: str, *, is_proxied: bool) -> list[str]:
+        # In many sandboxes only the proxy can look up outside names.
+        with trio.move_on_after(_LOOKUP_BEHIND_PROXY_SECONDS if is_proxied else math.inf):
+            return await _look_up(host, self._lookups)
+        return []
+
+    async def dial(self, route: Route, traffic: Traffic) -> HostStream:
+        """Raises `Denied` or `Unreachable`."""
+        destination = route.destination
         if self._allowed:
             self._allowed.require(destination)
         try:
             with trio.fail_after(_CONNECT_SECONDS):
-                proxy = None
-                # A server that reaches no outside host does not make the daemon load httpx.
-                if not is_loopback(destination.host):
-                    url = f"{'http' if plain_http else 'https'}://{destination}"
-                    proxy = await trio.to_thread.run_sync(_sandbox_proxy, url, limiter=_LOADING)
-                if proxy is None:
-                    return await _connect(await self._addresses(destination), destination.port)
-                # In many sandboxes only the proxy can look up outside names.
-                with trio.move_on_after(_LOOKUP_BEHIND_PROXY_SECONDS):
-                    if self._allowed:
-                        await self._addresses(destination)
-                addresses = await _look_up(proxy.url.raw_host.decode(), self._proxy_lookups)
-                return await _connect_through(proxy, addresses, None if plain_http else destination)
+                proxy = await _proxy_for(destination, traffic)
+                addresses = await self._addresses(route, is_proxied=bool(proxy))
+                host_stream = await self._open(destination, addresses, proxy, traffic)
         except trio.TooSlowError:
             problem = f"no answer within {_CONNECT_SECONDS} s"
         except OSError as error:
             problem = error.strerror or str(error)
         except (BadMessage, *CONNECTION_LOST):
             problem = "the sandbox's proxy broke off"
+        else:
+            host_stream.route = Route(destination, addresses)
+            # The list may have changed meanwhile.
+            if self._allowed and not self._allowed.allows(host_stream.route):
+                host_stream.close()
+                raise Denied.unlisted(destination)
+            return host_stream
         raise Unreachable(f"cannot reach {destination}: {problem}")
 
-    async def _addresses(self, destination: Destination) -> list[str]:
-        addresses = await _look_up(destination.host, self._lookups)
+    async def _addresses(self, route: Route, *, is_proxied: bool) -> Sequence[str]:
+        destination, addresses = route
+        if addresses is None:
+            if is_proxied and not self._allowed:
+                return []
+            addresses = await self.look_up(destination.host, is_proxied=is_proxied)
         return (
             self._allowed.usable_addresses(destination, addresses) if self._allowed else addresses
         )
+
+    async def _open(
+        self,
+        destination: Destination,
+        addresses: Sequence[str],
+        proxy: "httpx.Proxy | None",
+        traffic: Traffic,
+    ) -> HostStream:
+        if proxy is None:
+            return await _connect(addresses, destination.port)
+        if traffic == "other" and destination.port not in WEB_PORTS:
+            # A database's client ignores the proxy variables, and most proxies refuse its port.
+            with suppress(OSError), trio.move_on_after(_PAST_PROXY_SECONDS):
+                return await _connect(addresses, destination.port)
+        at = await _look_up(proxy.url.raw_host.decode(), self._proxy_lookups)
+        return await _connect_through(proxy, at, None if traffic == "http" else destination)
+
+
+async def _proxy_for(destination: Destination, traffic: Traffic) -> "httpx.Proxy | None":
+    # A server that reaches no outside host does not make the daemon load httpx.
+    if is_loopback(destination.host):
+        return None
+    url = f"{'http' if traffic == 'http' else 'https'}://{destination}"
+    return await trio.to_thread.run_sync(_sandbox_proxy, url, limiter=_LOADING)
 
 
 def _tls_context() -> ssl.SSLContext:
@@ -140,7 +183,7 @@ async def _look_up(host: str, threads: trio.CapacityLimiter) -> list[str]:
     return list(dict.fromkeys(str(address_of(each) or each) for each in found))
 
 
-async def _connect(addresses: list[str], port: int) -> HostStream:
+async def _connect(addresses: Sequence[str], port: int) -> HostStream:
     """Each address gets a head start on the next, so that a dead one costs little."""
     failure = OSError("its name has no address")
     opened: list[HostStream] = []

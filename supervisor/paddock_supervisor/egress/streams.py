@@ -1,7 +1,9 @@
 """The streams on both sides of the proxy, and the copying between two."""
 
 import select
+import socket
 import ssl
+import struct
 from contextlib import suppress
 from typing import Final
 
@@ -42,6 +44,11 @@ class ProxyStream(trio.abc.Stream):
     def put_back(self, data: bytes) -> None:
         self._unread = data + self._unread
 
+    async def peek(self) -> None:
+        """Wait until the peer sends something or closes. What it sent is left `unread`."""
+        with suppress(*CONNECTION_LOST):
+            self.put_back(await self.receive_some())
+
     async def start_tls(self, context: ssl.SSLContext, host: str | None = None) -> None:
         """Start TLS as the client of `host`, or without one as a server."""
         below = ProxyStream(self._tcp)
@@ -77,24 +84,14 @@ class ProxyStream(trio.abc.Stream):
             async for _ in self._tcp:
                 pass
 
+    def reset_at_close(self) -> None:
+        self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
     def close(self) -> None:
         self._tcp.socket.close()
 
     async def aclose(self) -> None:
         self.close()
-
-
-async def wait_for_either(one: ProxyStream, other: ProxyStream) -> None:
-    """Wait until either sends something or closes. What it sent is left `unread`."""
-
-    async def peek(end: ProxyStream) -> None:
-        with suppress(*CONNECTION_LOST):
-            end.put_back(await end.receive_some())
-        nursery.cancel_scope.cancel()
-
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(peek, one)
-        await peek(other)
 
 
 async def join(one: ProxyStream, other: ProxyStream) -> None:

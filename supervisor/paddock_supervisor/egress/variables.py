@@ -1,17 +1,24 @@
 """The variables by which a server's programs find the proxy, and come to trust the broker."""
 
+import base64
 import contextlib
 import fcntl
+import hashlib
 import os
 import re
 import shutil
 import ssl
+import struct
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
-_PROXY_SETTING: Final = re.compile(r"(npm_config_|pip_)?((https?|all|no)_?)?proxy", re.IGNORECASE)
+from paddock_supervisor.process.variables import node_proxy_settings
+
+_PROXY_SETTING: Final = re.compile(
+    r"(npm_config_|pip_|node_use_env_)?((https?|all|no)_?)?proxy", re.IGNORECASE
+)
 _PROXIES: Final = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 _EXEMPTIONS: Final = ("NO_PROXY", "no_proxy")
 
@@ -22,32 +29,41 @@ _BUNDLES: Final = (
 )
 # These add to them. Node parses the whole file at each start, so theirs is kept short.
 _ADDITIONS: Final = ("NODE_EXTRA_CA_CERTS", "DENO_CERT")
+_JAVA_OPTIONS: Final = "JAVA_TOOL_OPTIONS"
 _SYSTEM_BUNDLE: Final = "/etc/ssl/certs/ca-certificates.crt"
 _MOST_BUNDLE_BYTES: Final = 4 << 20
 # The daemon's own folders, and its TMPDIR, may be closed to the server's user.
 _PARENT: Final = Path("/tmp")
 _PREFIX: Final = "paddock-trust-"
 _PUBLISHED: Final = 0o755
+_ARMOR: Final = re.compile(rb"-----[A-Z ]+-----")
 _CERTIFICATE: Final = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+
+class Trust(NamedTuple):
+    variables: dict[str, str]
+    files: list[str]
+
+
+def without_proxy(variables: Mapping[str, str]) -> dict[str, str]:
+    """In a namespace the sandbox's proxy is out of reach. The daemon uses it for the server."""
+    return {name: value for name, value in variables.items() if not _PROXY_SETTING.fullmatch(name)}
 
 
 def through_proxy(variables: Mapping[str, str], url: str, own: Collection[str]) -> dict[str, str]:
     """Point the variables at the proxy.
 
     NO_PROXY is kept only if it is among the server's `own` variables. With the sandbox's, requests
-    to the hosts that it exempts would fail without any refusal on record.
+    to the hosts that it exempts would carry the stand-in past the broker.
     """
-    kept = {
-        name: value
-        for name, value in variables.items()
-        if not _PROXY_SETTING.fullmatch(name) or (name in _EXEMPTIONS and name in own)
-    }
+    exemptions = {name: variables[name] for name in _EXEMPTIONS if name in own}
     names = (*_PROXIES, *map(str.lower, _PROXIES), "npm_config_proxy", "npm_config_https_proxy")
-    return kept | dict.fromkeys(names, url) | {"NODE_USE_ENV_PROXY": "1"}
+    proxied = without_proxy(variables) | exemptions | dict.fromkeys(names, url)
+    return proxied | node_proxy_settings(proxied)
 
 
 @contextlib.contextmanager
-def trusting(authority: bytes, variables: Mapping[str, str]) -> Iterator[dict[str, str]]:
+def trusting(authority: bytes, variables: Mapping[str, str]) -> Iterator[Trust]:
     """Variables that name files with `authority`, and with all that `variables` made trusted.
 
     Entering blocks. The folder is locked while in use, which also keeps systemd-tmpfiles off it.
@@ -59,15 +75,43 @@ def trusting(authority: bytes, variables: Mapping[str, str]) -> Iterator[dict[st
         _opened(folder, os.O_DIRECTORY) as lock,
     ):
         fcntl.flock(lock, fcntl.LOCK_SH)
-        settings: dict[str, str] = {}
-        for file_name, names, roots in (("all", _BUNDLES, machine), ("extra", _ADDITIONS, [])):
-            path = Path(folder, f"{file_name}.pem")
-            named = [variables[name] for name in names if name in variables]
-            path.write_bytes(b"\n".join([*_certificates([*roots, *named]), authority]))
+
+        def publish(file_name: str, content: bytes) -> str:
+            path = Path(folder, file_name)
+            path.write_bytes(content)
             path.chmod(0o644)
-            settings |= dict.fromkeys(names, str(path))
+            return str(path)
+
+        def trusted(roots: list[str], names: Iterable[str]) -> list[bytes]:
+            named = [variables[name] for name in names if name in variables]
+            return [*_certificates([*roots, *named]), authority]
+
+        everything = trusted(machine, _BUNDLES)
+        bundle = publish("all.pem", b"\n".join(everything))
+        extra = publish("extra.pem", b"\n".join(trusted([], _ADDITIONS)))
+        store = publish("all.jks", _java_key_store(everything))
+        java = f"-Djavax.net.ssl.trustStore={store} {variables.get(_JAVA_OPTIONS, '')}".rstrip()
+        settings = dict.fromkeys(_BUNDLES, bundle) | dict.fromkeys(_ADDITIONS, extra)
         os.chmod(folder, _PUBLISHED)
-        yield settings
+        yield Trust(settings | {_JAVA_OPTIONS: java}, [bundle, extra, store])
+
+
+def _java_key_store(certificates: list[bytes]) -> bytes:
+    """The certificates in the JKS format, since Java reads no PEM bundle.
+
+    Unlike PKCS #12 it takes them unparsed, so an odd one among the machine's roots stops no start.
+    """
+    entries: list[bytes] = []
+    for certificate in certificates:
+        with contextlib.suppress(ValueError):
+            der = base64.b64decode(_ARMOR.sub(b"", certificate))
+            # The tag of a trusted certificate, its alias, its date, its type and its length.
+            head = struct.pack(">IH8sQH5sI", 2, 8, b"%08d" % len(entries), 0, 5, b"X.509", len(der))
+            entries.append(head + der)
+    store = struct.pack(">III", 0xFEEDFEED, 2, len(entries)) + b"".join(entries)
+    # The format's checksum begins with the password, here Java's default, and a fixed phrase.
+    salt = "changeit".encode("utf-16-be") + b"Mighty Aphrodite"
+    return store + hashlib.sha1(salt + store, usedforsecurity=False).digest()
 
 
 def _remove_abandoned() -> None:

@@ -55,6 +55,7 @@ class ManagedServer:
             self._confine,
         )
         self._sessions: set[Session] = set()
+        self._networks: set[Network] = set()
         self.revision = self._start_revision(predecessor_gone)
 
     @property
@@ -98,6 +99,8 @@ class ManagedServer:
         if new_rules or (record.pins != old.pins and old.pins is not None):
             for session in self._sessions:
                 session.announce(eras.TOOLS_CHANGED)
+        if record.confinement != old.confinement:
+            self._update_hosts()
         if record.material != old.material:
             self.revision.rotate(reconnect=record.process_secrets() != old.process_secrets())
         if (record.suspended or self._missing_secrets) and (refusal := self.why_unavailable()):
@@ -194,8 +197,18 @@ class ManagedServer:
         # Only a daemon that confines a server's network pays for importing the proxy.
         from paddock_supervisor.egress.confined_network import ConfinedNetwork
 
-        network = ConfinedNetwork(record, self.stored, self.monitor.denials, self._start_soon)
+        network = ConfinedNetwork(
+            record, self.stored, self.monitor.denials, self._start_soon, self._networks
+        )
         return network.record, network
+
+    def _update_hosts(self) -> None:
+        # A start that failed for want of a host may succeed now.
+        self.monitor.clear_failure()
+        self.revision.links.reset_backoff()
+        if [network for network in self._networks if not network.update_hosts()]:
+            cause = f"server {self.record.spec.name} was restarted to reach a new port"
+            self.revision.links.replace(Unavailable(cause))
 
     def _start_revision(self, predecessor_gone: trio.Event | None) -> Revision:
         revision = Revision(

@@ -1,18 +1,13 @@
 """What a server's proxy has refused lately, so that a failure can name it and its remedy."""
 
-import re
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple, Protocol
 
 from paddock_protocol.errors import Refusal
 from paddock_protocol.remedies import Remedy, explain
 
-# How Node, Python and Go say that they found no network.
-_NO_NETWORK: Final = re.compile(
-    rb"fetch failed|EAI_AGAIN|ENETUNREACH|failure in name resolution|[Nn]etwork is unreachable"
-)
-_SEARCHED_BYTES: Final = 4096
 _REMEMBERED: Final = 16
 _NAMED: Final = 5
 _EVENTS_PER_WINDOW: Final = 20
@@ -38,8 +33,8 @@ class NetworkCause(NamedTuple):
 class Denials:
     """Records the proxy's refusals, without flooding the audit trail or the server's log.
 
-    Each reason is reported once a minute, up to a limit. `report` records an event, `note` adds to
-    the server's log, and `is_limited` returns whether the server has a network limit.
+    Each reason is reported once a minute, up to a limit. `report` records an event, and `note` adds
+    to the server's log.
     """
 
     def __init__(
@@ -47,15 +42,26 @@ class Denials:
         server_name: Callable[[], str],
         report: _Report,
         note: Callable[[str], None],
-        is_limited: Callable[[], bool] = lambda: False,
     ) -> None:
         self._server_name = server_name
         self._report = report
         self._note = note
-        self._is_limited = is_limited
         self._failures: dict[str, _FailedConnection] = {}
         self._announced: set[str] = set()
         self._window_ends = 0.0
+        self._collectors: set[Callable[[], None]] = set()
+
+    @contextlib.contextmanager
+    def collecting(self, collect: Callable[[], None]) -> Iterator[None]:
+        """Call `collect` before each failure is explained, to record the kernel's own refusals.
+
+        The server learns of those at once, so its answer could otherwise overtake their record.
+        """
+        self._collectors.add(collect)
+        try:
+            yield
+        finally:
+            self._collectors.remove(collect)
 
     def deny(self, reason: str, entry: str | None) -> str:
         """Record a refusal, and return the message for the server. `entry` is the host to list."""
@@ -76,18 +82,14 @@ class Denials:
     def cause_of(self, failure: bytes, moment: float) -> NetworkCause | None:
         """What has gone wrong at the proxy since `moment`, a reading of `time.perf_counter()`.
 
-        If nothing did, the server's own words in `failure` may show that it ignores the proxy.
+        The proxy sees every refusal, so the server's own words in `failure` are not needed.
         """
+        for collect in self._collectors:
+            collect()
         recent = [pair for pair in self._failures.items() if pair[1].time >= moment][-_NAMED:]
-        if recent:
-            reasons = "; ".join(reason for reason, _ in recent)
-        elif self._is_limited() and _NO_NETWORK.search(failure, 0, _SEARCHED_BYTES):
-            reasons = (
-                "it reaches its hosts only through HTTPS_PROXY, and seems not to use that "
-                "(Node does from 22.21 and 24.5 on)"
-            )
-        else:
+        if not recent:
             return None
+        reasons = "; ".join(reason for reason, _ in recent)
         name = self._server_name()
         entries = tuple(dict.fromkeys(each.entry for _, each in recent if each.entry))
         remedy = Remedy("allow_hosts" if entries else "read_logs", name, entries)
@@ -95,8 +97,7 @@ class Denials:
 
     def explain(self, failure: Refusal, moment: float) -> Refusal:
         """Add the proxy's refusals to a failure, unless it has a remedy and so a known cause."""
-        words = failure.cause[-_SEARCHED_BYTES:].encode(errors="replace")
-        found = None if failure.remedy else self.cause_of(words, moment)
+        found = None if failure.remedy else self.cause_of(b"", moment)
         return type(failure)(f"{failure.cause}\n{found.cause}", found.remedy) if found else failure
 
     def _remember(self, reason: str, entry: str | None) -> None:

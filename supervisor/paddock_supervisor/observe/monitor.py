@@ -54,7 +54,6 @@ class Monitor:
             lambda: stored.record.spec.name,
             self.report,
             self.log.note,
-            lambda: bool(stored.confinement.network),
         )
         self.metrics = ServerMetrics()
         self.failure: Refusal | None = None

@@ -18,11 +18,14 @@ class NetworkAccess:
     """What one process is given, so that it reaches the network through the daemon."""
 
     variables: Mapping[str, str]
-    """All of its variables: with the proxy's address, and stand-ins for brokered values."""
+    """All of its variables, with stand-ins for brokered values."""
     readable: Sequence[str]
     """The files that the variables name, which it must be able to read despite a file limit."""
-    listen_on: list[tuple[str, int]] | None
-    """The addresses to listen on in its network namespace. None if it gets no namespace."""
+    listen_on: list[tuple[str, str, int]] | None
+    """The sockets to make in its network namespace, as keeper/network.py takes them.
+
+    None if it gets no namespace.
+    """
     serve: Callable[[socket.socket], None]
 
     async def receive_listeners(self, launch: trio.socket.SocketType) -> None:
@@ -37,6 +40,9 @@ class NetworkAccess:
 class Network(Protocol):
     def explain(self, failure: Refusal) -> Refusal:
         """Add to a failure the connections that the process was refused."""
+
+    def update_hosts(self) -> bool:
+        """Apply a new `network.allow`. Returns False if the process must restart to have all."""
 
     def open(
         self, variables: Mapping[str, str], own_uid: int | None

@@ -1,10 +1,12 @@
 """Which of the daemon's variables a command gets."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Final
+from urllib.parse import urlsplit
 
 from paddock_protocol.remedies import Remedy
 
@@ -98,9 +100,31 @@ def variables_for(
         # In a shared /tmp, others could read its files, or plant code that npm loads from there.
         variables["TMPDIR"] = f"{account.home}/{TEMPORARY}"
     variables |= own
-    if any(value and _PROXY.fullmatch(name) for name, value in variables.items()):
-        variables.setdefault("NODE_USE_ENV_PROXY", "1")
-    return variables
+    return variables | node_proxy_settings(variables)
+
+
+def node_proxy_settings(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables that make Node use the proxies that `variables` name, if they name any.
+
+    axios reads the proxy variables too, and addresses its request to the proxy. Node would send
+    that request through the proxy once more, unless the proxy itself is in NO_PROXY.
+    """
+    urls = [value for name, value in variables.items() if value and _PROXY.fullmatch(name)]
+    if not urls or variables.get("NODE_USE_ENV_PROXY", "1") != "1":
+        return {}
+    proxies = []
+    for url in urls:
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            # httpx fails on a NO_PROXY that has an IPv6 address with a port.
+            if parts.hostname and ":" not in parts.hostname:
+                port = parts.port or (443 if parts.scheme == "https" else 80)
+                proxies.append(f"{parts.hostname}:{port}")
+    settings = {"NODE_USE_ENV_PROXY": "1"}
+    for name in [each for each in ("NO_PROXY", "no_proxy") if variables.get(each)] or ["NO_PROXY"]:
+        if proxies and (listed := variables.get(name, "")) != "*":
+            settings[name] = ",".join(dict.fromkeys(filter(None, [*listed.split(","), *proxies])))
+    return settings
 
 
 def general_variables() -> dict[str, str]:

@@ -9,7 +9,9 @@ from operator import attrgetter
 from typing import Any, Final, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from paddock_protocol.confinement import Confinement
 from paddock_protocol.servers import ServerSpec, ToolPolicy
 from paddock_protocol.settings import SETTINGS, Setting
 from paddock_protocol.shapes import InvalidField
@@ -48,6 +50,11 @@ def _denies_more(old: ToolPolicy, new: ToolPolicy) -> bool:
     return bool({"all": now, "deny": now - before, "allow": now & before}[old.mode])
 
 
+def _changes_more_than_hosts(old: Confinement, new: Confinement) -> bool:
+    """The daemon itself enforces the list of hosts, so a running process can be given another."""
+    return not (old.network and new.network) or replace(old, network=new.network) != new
+
+
 def encoded_rules(record: ServerRecord) -> list[msgspec.Raw]:
     """Rules are compared as JSON, since in Python a schema's `true` would equal its `1`."""
     return [msgspec.Raw(msgspec.json.encode(rule, order="deterministic")) for rule in record.rules]
@@ -81,7 +88,12 @@ PARTS: Final = (
         fences=_never,
         restricts=lambda before, after: any(rule not in before for rule in after),
     ),
-    Part("confinement", attrgetter("confinement"), restricts=lambda _, after: bool(after)),
+    Part(
+        "confinement",
+        attrgetter("confinement"),
+        fences=_changes_more_than_hosts,
+        restricts=lambda _, after: bool(after),
+    ),
     # A first lock only records what the command already stood for.
     Part("lock", attrgetter("lock"), fences=lambda before, _: before is not None, in_events=False),
     Part("materialNames", attrgetter("material_names"), fences=_never),

@@ -28,6 +28,7 @@ from paddock_protocol.servers import (
     ServerSpec,
 )
 from paddock_protocol.settings import Settings
+from paddock_protocol.stand_ins import visible_part
 from paddock_supervisor.state import material as materials
 from paddock_supervisor.state.oauth import OAuthCredentials
 
@@ -122,7 +123,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def process_secrets(self) -> dict[str, str]:
         """The secret variables as a connection holds them. A brokered value stays in the daemon."""
         brokered = self.confinement.broker or {}
-        return {k: "" if k in brokered else v for k, v in (self.material.env or {}).items()}
+        values = self.material.env or {}
+        return {k: visible_part(k, v) if k in brokered else v for k, v in values.items()}
 
     def credential_names(self) -> CredentialNames:
         return CredentialNames(materials.names_of(self.material).flat(), self.missing.flat())

@@ -71,8 +71,7 @@ def test_it_reaches_its_hosts_and_no_other_in_any_way(confined, api, plain_api):
     cure = f"`paddock confine {server['name']} --host {plain_api.host()}`"
     assert cure in failure_of(harness, url=unlisted)
     assert cure in failure_of(harness, url=api.url(f"/redirect?to={unlisted}"))
-    assert "named another host" in failure_of(harness, url=unlisted, headers={"Host": api.host()})
-    assert "other.example.test" in failure_of(harness, url=api.url(name="other.example.test"))
+    assert cure in failure_of(harness, url=unlisted, headers={"Host": api.host()})
     assert answer(harness, "send", address=["127.0.0.1", plain_api.server_port]) == "ECONNREFUSED"
     child = f"curl -sS --noproxy '*' {unlisted}"
     assert "curl: (7)" in answer(harness, "shell", script=child)
@@ -81,12 +80,10 @@ def test_it_reaches_its_hosts_and_no_other_in_any_way(confined, api, plain_api):
         sent = answer(harness, "send", address=udp.getsockname(), kind="SOCK_DGRAM")
         assert sent == "ECONNREFUSED"
     assert plain_api.seen == []
-    first, _, third = confined.denials(server)
-    assert first["remedy"] == remedy_for(server, plain_api.host())
-    assert third["remedy"] == remedy_for(server, api.host("other.example.test"))
+    (denial,) = confined.denials(server)
+    assert denial["remedy"] == remedy_for(server, plain_api.host())
 
     assert confined.daemon.cli(*cure.strip("`").split()[1:]).returncode == 0
-    harness = confined.harness(server)
     assert answer(harness, "fetch", url=unlisted) == "hello"
     assert answer(harness, "send", address=["127.0.0.1", plain_api.server_port]) == "HTTP/1.1 200"
 
@@ -146,7 +143,7 @@ def test_it_uses_a_key_that_it_never_holds(confined, api, plain_api):
     harness = confined.harness(server)
     me = answer(harness, "whoami")
     stand_in = me["env"]["TOKEN"]
-    assert stand_in.startswith("ghp_paddock")
+    assert re.fullmatch("ghp_[0-9a-f]{36}", stand_in)
     assert stand_in in Path(f"/proc/{me['pid']}/cmdline").read_text()
 
     assert stand_in in answer(harness, "fetch", url=api.url("/echo"), headers=SIGNED)
@@ -180,9 +177,9 @@ def test_neither_the_agent_nor_another_server_can_use_its_proxy(confined, plain_
     server = confined.add({"broker": {"TOKEN": hosts}, **network}, {"TOKEN": KEY})
     harness = confined.harness(server)
     me = answer(harness, "whoami")
-    port = int(me["env"]["HTTP_PROXY"].rpartition(":")[2])
     if limited:
         # On the machine's loopback that port is not the proxy's, so there is nothing to try.
+        port = plain_api.server_port
         listeners = [Path(f"/proc/{pid}/net/tcp").read_text() for pid in (me["pid"], "self")]
         inode = re.search(rf":{port:04X} 0+:0000 0A(?: +\S+){{5}} +(\d+)", listeners[0])[1]
         assert f" {inode} " not in listeners[1]
@@ -190,6 +187,7 @@ def test_neither_the_agent_nor_another_server_can_use_its_proxy(confined, plain_
             AGENT.uid, f"nsenter -U -n --preserve-credentials -t {me['pid']} true"
         ).returncode
         return
+    port = int(me["env"]["HTTP_PROXY"].rpartition(":")[2])
     header = f"Key: {me['env']['TOKEN']}"
     borrow = f"curl -sS --noproxy '' -x 127.0.0.1:{port} -H '{header}' {plain_api.url()}"
     assert run_as(AGENT.uid, borrow).returncode

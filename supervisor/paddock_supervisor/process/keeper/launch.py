@@ -49,7 +49,7 @@ def _execute(
     relative: dict[str, str] | None = None,
     own_home: "dict[str, Any] | None" = None,
     file_limits: "dict[str, Any] | None" = None,
-    listeners: list[tuple[str, int]] | None = None,
+    listeners: list[tuple[str, str, int]] | None = None,
 ) -> None:
     # Imported now, because the server's user may be unable to read these modules.
     if own_home:

@@ -2,16 +2,24 @@ import contextlib
 import socket
 import ssl
 
+import dns.message
+import httpcore
 import httpx
 import pytest
 import trio
 import trustme
+from httpcore._backends.trio import TrioStream
 
+from paddock_protocol.confinement import Destination, HostPattern, address_of
+from paddock_protocol.stand_ins import stand_in_for
 from paddock_supervisor.egress import dialing
+from paddock_supervisor.egress import proxy as proxies
+from paddock_supervisor.egress import resolver as resolvers
 from paddock_supervisor.egress.authority import Authority
-from paddock_supervisor.egress.broker import Broker, stand_in_for
+from paddock_supervisor.egress.broker import Broker
+from paddock_supervisor.egress.connection import Brokerage
 from paddock_supervisor.egress.hosts import Hosts
-from paddock_supervisor.egress.proxy import Brokerage, Proxy
+from paddock_supervisor.egress.proxy import Proxy
 from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.transports import network
 from tests.support.mock_api import MockApi
@@ -56,26 +64,35 @@ class Resolver:
 
 
 @pytest.fixture
-async def resolver(monkeypatch, trusted, no_inherited_proxy):
+async def resolver(monkeypatch, trusted, no_inherited_proxy, tmp_path):
     resolver, connect = Resolver(), dialing._connect
 
     async def on_loopback(addresses, port):
         resolver.dialled += addresses
         return await connect(["127.0.0.1"] if addresses else [], resolver.ports.get(port, port))
 
+    resolver.hosts_file, resolver.settings = tmp_path / "hosts", tmp_path / "resolv.conf"
+    resolver.hosts_file.write_text("127.0.0.1 localhost\n")
+    monkeypatch.setattr(resolvers, "HOSTS_FILE", resolver.hosts_file)
+    monkeypatch.setattr(resolvers, "RESOLV_CONF", resolver.settings)
     monkeypatch.setattr(dialing, "getaddrinfo", resolver.getaddrinfo)
     monkeypatch.setattr(dialing, "_connect", on_loopback)
     monkeypatch.setattr(network, "tls_context", lambda: trusted)
     return resolver
 
 
-class Bench:
-    """A proxy in this process, as a server with the secret variable KEY would have it."""
+class Bench(httpcore.AsyncNetworkBackend):
+    """A proxy in this process, as a server with the secret variable KEY would have it.
+
+    With `allow`, its clients act as in a namespace: they ask its DNS socket, and dial the answer.
+    There is no namespace here, so `dialled` tells the proxy which address each connection is for.
+    """
 
     key = "real/key+with=signs-0123456789"
     stand_in = stand_in_for("S1", "KEY", key)
 
-    def __init__(self, nursery, authority, allow, broker, only_uid, leads_to):
+    def __init__(self, nursery, authority, allow, broker, only_uid, dialled):
+        self._dialled = dialled
         self.values = {"KEY": self.key}
         self.events, self.remedies, self.notes = [], [], []
         self.denials = Denials(lambda: "demo", self.report, self.notes.append)
@@ -87,11 +104,16 @@ class Bench:
             keys = Broker({"KEY": broker}, {"KEY": self.stand_in}, lambda: self.values)
             brokerage = Brokerage(keys, Authority())
             self.trust.load_verify_locations(cadata=brokerage.authority.certificate.decode())
-        dialer = dialing.Dialer(None if allow is None else Hosts(allow))
+        self.hosts = None if allow is None else Hosts(allow)
         listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self.port = listener.getsockname()[1]
-        proxy = Proxy(dialer, brokerage, self.denials, only_uid)
-        nursery.start_soon(proxy.serve, listener, leads_to)
+        self.proxy = Proxy(self.hosts, brokerage, self.denials, only_uid)
+        nursery.start_soon(self.proxy.serve, listener)
+        if self.hosts:
+            udp = socket.socket(type=socket.SOCK_DGRAM)
+            udp.bind(("127.0.0.1", 0))
+            self.name_server = udp.getsockname()
+            nursery.start_soon(self.proxy.serve, udp)
         self.signed = {"Authorization": f"Bearer {self.stand_in}"}
 
     def report(self, *event, remedy):
@@ -99,8 +121,34 @@ class Bench:
         self.remedies.append(remedy)
 
     def client(self, **options):
-        proxy = f"http://127.0.0.1:{self.port}"
-        return httpx.AsyncClient(proxy=proxy, verify=self.trust, trust_env=False, **options)
+        proxy = None if self.hosts else f"http://127.0.0.1:{self.port}"
+        transport = httpx.AsyncHTTPTransport(proxy=proxy, verify=self.trust)
+        if self.hosts:
+            transport._pool._network_backend = self
+        return httpx.AsyncClient(transport=transport, trust_env=False, **options)
+
+    async def connect_tcp(self, host, port, **_):
+        return TrioStream(await self.dial(host, port))
+
+    async def ask(self, name, kind="A"):
+        with trio.socket.socket(type=socket.SOCK_DGRAM) as udp:
+            await udp.sendto(dns.message.make_query(name, kind).to_wire(), self.name_server)
+            return dns.message.from_wire(await udp.recv(512))
+
+    async def look_up(self, name):
+        return [record.address for records in (await self.ask(name)).answer for record in records]
+
+    async def dial(self, host, port):
+        if not address_of(host):
+            addresses = ["127.0.0.1"] if host == "localhost" else await self.look_up(host)
+            if not addresses:
+                raise httpcore.ConnectError("no such name")
+            host = addresses[0]
+        tcp = trio.socket.socket()
+        await tcp.bind(("127.0.0.1", 0))
+        self._dialled[tcp.getsockname()] = Destination(host, port)
+        await tcp.connect(("127.0.0.1", self.port))
+        return trio.SocketStream(tcp)
 
     async def get(self, url, **options):
         async with self.client(timeout=30) as client:
@@ -111,6 +159,12 @@ class Bench:
 
     @contextlib.asynccontextmanager
     async def tunnel(self, host):
+        """A stream that leads to HOST:PORT."""
+        if self.hosts:
+            name, (port,), _ = HostPattern.parse(host)
+            async with await self.dial(name, port) as stream:
+                yield stream
+            return
         async with await self.connect() as stream:
             await stream.send_all(f"CONNECT {host} HTTP/1.1\r\n\r\n".encode())
             assert (await stream.receive_some()).startswith(b"HTTP/1.1 200 ")
@@ -124,9 +178,12 @@ class Bench:
 
 
 @pytest.fixture
-async def proxy(nursery, authority, resolver, caplog):
-    def start(allow=None, broker=None, only_uid=None, leads_to=None):
-        return Bench(nursery, authority, allow, broker, only_uid, leads_to)
+async def proxy(nursery, authority, resolver, caplog, monkeypatch):
+    dialled = {}
+    monkeypatch.setattr(proxies, "_dialled", lambda tcp: dialled[tcp.getpeername()])
+
+    def start(allow=None, broker=None, only_uid=None):
+        return Bench(nursery, authority, allow, broker, only_uid, dialled)
 
     yield start
     assert not [record for record in caplog.get_records("call") if record.exc_info]

@@ -18,10 +18,8 @@ import pytest
 import trio
 import trustme
 
-from paddock_protocol.confinement import Destination
 from paddock_protocol.credentials import declared
 from paddock_supervisor.egress.archives import Withheld
-from paddock_supervisor.egress.broker import stand_in_for
 from paddock_supervisor.egress.scrubbing import ScrubbedBody, Scrubber
 from tests.support.mock_api import MockApi
 
@@ -215,10 +213,8 @@ async def test_a_whole_https_url_is_sent_on_over_tls(proxy, api):
 
 
 async def test_a_loopback_port_that_is_dialled_directly_is_brokered_too(proxy, api):
-    bench = proxy([api.host()], [api.host()], leads_to=Destination("localhost", api.server_port))
-    async with httpx.AsyncClient(verify=bench.trust, trust_env=False) as client:
-        headers = {**bench.signed, "Host": api.host("127.0.0.1")}
-        answer = await client.get(f"https://127.0.0.1:{bench.port}/echo", headers=headers)
+    bench = proxy([api.host()], [api.host()])
+    answer = await bench.get(api.url("/echo", "127.0.0.1"), headers=bench.signed)
     assert api.seen[0].headers["authorization"] == f"Bearer {bench.key}"
     assert answer.headers["x-echo"] == bench.stand_in
 
@@ -291,11 +287,14 @@ async def test_a_line_that_the_host_has_closed_is_dialled_again(proxy, api):
         assert (await client.post(api.url(), content="once")).text == "hello"
 
 
-def test_a_stand_in_keeps_only_a_public_prefix():
-    assert stand_in_for("S1", "KEY", "ghp_" + "a" * 36).startswith("ghp_paddock")
-    assert stand_in_for("S1", "KEY", "correct-horse-battery").startswith("paddock")
-    assert stand_in_for("S1", "KEY", "one") == stand_in_for("S1", "KEY", "two")
-    assert stand_in_for("S1", "KEY", "one") != stand_in_for("S1", "OTHER", "one")
+async def test_a_stand_in_whose_separators_a_client_has_escaped_is_replaced(
+    proxy, api, monkeypatch
+):
+    bench_class = type(proxy())
+    monkeypatch.setattr(bench_class, "key", "279a2e9d-83b3:fx")
+    monkeypatch.setattr(bench_class, "stand_in", "01234567-89ab:fx")
+    await proxy(None, [api.host()]).get(api.url("/?a=01234567-89ab%3Afx&b=01234567-89ab:fx"))
+    assert api.seen[0].target == "/?a=279a2e9d-83b3%3Afx&b=279a2e9d-83b3:fx"
 
 
 @pytest.mark.parametrize("seed", range(40))

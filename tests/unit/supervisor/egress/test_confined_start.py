@@ -33,13 +33,13 @@ async def main():
         spec=SimpleNamespace(name="demo", args=[]), material=SimpleNamespace(env={"KEY": "value"}),
     )
     stored = SimpleNamespace(record=record)
-    network = confined_network.ConfinedNetwork(record, stored, None, lambda _: None)
+    network = confined_network.ConfinedNetwork(record, stored, None, lambda _: None, set())
     async with network.open({}, 1):
-        from paddock_supervisor.egress import dialing
+        from paddock_supervisor.egress import dialing, hosts
 
         dialing.getaddrinfo = lambda *_, **__: []
         try:
-            await dialing.Dialer(None).dial(Destination("api.example.test", 443))
+            await dialing.Dialer(None).dial(hosts.Route(Destination("api.example.test", 443)), "tls")
         except dialing.Unreachable:
             print(json.dumps(on_loop))
 
@@ -53,6 +53,7 @@ def test_the_large_modules_are_not_imported_on_the_event_loop():
     on_loop = json.loads(done.stdout)
     large = ("cryptography", "httptools", "httpx", "paddock_supervisor.egress.proxy")
     assert [name for name in large if on_loop[name]] == []
+    assert "dns" not in on_loop
 
 
 def started_with(brokered, env, args=None):
@@ -72,7 +73,7 @@ def started_with(brokered, env, args=None):
         material=Material(env=brokered | env),
         confinement=Confinement(broker={name: ["api.example.test"] for name in brokered}),
     )
-    record = ConfinedNetwork(record, None, None, None).record
+    record = ConfinedNetwork(record, None, None, None, set()).record
     return record.material.env, record.spec.args
 
 

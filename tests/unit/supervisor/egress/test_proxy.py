@@ -9,7 +9,7 @@ import httpx
 import pytest
 import trio
 
-from paddock_protocol.confinement import Destination
+from paddock_protocol.confinement import address_of
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.egress import dialing
 from paddock_supervisor.egress import proxy as proxies
@@ -19,8 +19,9 @@ from tests.support.proxy import ForwardProxy
 PUBLIC = "93.184.216.34"
 
 
-async def test_a_listed_host_is_reached_by_tunnel_and_by_url(proxy, api, plain_api):
-    bench = proxy([api.host(), plain_api.host("127.0.0.1")])
+@pytest.mark.parametrize("is_limited", [True, False])
+async def test_a_host_is_reached_with_and_without_tls(proxy, api, plain_api, is_limited):
+    bench = proxy([api.host(), plain_api.host("127.0.0.1")] if is_limited else None)
     assert (await bench.get(api.url())).text == "hello"
     assert (await bench.get(plain_api.url("/a?b=c"))).text == "hello"
     assert plain_api.seen[0].target == "/a?b=c"
@@ -29,13 +30,13 @@ async def test_a_listed_host_is_reached_by_tunnel_and_by_url(proxy, api, plain_a
 
 async def test_a_refusal_names_the_host_and_its_remedy_and_asks_no_dns(proxy, resolver):
     bench = proxy(["api.example.test"])
-    with pytest.raises(httpx.ProxyError, match="403"):
+    with pytest.raises(httpx.ConnectError):
         await bench.get("https://other.example.test/")
-    refusal = await bench.get("http://api.example.test:8080/")
+    refusal = await bench.get("http://10.0.0.5:8080/")
     assert refusal.status_code == 403
-    assert "`paddock confine demo --host api.example.test:8080`" in refusal.text
+    assert "`paddock confine demo --host 10.0.0.5:8080`" in refusal.text
     assert [kind for kind, _ in bench.events] == ["egress.denied"] * 2
-    hosts = ("other.example.test", "api.example.test:8080")
+    hosts = ("other.example.test", "10.0.0.5:8080")
     assert bench.remedies == [Remedy("allow_hosts", "demo", (host,)) for host in hosts]
     assert bench.denials.cause_of(b"", 0).remedy == Remedy("allow_hosts", "demo", hosts)
     assert resolver.asked == resolver.dialled == []
@@ -49,11 +50,15 @@ async def test_a_refusal_names_the_host_and_its_remedy_and_asks_no_dns(proxy, re
         *("2002:a01:203::1", "fec0::1", "::a01:203", "64:ff9b:1::a01:203"),
     ],
 )
-async def test_a_listed_name_does_not_lead_to_a_private_address(proxy, resolver, address):
+@pytest.mark.parametrize("entry", ["*.example.test", "*"])
+async def test_a_listed_name_does_not_lead_to_a_private_address(proxy, resolver, address, entry):
     resolver.names["api.example.test"] = [address]
-    refusal = await proxy(["*.example.test"]).get("http://api.example.test/")
-    assert refusal.status_code == 403
-    assert "private address" in refusal.text
+    bench = proxy([entry])
+    assert await bench.look_up("api.example.test") == []
+    assert "private address" in bench.events[0][1]
+    async with await bench.dial(str(address_of(address)), 80) as stream:
+        await stream.send_all(b"GET / HTTP/1.0\r\n\r\n")
+        assert (await stream.receive_some()).startswith(b"HTTP/1.1 403 ")
     assert resolver.dialled == []
 
 
@@ -65,17 +70,20 @@ async def test_a_name_is_looked_up_once_and_only_what_was_judged_is_dialled(prox
     assert resolver.dialled == [PUBLIC, "10.0.0.2"]
 
 
-async def test_the_host_header_chooses_no_other_host(proxy, plain_api):
-    bench = proxy([plain_api.host()])
-    fronted = await bench.get(plain_api.url(), headers={"Host": "other.example.test"})
-    claimed = await bench.get("http://other.example.test/", headers={"Host": plain_api.host()})
-    assert (fronted.status_code, claimed.status_code, plain_api.seen) == (403, 403, [])
+async def test_the_host_header_chooses_no_other_host(proxy, resolver, plain_api):
+    resolver.names["api.example.test"] = [PUBLIC]
+    url, other = plain_api.url(name="api.example.test"), {"Host": "other.example.test"}
+    async with proxy([plain_api.host("api.example.test")]).client() as client:
+        statuses = [
+            (await client.get(url, headers=each)).status_code for each in (other, {}, other)
+        ]
+    assert (statuses, len(plain_api.seen)) == ([403, 200, 403], 1)
 
 
-async def test_each_request_of_a_connection_is_judged(proxy, plain_api):
+async def test_a_redirect_leads_to_no_other_host(proxy, plain_api):
     async with proxy([plain_api.host()]).client(follow_redirects=True) as client:
-        answer = await client.get(plain_api.url("/redirect?to=http://other.example.test/"))
-    assert [each.status_code for each in (*answer.history, answer)] == [302, 403]
+        with pytest.raises(httpx.ConnectError):
+            await client.get(plain_api.url("/redirect?to=http://other.example.test/"))
 
 
 @pytest.mark.parametrize(
@@ -113,11 +121,9 @@ async def test_http2_passes_through_a_tunnel(proxy, api):
 @pytest.mark.parametrize("brokered", [False, True])
 async def test_a_websocket_passes(proxy, plain_api, brokered):
     bench = proxy([plain_api.host()], [plain_api.host()] if brokered else None)
-    async with await bench.connect() as stream:
+    async with bench.tunnel(plain_api.host()) as stream:
         upgrade = "Connection: Upgrade\r\nUpgrade: websocket"
-        await stream.send_all(
-            f"GET {plain_api.url('/socket')} HTTP/1.1\r\n{upgrade}\r\n\r\n".encode()
-        )
+        await stream.send_all(f"GET /socket HTTP/1.1\r\n{upgrade}\r\n\r\n".encode())
         assert (await stream.receive_some()).startswith(b"HTTP/1.1 101 ")
         await stream.send_all(b"\x81frame")
         assert await stream.receive_some() == b"\x81FRAME"
@@ -130,10 +136,10 @@ async def test_a_loopback_port_carries_any_bytes_and_a_half_close(proxy, nursery
             await stream.send_all(b"%d" % sum([len(piece) async for piece in stream]))
 
     listener = socket.create_server(("127.0.0.1", 0))
-    database = Destination("127.0.0.1", listener.getsockname()[1])
+    database = f"127.0.0.1:{listener.getsockname()[1]}"
     listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
     await nursery.start(trio.serve_listeners, count, listeners)
-    async with await proxy([str(database)], leads_to=database).connect() as stream:
+    async with proxy([database]).tunnel(database) as stream:
         assert await stream.receive_some() == b"greeting "
         await stream.send_all(random.Random(1).randbytes(3_000_000))
         await stream.send_eof()
@@ -186,7 +192,7 @@ async def test_tunnels_to_a_host_that_hangs_give_way_once_their_clients_have_lef
 
 
 async def test_a_reply_that_is_under_way_does_not_give_way(proxy, plain_api, two_places):
-    bench = proxy([plain_api.host()])
+    bench = proxy()
     async with await bench.connect() as events, bench.tunnel(plain_api.host()) as unused:
         await events.send_all(f"GET {plain_api.url('/events')} HTTP/1.1\r\n\r\n".encode())
         assert await events.receive_some()
@@ -202,7 +208,7 @@ async def test_kept_alive_connections_do_not_starve_the_others(
 ):
     monkeypatch.setattr(proxies, "MOST_CONNECTIONS", 128)
     monkeypatch.setattr(proxies, "UNUSED_SECONDS", 1)
-    bench, kept = proxy([plain_api.host()]), []
+    bench, kept = proxy(), []
 
     async def ask():
         stream = await bench.connect()
@@ -230,16 +236,16 @@ async def test_it_goes_on_through_the_sandboxs_proxy(proxy, resolver, api, plain
         assert (await bench.get(f"https://{secure}/", headers=bench.signed)).text == "hello"
         assert (await bench.get(f"http://{plain}/a")).text == "hello"
         assert (await bench.get(plain_api.url())).text == "hello"
-        assert (await bench.get("http://unlisted.example.test/")).status_code == 403
+        assert await bench.look_up("unlisted.example.test") == []
         resolver.names["other.example.test"] = ["10.1.2.3"]
-        assert (await bench.get(f"http://{plain}/")).status_code == 403
+        assert await proxy([plain]).look_up("other.example.test") == []
         starts = [head.split(" HTTP/")[0] for head in outer.heads]
         assert starts == [f"CONNECT {secure}", f"GET http://{plain}/a"]
         assert all("Proxy-Authorization: Basic dXNlcjp3b3Jk" in head for head in outer.heads)
         assert api.seen[0].headers["authorization"] == f"Bearer {bench.key}"
 
         outer.refusal = b"407 Who"
-        answer = await bench.exchange(f"CONNECT {secure} HTTP/1.1\r\n\r\n")
+        answer = await proxy().exchange(f"CONNECT {secure} HTTP/1.1\r\n\r\n")
         assert answer.startswith("HTTP/1.1 502 ")
         assert "the sandbox's proxy answered 407" in answer
 
@@ -248,7 +254,7 @@ async def test_a_host_that_is_not_there_is_no_refusal(proxy):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{closed.getsockname()[1]}"
-        bench = proxy([host, "api.example.test"])
+        bench = proxy()
         assert "Connection refused" in (await bench.get(f"http://{host}/")).text
     assert "no address" in (await bench.get("http://api.example.test/")).text
     assert (len(bench.notes), bench.events) == (2, [])
@@ -271,7 +277,7 @@ async def test_on_shared_loopback_only_one_uid_is_served(proxy, plain_api, addre
 async def test_a_server_that_keeps_trying_floods_nothing(proxy):
     bench = proxy([])
     for number in range(60):
-        await bench.exchange(f"CONNECT host{number // 2}.example.test:443 HTTP/1.1\r\n\r\n")
+        await bench.look_up(f"host{number // 2}.example.test")
     assert len(bench.events) == len(bench.notes) == 21
     assert "no more are reported" in bench.events[-1][1]
     assert "host29.example.test" in bench.denials.cause_of(b"", 0).remedy.values
@@ -303,7 +309,7 @@ async def test_slow_lookups_take_none_of_the_daemons_threads(proxy, nursery, mon
     monkeypatch.setattr(dialing, "getaddrinfo", unanswered)
     bench = proxy(["*.example.test"])
     for number in range(50):
-        nursery.start_soon(bench.exchange, f"CONNECT h{number}.example.test:443 HTTP/1.1\r\n\r\n")
+        nursery.start_soon(bench.look_up, f"h{number}.example.test")
     try:
         with trio.fail_after(30):
             await crowded.wait()
@@ -317,9 +323,7 @@ async def test_slow_lookups_take_none_of_the_daemons_threads(proxy, nursery, mon
 async def test_an_ipv6_address_and_an_international_name_are_reached(proxy, resolver, plain_api):
     resolver.names["xn--bcher-kva.example.test"] = ["2600::1"]
     bench = proxy([plain_api.host("[::1]"), plain_api.host("xn--bcher-kva.example.test")])
-    # httpx would leave the brackets out.
-    answer = await bench.exchange(f"GET {plain_api.url(name='[0::1]')} HTTP/1.0\r\n\r\n")
-    assert answer.endswith("hello")
+    assert (await bench.get(plain_api.url(name="[::1]"))).text == "hello"
     assert (await bench.get(plain_api.url(name="bücher.example.test"))).text == "hello"
     assert resolver.dialled == ["::1", "2600::1"]
     assert plain_api.seen[0].headers["host"] == plain_api.host("[::1]")
@@ -329,11 +333,12 @@ async def test_a_name_with_an_underscore_is_reached(proxy, resolver, plain_api):
     """Compose and Kubernetes give services such names."""
     resolver.names["my_service"] = [PUBLIC]
     host = plain_api.host("my_service")
-    bench = proxy([host])
+    assert (await proxy([host]).get(f"http://{host}/")).text == "hello"
+    bench = proxy()
     for target in ("/a?", "?b", ""):
         assert (await bench.exchange(f"GET http://{host}{target} HTTP/1.0\r\n\r\n")).endswith(
             "hello"
         )
-    assert [each.target for each in plain_api.seen] == ["/a?", "/?b", "/"]
+    assert [each.target for each in plain_api.seen] == ["/", "/a?", "/?b", "/"]
     async with bench.tunnel(host):
         assert not bench.events

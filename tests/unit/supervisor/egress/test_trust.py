@@ -37,7 +37,7 @@ def test_what_a_killed_daemon_left_is_removed_and_nothing_else(tmp_path):
         with trusting(b"next", {}):
             pass
         assert set(tmp_path.iterdir()) == before - {abandoned}
-        assert Path(living["NODE_EXTRA_CA_CERTS"]).read_bytes() == b"living"
+        assert Path(living.variables["NODE_EXTRA_CA_CERTS"]).read_bytes() == b"living"
 
 
 def test_of_a_named_file_only_certificates_are_kept_and_only_so_much_is_read(tmp_path, authority):
@@ -45,8 +45,9 @@ def test_of_a_named_file_only_certificates_are_kept_and_only_so_much_is_read(tmp
     named.write_bytes(authority.private_key_pem.bytes() + certificate)
     os.truncate(named, 200 << 20)
     tracemalloc.start()
-    with trusting(b"broker", {"NODE_EXTRA_CA_CERTS": str(named)}) as settings:
+    with trusting(b"broker", {"NODE_EXTRA_CA_CERTS": str(named)}) as trust:
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert Path(settings["NODE_EXTRA_CA_CERTS"]).read_bytes() == certificate + b"broker"
+        extra = Path(trust.variables["NODE_EXTRA_CA_CERTS"])
+        assert extra.read_bytes() == certificate + b"broker"
     assert peak < 20 << 20

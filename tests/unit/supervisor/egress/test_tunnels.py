@@ -1,5 +1,6 @@
 """Sites share addresses, so a tunnel to a listed name must not ask for another within it."""
 
+import contextlib
 import random
 import socket
 import ssl
@@ -52,12 +53,14 @@ def in_records(hello, size):
 
 
 async def answer_to(bench, host, *pieces):
+    """None if the connection is reset."""
     async with bench.tunnel(host) as stream:
-        for piece in pieces:
-            await stream.send_all(piece)
-            await trio.testing.wait_all_tasks_blocked()
-        await stream.send_eof()
-        return b"".join([piece async for piece in stream])
+        with contextlib.suppress(trio.BrokenResourceError):
+            for piece in pieces:
+                await stream.send_all(piece)
+                await trio.testing.wait_all_tasks_blocked()
+            await stream.send_eof()
+            return b"".join([piece async for piece in stream])
 
 
 async def test_tls_reaches_the_dialled_name_and_no_other_at_its_address(proxy, api):
@@ -68,7 +71,7 @@ async def test_tls_reaches_the_dialled_name_and_no_other_at_its_address(proxy, a
         with pytest.raises(trio.BrokenResourceError):
             await trio.SSLStream(stream, bench.trust, server_hostname=OTHER).do_handshake()
     assert bench.events == [
-        ("egress.denied", f"a tunnel to {api.host(LISTED)} named another host, {OTHER}")
+        ("egress.denied", f"a connection to {api.host(LISTED)} named another host, {OTHER}")
     ]
 
 
@@ -98,9 +101,9 @@ async def test_the_name_is_found_however_the_hello_is_cut(proxy, recorder, seed)
 async def test_a_hello_that_cannot_be_read_is_not_sent_on(proxy, recorder, flaw):
     host = await recorder()
     bench = proxy([host])
-    assert (await answer_to(bench, host, flaw(hello_for(OTHER)))).startswith(b"HTTP/1.1 403 ")
+    assert await answer_to(bench, host, flaw(hello_for(OTHER))) is None
     assert bench.events == [
-        ("egress.denied", f"a tunnel to {host} began with a malformed TLS hello")
+        ("egress.denied", f"a connection to {host} began with a malformed name or hello")
     ]
 
 
@@ -112,8 +115,7 @@ async def test_other_protocols_pass(proxy, recorder, opening):
 
 async def test_a_host_may_speak_first(proxy, recorder):
     host = await recorder(b"220 ready")
-    async with await proxy([host]).connect() as stream:
-        await stream.send_all(f"CONNECT {host} HTTP/1.1\r\n\r\n".encode())
+    async with proxy([host]).tunnel(host) as stream:
         heard = b""
         with trio.fail_after(30):
             while not heard.endswith(b"220 ready"):
@@ -127,8 +129,7 @@ async def test_an_address_or_an_unlimited_network_serves_any_name(proxy, recorde
     assert await answer_to(proxy(None), host, hello) == hello
 
 
-async def test_each_request_in_a_tunnel_to_port_80_is_judged(proxy, resolver, plain_api):
-    """Node asks for a tunnel for plain HTTP too."""
+async def test_each_request_to_port_80_is_judged(proxy, resolver, plain_api):
     resolver.ports[80] = plain_api.server_port
     async with proxy([LISTED]).tunnel(f"{LISTED}:80") as stream:
         for name in (LISTED, OTHER):

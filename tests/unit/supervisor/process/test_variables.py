@@ -75,6 +75,12 @@ def test_node_is_told_to_heed_a_proxy():
     assert given_to(daemon)["NODE_USE_ENV_PROXY"] == "0"
 
 
+def test_node_does_not_reach_the_proxy_through_the_proxy():
+    assert given_to({"https_proxy": "http://me:word@proxy"})["NO_PROXY"] == "proxy:80"
+    given = given_to({"https_proxy": "proxy:3128", "no_proxy": ".corp", "NO_PROXY": "*"})
+    assert (given["no_proxy"], given["NO_PROXY"]) == (".corp,proxy:3128", "*")
+
+
 @pytest.mark.parametrize(
     ("name", "value", "argv"),
     [
