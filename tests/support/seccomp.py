@@ -1,4 +1,4 @@
-"""Runs a command on a machine that lacks something: seccomp.py landlock|namespaces COMMAND..."""
+"""Runs a command on a machine that lacks something: seccomp.py FEATURE[,FEATURE] COMMAND..."""
 
 import ctypes
 import errno
@@ -7,8 +7,13 @@ import struct
 import sys
 
 UNSHARE = {"x86_64": 272, "aarch64": 97}[os.uname().machine]
-# As gVisor answers the first, and Docker the second.
-CALLS = {"landlock": ([444, 445, 446], errno.ENOSYS), "namespaces": ([UNSHARE], errno.EPERM)}
+MOUNT = {"x86_64": 165, "aarch64": 40}[os.uname().machine]
+# As gVisor answers the first, Docker the second, and a unit that filters system calls the third.
+CALLS = {
+    "landlock": ([444, 445, 446], errno.ENOSYS),
+    "namespaces": ([UNSHARE], errno.EPERM),
+    "mounts": ([MOUNT], errno.EPERM),
+}
 
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, MODE_FILTER = 22, 38, 2
 LOAD, EQUALS, RETURN = 0x20, 0x15, 0x06

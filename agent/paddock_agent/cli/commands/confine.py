@@ -224,9 +224,8 @@ class LimitOptions:
         moved = {path for paths in given for path in paths}
         parts = []
         for old, new in zip((files.read, files.write, files.hide), given, strict=True):
-            parts.append(
-                self._merge([each for each in old if each in new or each not in moved], new)
-            )
+            kept = [each for each in old if each in new or each not in moved]
+            parts.append(self._merge(kept, new))
         return FileLimits(*parts)
 
     def _merge(self, old: Sequence[str], new: Sequence[str]) -> list[str]:
