@@ -118,3 +118,22 @@ def _is_ours(path: str) -> bool:
         return os.lstat(path).st_uid == os.geteuid()
     except OSError:
         return False
+
+
+def project_folder(given: str | None = None) -> str:
+    """The `cwd` of a greeting: the absolute path of `given`, or else of the current folder."""
+    try:
+        folder = os.path.abspath(given or ".")
+    except OSError:
+        # Only a server that follows the project needs the folder, and its error should name it.
+        folder = os.path.join(os.readlink("/proc/self/cwd").removesuffix(" (deleted)"), given or "")
+    return os.fsencode(folder).decode(errors="replace")
+
+
+def inode_of(folder: str) -> tuple[int, int] | None:
+    """The `inode` of a greeting."""
+    try:
+        found = os.stat(folder)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino

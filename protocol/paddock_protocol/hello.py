@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from paddock_protocol.shapes import RevisionNumber, Shape
+from paddock_protocol.shapes import AbsolutePath, RevisionNumber, Shape
 
 
 class Hello(Shape, frozen=True):
-    """Opens a session. Without `server`, it asks for the list of servers instead."""
+    """Opens a session. Without `server`, it asks for the list of servers instead.
+
+    `cwd` is the folder that the harness works in. `inode` is the device and the inode that the
+    harness finds there, by which the daemon can tell whether a server would find the same.
+    """
 
     version: int
     server: str | None = None
@@ -14,6 +18,8 @@ class Hello(Shape, frozen=True):
     follow: bool = False
     text: bool = False
     destinations: bool = False
+    cwd: AbsolutePath | None = None
+    inode: tuple[int, int] | None = None
 
 
 class ListedServer(Shape, frozen=True):

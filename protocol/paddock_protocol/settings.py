@@ -106,13 +106,23 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
     cwd: Annotated[
         Annotated[str, Meta(min_length=1, max_length=4096)] | UnsetType,
         Setting(
-            "Where the command starts",
+            "Where the command starts, in place of each session's own folder",
             kind="path",
             flag="--cwd",
             label="Working folder",
             metavar="DIR",
             stdio_only=True,
             kept=False,
+        ).meta(),
+    ] = UNSET
+    project: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=4096)] | UnsetType,
+        Setting(
+            "Offer it only to sessions in this folder or in one of its git worktrees",
+            kind="path",
+            flag="--project",
+            label="Project",
+            metavar="DIR",
         ).meta(),
     ] = UNSET
     pin_tools: Annotated[

@@ -22,6 +22,7 @@ _fields: Final = functools.cache(msgspec.structs.fields)
 
 Word = Annotated[str, Meta(min_length=1, max_length=128)]
 Location = Annotated[str, Meta(min_length=1, max_length=2048)]
+AbsolutePath = Annotated[str, Meta(pattern=r"^/[^\x00]*$", max_length=4096)]
 VariableName = Annotated[str, Meta(min_length=1, max_length=256)]
 VariableValue = Annotated[str, Meta(max_length=8192)]
 RevisionNumber = Annotated[int, Meta(ge=1, le=2**53 - 1)]

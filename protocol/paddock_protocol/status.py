@@ -11,7 +11,7 @@ from paddock_protocol.lifecycle import LeaseKind
 from paddock_protocol.packages import NotLocked, Package
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.servers import RunAs, Transport
-from paddock_protocol.shapes import ClosedShape, Shape
+from paddock_protocol.shapes import AbsolutePath, ClosedShape, Shape
 
 ServerState = Literal[
     "idle",
@@ -45,6 +45,16 @@ class Lock(Shape, frozen=True):
     holders: list[LockHolder]
 
 
+class ProjectProcess(Shape, frozen=True):
+    """A process of a server that follows the project. `sessions` are those in its folder."""
+
+    project: str
+    pid: int
+    memory_bytes: int
+    cpu_seconds: float
+    sessions: int
+
+
 class ServerStatus(Shape, frozen=True, kw_only=True):
     """`paused` is a stdio server during a rollback. Memory (PSS) and CPU cover whole trees.
 
@@ -60,6 +70,7 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     pid: int | None = None
     memory_bytes: int | None = None
     cpu_seconds: float | None = None
+    projects: list[ProjectProcess] | None = None
     restarts: int
     sessions: int
     calls_in_flight: int
@@ -192,3 +203,7 @@ class EventQuery(FeedQuery, frozen=True):
     order: Annotated[
         Literal["newest", "oldest"], Meta(description="With oldest, `limit` counts from `after`")
     ] = "newest"
+    project: Annotated[AbsolutePath | None, Meta(description="Only calls from this folder")] = None
+    parent_pid: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Only calls of this harness")
+    ] = None

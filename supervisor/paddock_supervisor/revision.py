@@ -4,6 +4,9 @@ A change never alters a revision. The server gets a new one and the old one is f
 was built from the old definition goes together.
 """
 
+import dataclasses
+from functools import partial
+
 import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
@@ -15,6 +18,7 @@ from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.listings import Listings
 from paddock_supervisor.pipeline.parking import Parking
 from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.process.folders import FolderFinder
 from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.listing_store import ListingStore
 from paddock_supervisor.state.stored import StoredServer
@@ -22,6 +26,7 @@ from paddock_supervisor.transports.choice import Transports
 from paddock_supervisor.transports.traits import traits_of
 from paddock_supervisor.upstream.context import ServerContext, WhyUnavailable
 from paddock_supervisor.upstream.links import Links, Owner
+from paddock_supervisor.upstream.projects import ProjectTable, names_folder
 from paddock_supervisor.upstream.states import StateMachine
 
 
@@ -39,6 +44,7 @@ class Revision:
         why_unavailable: WhyUnavailable,
         predecessor_gone: trio.Event | None,
         listing_files: ListingFiles,
+        folders: FolderFinder,
     ) -> None:
         self.record = record = stored.record
         self.traits = traits_of(record.spec)
@@ -57,6 +63,16 @@ class Revision:
         in_order = filters.filters_for(stored, monitor, self.listings, self.calls)
         self.chain = Chain(record.spec.name, in_order, self.spawn)
         self.parking = Parking(quota, self.spawn)
+
+        def new_links(folder: str | None) -> Links:
+            in_folder = dataclasses.replace(
+                context,
+                folder=folder,
+                new_transport=lambda: transports.new(stored.record.in_folder(folder)),
+                names_folder=partial(names_folder, record, folders),
+            )
+            return Links(in_folder, self.spawn, predecessor_gone)
+
         context = ServerContext(
             name=record.spec.name,
             settings=record.settings,
@@ -69,7 +85,8 @@ class Revision:
             screen=self.chain.screen,
             listing_store=self.listing_store,
         )
-        self.links = Links(context, self.spawn, predecessor_gone)
+        self.projects = ProjectTable(record, folders, new_links, self.spawn)
+        self.links = self.projects.default_links
         if record.settings.keep_running and self.traits.runs_process:
             self.spawn(self._keep_running)
 
@@ -92,7 +109,6 @@ class Revision:
         """End what was kept for a session that has closed."""
         self.parking.abandon(session)
         self.chain.abandon(session)
-        self.links.release(session)
 
     def rotate(self, *, reconnect: bool) -> None:
         """Start using newly stored credentials.
@@ -111,6 +127,7 @@ class Revision:
         self._fence_cause = self._fence_cause or cause
         self._tasks.close()
         self._keeping_up.cancel()
+        self.projects.close()
         self.listing_store.close()
         self.parking.abandon()
         self.chain.abandon()

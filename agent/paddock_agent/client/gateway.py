@@ -68,7 +68,10 @@ async def open_session(
     runtime_dir: str | None, server: str, *, follow: bool = False
 ) -> AsyncIterator["GatewaySession"]:
     """An initialized session with a server, given by name or id."""
-    hello = Hello(runtime.HELLO_VERSION, server, follow=follow)
+    cwd = runtime.project_folder()
+    hello = Hello(
+        runtime.HELLO_VERSION, server, follow=follow, cwd=cwd, inode=runtime.inode_of(cwd)
+    )
     async with _connect(runtime_dir, hello) as (lines, welcome):
         session = GatewaySession(lines, welcome.name or server)
         with ungrouped():

@@ -18,6 +18,7 @@ def main() -> None:
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
     sys.set_int_max_str_digits(0)
     runtime_dir = hello.pop("runtime_dir")
+    hello["cwd"] = runtime.project_folder(hello["cwd"])
     given = {key: value for key, value in hello.items() if value is not None}
     Bridge(runtime_dir, {"version": runtime.HELLO_VERSION, **given}).run()
     # Without waiting for a thread that is blocked on the socket.

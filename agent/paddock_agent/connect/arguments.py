@@ -12,14 +12,14 @@ def parse(arguments: list[str]) -> dict[str, Any]:
 
 
 def parse_plain(arguments: list[str]) -> dict[str, Any] | None:
-    found: dict[str, Any] = dict.fromkeys(("server", "revision", "runtime_dir"))
+    found: dict[str, Any] = dict.fromkeys(("server", "revision", "runtime_dir", "cwd"))
     found.update(follow=False, text=False)
     words = iter(arguments)
     for word in words:
         flag, equals, value = word.partition("=")
         if word in ("--follow", "--text"):
             found[word[2:]] = True
-        elif flag in ("--revision", "--runtime-dir"):
+        elif flag in ("--revision", "--runtime-dir", "--cwd"):
             value = value if equals else next(words, "-")
             is_revision = flag == "--revision"
             if value.startswith("-") or (is_revision and not value.isdecimal()):
@@ -47,6 +47,7 @@ def parse_any(arguments: list[str]) -> dict[str, Any]:
     fencing.add_argument("--revision", type=int, metavar="N", help="only this revision of that id")
     fencing.add_argument("--follow", action="store_true", help="move to each new revision")
     parser.add_argument("--text", action="store_true", help="add text to structured-only results")
+    parser.add_argument("--cwd", metavar="DIR", help="the project, in place of the current folder")
     parser.add_argument("--runtime-dir", metavar="DIR", help="the daemon's runtime directory")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     return vars(parser.parse_args(arguments))

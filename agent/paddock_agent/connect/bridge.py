@@ -113,9 +113,10 @@ class Bridge:
         except OSError as error:
             connection.close()
             return _unreachable(runtime.unreachable(directory, runtime.MCP_SOCKET, error))
+        inode = runtime.inode_of(self._hello["cwd"])
         try:
             connection.settimeout(_GREETING_SECONDS)
-            _send(connection, [json.dumps(self._hello).encode()])
+            _send(connection, [json.dumps({**self._hello, "inode": inode}).encode()])
             welcome = json.loads(_greeting(connection))
             connection.settimeout(None)
         except (OSError, ValueError):

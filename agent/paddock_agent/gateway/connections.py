@@ -22,6 +22,7 @@ from typing import Final
 import trio
 
 from paddock_agent.gateway.timers import Timers
+from paddock_supervisor.process.keeper import tree
 
 GREETING_SECONDS: Final = 30
 IDLE_SECONDS: Final = 120
@@ -120,6 +121,11 @@ def credentials_of(stream: trio.SocketStream) -> tuple[int, int | None]:
     packed = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(packed)
     return uid, pid or None
+
+
+def parent_of(pid: int | None) -> int | None:
+    """None if the process has gone or is hidden, or if its parent is in another namespace."""
+    return next((each.parent or None for each in tree.find([pid] if pid else [])), None)
 
 
 def address_of(stream: trio.SocketStream) -> str:

@@ -22,7 +22,7 @@ from paddock_protocol import eras, headers, jsonrpc, rawjson
 from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError, Unavailable
 from paddock_protocol.jsonrpc import Malformed, Message, Notification, Request
 from paddock_protocol.may_have_run import with_may_have_run
-from paddock_protocol.shapes import RevisionNumber
+from paddock_protocol.shapes import AbsolutePath, RevisionNumber
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.environment import Environment
@@ -37,6 +37,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
     revision: RevisionNumber | None = None
     follow: bool = False
     text: bool = False
+    cwd: AbsolutePath | None = None
 
 
 class _SessionEntry:
@@ -307,4 +308,4 @@ def _options(query_string: bytes) -> SessionOptions:
         query = msgspec.convert(dict(parse_qsl(query_string.decode())), _Query, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise RpcError(INVALID_PARAMS, f"bad query: {error}") from None
-    return SessionOptions(query.revision, query.follow, query.text)
+    return SessionOptions(query.revision, query.follow, query.text, cwd=query.cwd)

@@ -6,7 +6,7 @@ from typing import Final
 import msgspec
 import trio
 
-from paddock_agent.gateway.connections import Slot, credentials_of
+from paddock_agent.gateway.connections import Slot, credentials_of, parent_of
 from paddock_agent.gateway.intake import Submission, read
 from paddock_agent.runtime import HELLO_VERSION
 from paddock_protocol import jsonrpc
@@ -139,7 +139,14 @@ class _Peer:
             enabled = (r for r in self._environment.registry.records() if r.spec.enabled)
             return Welcome(servers=[ListedServer(r.id, r.spec.name, r.revision) for r in enabled])
         options = SessionOptions(
-            hello.revision, hello.follow, hello.text, uid=self._uid, pid=self._pid
+            hello.revision,
+            hello.follow,
+            hello.text,
+            uid=self._uid,
+            pid=self._pid,
+            parent_pid=parent_of(self._pid),
+            cwd=hello.cwd,
+            inode=hello.inode,
         )
         try:
             self._session = self._environment.sessions.open(hello.server, options)

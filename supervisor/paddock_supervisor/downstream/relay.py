@@ -17,7 +17,13 @@ from functools import partial
 import trio
 
 from paddock_protocol import conversions, eras, rawjson
-from paddock_protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, Refusal, RpcError
+from paddock_protocol.errors import (
+    HEADER_MISMATCH,
+    INVALID_PARAMS,
+    LimitExceeded,
+    Refusal,
+    RpcError,
+)
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.budget import no_room
@@ -33,6 +39,9 @@ from paddock_supervisor.upstream.calls import Call, Question, Recalled
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.listing import Listing, ListingRefused
+from paddock_supervisor.upstream.roots import ASK_HARNESS, Roots
+
+_MOST_ROOTS_GIVEN = 8
 
 
 class Relay:
@@ -47,6 +56,7 @@ class Relay:
     _is_translated = False
     _was_sent_before = False
     _has_retried = False
+    _roots_given = 0
     # The connection that was waited for. Only the step that follows the wait may use it.
     _connected: tuple[Link, Connection] | None = None
     # The listing that was waited for, and the one that the connection kept at that moment. Since a
@@ -92,6 +102,13 @@ class Relay:
         link, connection = connected
         client, method, params = exchange.client, exchange.request.method, self._params
         self._is_translated = connection.era != self._era
+        if connection.roots.awaits_harness and self._can_ask_for_roots():
+            if not connection.roots.learn(params):
+                exchange.finish(ASK_HARNESS)
+                return None
+            return Wait(connection.roots.settle)
+        if "inputResponses" in params:
+            params = connection.roots.with_answers(params)
         if self._era == "legacy":
             self._subscriber.join(link)
             if self._is_translated and "cursor" in params:
@@ -168,6 +185,11 @@ class Relay:
         call = self._call
         assert call is not None
         call.on_change, outcome = do_nothing, call.outcome
+        connection = self._connection
+        if connection and connection.era == "modern" and connection.roots.is_own:
+            outcome = self._answer_roots(connection.roots, outcome)
+            if outcome is None and call.outcome is not None:
+                return None
         if call.questions:
             # In a task, so that questions which the server wrote together are put together.
             return Wait(partial(self._pass_on_questions, call), keeps_place=False)
@@ -185,6 +207,31 @@ class Relay:
             if task := call.task:
                 exchange.record.task, task.restate_progress = task, exchange.progress.keep_rising
             self._finish(outcome)
+        return None
+
+    def _can_ask_for_roots(self) -> bool:
+        client, method = self._exchange.client, self._exchange.request.method
+        return (
+            client.era == "modern" and "roots" in client.capabilities and method in eras.SUBJECT_OF
+        )
+
+    def _answer_roots(
+        self, roots: Roots, outcome: Reply | Refusal | None
+    ) -> Reply | Refusal | None:
+        """Take a request for roots out of a result. If no other is left, repeat the call."""
+        if not isinstance(outcome, Reply) or (result := roots.without_question(outcome)) is None:
+            return outcome
+        if result["inputRequests"] != rawjson.EMPTY_OBJECT:
+            return Reply.of(result)
+        self._roots_given += 1
+        if self._roots_given > _MOST_ROOTS_GIVEN:
+            return LimitExceeded("the server keeps asking for its roots")
+        # Earlier answers go along, unless the server keeps them in a state of its own.
+        state = {key: result[key] for key in result.keys() & {"requestState"}}
+        params = eras.without_input(self._params) if state else self._params
+        self._params = {"inputResponses": rawjson.EMPTY_OBJECT, **params, **state}
+        self._exchange.progress.may_restart = True
+        self._exchange.step_after(Wait(trio.lowlevel.checkpoint), self.send)
         return None
 
     def _may_retry(self, call: Call, failure: Reply | Refusal) -> bool:
@@ -266,7 +313,7 @@ class TaskRelay(Relay):
     _waits_its_turn = False
 
     def send(self, exchange: Exchange) -> Wait | None:
-        links, owner = self._revision.links, self._route.owner
+        links, owner = self._route.links, self._route.owner
         found = links.find_task(owner, exchange.session, exchange.request)
         if isinstance(found, Reply):
             self._finish(found)
@@ -275,7 +322,7 @@ class TaskRelay(Relay):
         return super().send(exchange)
 
     def _finish(self, reply: Reply) -> None:
-        links, owner, exchange = self._revision.links, self._route.owner, self._exchange
+        links, owner, exchange = self._route.links, self._route.owner, self._exchange
         super()._finish(links.with_kept_tasks(owner, exchange.session, exchange.request, reply))
 
 

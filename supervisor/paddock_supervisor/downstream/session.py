@@ -34,6 +34,7 @@ from paddock_supervisor.downstream.route import Route
 from paddock_supervisor.pipeline.exchange import Channel, Exchange, notify_harness
 from paddock_supervisor.pipeline.quota import CallCount, Quota
 from paddock_supervisor.pipeline.waiting import TURN, SendQueue, Wait
+from paddock_supervisor.process.folders import Place
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.calls import Question
 
@@ -51,6 +52,9 @@ class SessionOptions(NamedTuple):
     stateless: bool = False
     uid: int | None = None
     pid: int | None = None
+    parent_pid: int | None = None
+    cwd: str | None = None
+    inode: tuple[int, int] | None = None
 
 
 class Session:
@@ -62,7 +66,10 @@ class Session:
     def __init__(
         self, revision: Revision, options: SessionOptions, quota: Quota, start_soon: StartSoon
     ) -> None:
-        self.caller = Caller(os.urandom(6).hex(), None, options.uid, options.pid)
+        cwd = options.cwd and os.path.normpath(options.cwd)
+        self.caller = Caller(
+            os.urandom(6).hex(), None, options.uid, options.pid, options.parent_pid, cwd
+        )
         self.budget = quota.budget
         self.stateless = options.stateless
         self.wants_text = options.text
@@ -78,10 +85,12 @@ class Session:
         self._calls = CallCount()
         self._introduction = Share(quota.budget)
         self._queue = SendQueue(start_soon)
-        self._route = Route(revision, None if options.stateless else self)
+        place = Place(options.cwd, options.inode, options.uid)
+        self._route = Route(revision, None if options.stateless else self, place)
         self._setup = setup.SessionSetup(
             self._route, self._send_notification, follow=options.follow
         )
+        self._locating: Wait | None = None
         self._fenced: Refusal | None = None
         self._exchanges: dict[object, Exchange] = {}
         self._early_questions: list[Question] = []
@@ -193,6 +202,7 @@ class Session:
         self._introduction.release(self._introduction.size)
         if not self.stateless:
             self.revision.release(self)
+        self._route.close()
         while self.on_close:
             self.on_close.pop()()
 
@@ -216,7 +226,20 @@ class Session:
             raise self._fenced.copy()
         if self._early_questions:
             self._put_early_questions()
-        exchange.admit(self._serve)
+        if self._route.is_located:
+            exchange.admit(self._serve)
+        else:
+            exchange.step(self._locate)
+
+    def _locate(self, exchange: Exchange) -> Wait | None:
+        if self._route.is_located:
+            exchange.admit(self._serve)
+            return None
+        if outside := self._route.outside:
+            return self._setup.answer_outside(exchange, outside)
+        # The requests share one wait, so that they go on in the order in which they came.
+        self._locating = self._locating or Wait(self._route.try_to_locate)
+        return self._locating
 
     def _count_introduction(self, client: McpClient) -> None:
         """Count the capabilities and clientInfo, which are kept as long as the session."""

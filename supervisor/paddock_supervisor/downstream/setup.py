@@ -22,14 +22,19 @@ from paddock_protocol.rawjson import Members
 from paddock_supervisor.downstream.route import Route
 from paddock_supervisor.downstream.subscribers import HarnessSubscriber, ListenStream
 from paddock_supervisor.pipeline.exchange import Exchange
+from paddock_supervisor.pipeline.waiting import Wait
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.link import Link
 from paddock_supervisor.upstream.links import Work
+from paddock_supervisor.upstream.listing import ITEMS_OF
 
 T = TypeVar("T")
 
 METHODS: Final = eras.LEGACY_ONLY_METHODS | eras.MODERN_ONLY_METHODS
+
+# What a session is told of a server that belongs to another project.
+_NO_SERVER: Final = Peer(eras.MODERN_VERSION, {"tools": rawjson.EMPTY_OBJECT}, eras.OWN_INFO, {})
 
 
 class SessionSetup:
@@ -64,10 +69,28 @@ class SessionSetup:
         """Answer a request that has one of `METHODS`."""
         exchange.finish(await self._reply_to(exchange))
 
+    def answer_outside(self, exchange: Exchange, refusal: Refusal) -> Wait | None:
+        """In another project, the server appears to have nothing, and so shows no error."""
+        method = exchange.request.method
+        if method in ("initialize", "server/discover", "subscriptions/listen", "ping"):
+            return Wait(partial(self.answer, exchange))
+        if method not in eras.LIST_METHODS and method != "logging/setLevel":
+            raise refusal.copy()
+        reply = Reply.of({ITEMS_OF[method]: []} if method in eras.LIST_METHODS else {})
+        client = exchange.client
+        exchange.finish(
+            conversions.reply_for(exchange.request, reply, client, client.era == "modern")
+        )
+        return None
+
     async def _reply_to(self, exchange: Exchange) -> Reply:
         method, params = exchange.request.method, exchange.request.params
         if method in eras.LEGACY_ONLY_METHODS and exchange.client.era != "legacy":
             raise RpcError(METHOD_NOT_FOUND, f"{method} is not part of {eras.MODERN_VERSION}")
+        if self._route.outside and method in ("initialize", "server/discover"):
+            self._peer = _NO_SERVER if method == "initialize" else self._peer
+            client = self.client if method == "initialize" else exchange.client
+            return self._introduction(_NO_SERVER, client)
         work: Work[Reply]
         match method:
             case "initialize":
@@ -129,7 +152,7 @@ class SessionSetup:
             self._rejoin(listen, listen.exchange.client)
 
     def move_to(self, successor: Revision) -> None:
-        self._route.revision = successor
+        self._route.move_to(successor)
         for listen in self._listens:
             listen.leave()
         self.reconnect()
@@ -173,8 +196,10 @@ class SessionSetup:
     async def _listen(self, exchange: Exchange) -> Reply:
         listen = ListenStream(exchange, self._route.revision.budget)
         try:
-            known = await self._route.cached(exchange.client)
-            if known and not listen.needs_server(known.peer):
+            known = None if self._route.outside else await self._route.cached(exchange.client)
+            if self._route.outside:
+                listen.acknowledge(self._changing_lists, _NO_SERVER, uris=[])
+            elif known and not listen.needs_server(known.peer):
                 listen.join(known.link)
                 listen.acknowledge(self._changing_lists, known.peer, uris=[])
             else:

@@ -7,7 +7,7 @@ import trio
 from paddock_protocol import eras
 from paddock_protocol.errors import AuthenticationRequired, Fenced, Refusal, Unavailable
 from paddock_protocol.remedies import Remedy, explain
-from paddock_protocol.status import ServerState, ServerStatus
+from paddock_protocol.status import ProjectProcess, ServerState, ServerStatus
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.services import Services
@@ -142,7 +142,19 @@ class ManagedServer:
             self.revision.links.connections, key=lambda each: each.state is not State.READY
         )
         processes = [each.process for each in connections if each.process]
+        folders = [each.folder for each in connections if each.process]
         usages = [await trio.to_thread.run_sync(process.usage) for process in processes]
+        projects = [
+            ProjectProcess(
+                folder,
+                process.pid,
+                memory,
+                round(cpu, 2),
+                self.revision.projects.sessions_in(folder),
+            )
+            for folder, process, (memory, cpu) in zip(folders, processes, usages, strict=True)
+            if folder
+        ]
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
         failure = self._missing_secrets or self.monitor.last_failure
@@ -157,6 +169,7 @@ class ManagedServer:
             pid=processes[0].pid if processes else None,
             memory_bytes=sum(memory for memory, _ in usages) if usages else None,
             cpu_seconds=round(sum(cpu for _, cpu in usages), 2) if usages else None,
+            projects=sorted(projects, key=lambda each: each.project) or None,
             restarts=metrics.restarts,
             sessions=metrics.sessions,
             calls_in_flight=metrics.calls_in_flight,
@@ -220,6 +233,7 @@ class ManagedServer:
             why_unavailable=self.why_unavailable,
             predecessor_gone=predecessor_gone,
             listing_files=self._services.listing_files,
+            folders=self._services.launcher.folders,
         )
         self._start_soon(revision.run)
         return revision

@@ -7,6 +7,7 @@ type `missed`. With one there are no such marks, since nobody knows what the mis
 import fnmatch
 import heapq
 import math
+import os
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
@@ -158,6 +159,10 @@ def _tests(query: EventQuery) -> list[Callable[[Event], object]]:
         tests.append(lambda event: event.time >= since)
     if run := query.run:
         tests.append(lambda event: run in (event.runs or ()))
+    if project := query.project and os.path.normpath(query.project):
+        tests.append(lambda event: event.caller and event.caller.project == project)
+    if parent_pid := query.parent_pid:
+        tests.append(lambda event: event.caller and event.caller.parent_pid == parent_pid)
     if query.type:
         is_type = re.compile(fnmatch.translate(query.type)).match
         tests.append(lambda event: is_type(event.type))

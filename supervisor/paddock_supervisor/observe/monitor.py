@@ -125,7 +125,9 @@ class Monitor:
     def redact_caller(self, caller: Caller | None) -> Caller | None:
         """The last result is kept, since most calls come from the same session as the last."""
         if caller is not self._last_caller[0]:
-            redacted = caller and replace(caller, client=self.redact(caller.client))
+            redacted = caller and replace(
+                caller, client=self.redact(caller.client), project=self.redact(caller.project)
+            )
             self._last_caller = caller, redacted
         return self._last_caller[1]
 

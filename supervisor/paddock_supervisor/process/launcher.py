@@ -17,6 +17,7 @@ from paddock_supervisor.state.records import ServerRecord
 from . import file_limits
 from .account import Account, Users
 from .failure import CannotStart
+from .folders import FolderFinder
 from .keeper import NO_MOUNTS, NO_NETWORK_LIMIT, LaunchError, kernel, tree
 from .limits import enforce, require_visible
 from .network import Network, NetworkAccess
@@ -48,6 +49,7 @@ class Launcher:
         self._baseline_files = baseline_files
         self.users = users
         self._workdir = os.path.abspath(workdir)
+        self.folders = FolderFinder(users, workdir)
         self._passed = passed
         self._keepers: set[tree.Process] = set()
         self._unenforceable: dict[str, str] | None = None

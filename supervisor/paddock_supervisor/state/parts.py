@@ -123,6 +123,7 @@ def fences(old: ServerRecord, new: ServerRecord) -> bool:
     """Whether the change takes a new revision."""
     return (
         old.run_as != new.run_as
+        or old.may_follow != new.may_follow
         or (old.material != new.material and not _is_rotation(old, new))
         or any(part.fences(before, after) for part, before, after in differences(old, new))
     )

@@ -99,6 +99,18 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.tenancy.run_as if self.tenancy else "server"
 
     @property
+    def may_follow(self) -> bool:
+        """Whether it may start in a folder that the agent chooses, whose code it would then run."""
+        is_free = self.tenancy is not None and not self.settings.cwd
+        return is_free and not self.material_names and self.run_as != "private"
+
+    def in_folder(self, folder: str | None) -> Self:
+        """The record from which to start a process that follows `folder`. It is never stored."""
+        if folder is None or not self.may_follow:
+            return self
+        return replace(self, settings=replace(self.settings, cwd=folder))
+
+    @property
     def key(self) -> str:
         """The key under which a stdio server's own uid and HOME are kept."""
         assert self.tenancy is not None

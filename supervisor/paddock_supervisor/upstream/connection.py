@@ -33,6 +33,7 @@ from paddock_supervisor.upstream.calls import Call, CallListener, Question
 from paddock_supervisor.upstream.context import ServerContext
 from paddock_supervisor.upstream.handshake import HandshakeOptions, perform_handshake
 from paddock_supervisor.upstream.listing import Listing, Pages, ToolList, read_tools
+from paddock_supervisor.upstream.roots import Roots
 from paddock_supervisor.upstream.router import Router
 from paddock_supervisor.upstream.states import CLOSED, Ending, State, StateMachine
 from paddock_supervisor.upstream.usage import Unresponsive, Usage
@@ -81,6 +82,8 @@ class Connection:
         self._transport = server.new_transport()
         self._router = Router(self._transport, server, self)
         self.tasks = self._router.tasks
+        self.folder = server.folder
+        self.roots = Roots(server, handshake, self)
         self.budget = self._transport.budget
         self._first_id_of_session = 0
         self._scope = trio.CancelScope()
@@ -193,7 +196,9 @@ class Connection:
         token = sent_headers = None
         if "_meta" in params or era == "modern":
             given = eras.meta_of(params)
-            meta = conversions.meta_for(era, given, client, roots=self.offers_roots)
+            if declares := self.roots.is_declared:
+                client = self.roots.with_capability(client)
+            meta = conversions.meta_for(era, given, client, roots=declares or self.offers_roots)
             if token := given.get("progressToken"):
                 token, meta["progressToken"] = token.copy(), self._router.next_id
             restated["_meta"] = meta
@@ -250,8 +255,11 @@ class Connection:
             self.tools.forget()
         self._listener.broadcast(method, params)
 
+    def answer_for_folder(self, question: Question) -> bool:
+        return self.roots.is_own and self.roots.take(question)
+
     def take_question(self, question: Question) -> bool:
-        return self._listener.take_question(question)
+        return self.roots.take(question) or self._listener.take_question(question)
 
     def call_failed(self, call: Call, failure: Refusal) -> None:
         # A remote server that failed may have been restarted, with other tools or in another era.
@@ -317,12 +325,13 @@ class Connection:
             await self.states.wait_for((State.OPENING,))
 
     async def _begin_session(self) -> None:
-        self.peer = await perform_handshake(self._router, self._handshake)
+        self.peer = await perform_handshake(self._router, await self.roots.handshake())
         self.era = self.peer.era
         self._router.announces_cancellation = not self.mirrors_headers
         if self.era == "legacy":
             self._router.notify("notifications/initialized")
             await self._transport.finish_handshake()
+            await self.roots.settle()
         await self._listener.prepare(self)
 
     async def _run_guarded(self, job: Job) -> None:

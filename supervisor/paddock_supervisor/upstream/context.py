@@ -1,6 +1,6 @@
 """The settings and services with which links and connections reach one revision of a server."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,3 +32,5 @@ class ServerContext:
     listing_store: ListingStore
     folder: str | None = None
     """Where the processes start, if the server follows the project. Each folder has a context."""
+    names_folder: Callable[[str], Awaitable[bool]] | None = None
+    """Given that folder: whether one of the server's arguments names a folder."""

@@ -47,6 +47,9 @@ class InboundListener(Protocol):
     @property
     def peer(self) -> Peer | None: ...
 
+    def answer_for_folder(self, question: Question) -> bool:
+        """Answer a `roots/list`, if the connection's folder is its root. Else return False."""
+
     def broadcast(self, method: str, params: Members) -> None:
         """Deliver a notification to every session."""
 
@@ -110,6 +113,8 @@ class Inbound:
         key = jsonrpc.id_key(request.id)
         question = Question(request.method, request.params, partial(self._answer, key, request.id))
         self._questions[key] = _OpenQuestion(question, request.size)
+        if self._listener.answer_for_folder(question):
+            return
         has_owner = self._deliver_question(key, question, stream_id)
         if not has_owner and not self._listener.take_question(question):
             self._log.note(f"a question of the server is refused: {_NO_OWNER}")

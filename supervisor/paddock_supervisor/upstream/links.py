@@ -6,6 +6,9 @@ apart has a link for each, and a harness gets the one of its own era if the serv
 If an owner gives up on a slow start, closing its link would waste the start, and the same would
 happen at each retry. Such a link has served nobody, so it is kept as a spare for the next owner
 that has the same `HandshakeOptions`.
+
+A server that follows the project has one `Links` for each folder. The default one has the others as
+its `children`, and passes on to them whatever concerns the whole server.
 """
 
 from collections.abc import Awaitable, Callable
@@ -63,7 +66,18 @@ class Links:
         self._links: dict[tuple[Owner | None, Era | None], Link] = {}
         self._spares: list[Link] = []
         self._era_spoken_to: dict[Era, Era] = {"legacy": "legacy", "modern": "modern"}
-        self.connections: set[Connection] = set()
+        self._connections: set[Connection] = set()
+        self._is_closed = False
+        self.children: set[Links] = set()
+
+    @property
+    def connections(self) -> set[Connection]:
+        """Those that are not gone yet, in every folder."""
+        return self._connections.union(*(child._connections for child in self.children))
+
+    def is_in_use(self) -> bool:
+        """Whether a request or a task is under way in this folder."""
+        return any(connection.usage.is_in_use() for connection in self._connections)
 
     async def use(
         self,
@@ -141,7 +155,7 @@ class Links:
         await self._link(eras.SHARED_CLIENT, None, None).keep_running()
 
     def reset_backoff(self) -> None:
-        for link in self._links.values():
+        for link in self._all_links():
             link.reset_backoff()
 
     def release(self, owner: Owner) -> None:
@@ -158,18 +172,17 @@ class Links:
         if len(self._spares) > _SPARES:
             self._spares.pop(0).close(ended)
 
-    def replace(self, cause: Refusal) -> list[StateMachine]:
+    def replace(self, cause: Refusal, *, with_children: bool = True) -> list[StateMachine]:
         """Let the calls in flight end, and give all later ones to new connections."""
         replaced = [connection.states for connection in self.connections]
-        for link in (*self._links.values(), *self._spares):
+        for link in self._all_links() if with_children else self._own_links():
             link.replace(cause)
         return replaced
 
     def interrupt(self, cause: Refusal, *, graceful: bool = True) -> list[StateMachine]:
         """Close every connection now. Returns their states, to wait for their end."""
-        # A copy, since a link that has subscribers starts a new connection when its last closes.
-        closing = list(self.connections)
-        for link in (*self._links.values(), *self._spares):
+        closing = self.connections
+        for link in self._all_links():
             link.stop_drains(cause, graceful=graceful)
         for connection in closing:
             connection.close(cause, graceful=graceful)
@@ -177,8 +190,28 @@ class Links:
 
     def clear(self) -> None:
         """Free the memory of a revision that is gone, which a fenced session may long refer to."""
+        for links in (self, *self.children):
+            links._links.clear()
+            links._spares.clear()
+        self.children.clear()
+
+    def close(self, cause: Refusal) -> None:
+        """End this folder's links. Its parent keeps it until the processes are gone."""
+        for link in self._own_links():
+            link.close(cause)
         self._links.clear()
         self._spares.clear()
+        self._is_closed = True
+
+    def adopt(self, child: "Links") -> None:
+        self.children = {each for each in self.children if each._connections or not each._is_closed}
+        self.children.add(child)
+
+    def _own_links(self) -> list[Link]:
+        return [*self._links.values(), *self._spares]
+
+    def _all_links(self) -> list[Link]:
+        return [link for links in (self, *self.children) for link in links._own_links()]
 
     async def _connect(
         self, client: McpClient, owner: Owner | None, even_if_disabled: bool
@@ -247,10 +280,10 @@ class Links:
             try:
                 await connection.run(wait_for_turn)
             finally:
-                self.connections.remove(connection)
+                self._connections.remove(connection)
 
         self._spawn(run)
-        self.connections.add(connection)
+        self._connections.add(connection)
 
 
 async def _while_holding(work: Work[T], link: Link, connection: Connection) -> T:

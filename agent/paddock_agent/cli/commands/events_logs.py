@@ -47,6 +47,7 @@ def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> date
         "paddock events -n 20",
         "paddock events --tool move_file --mentions report.pdf",
         "paddock events --server github --type 'tool.*' --since 2h",
+        "paddock events --project .",
         "paddock events -f --json",
     ],
 )
@@ -54,6 +55,15 @@ def _parse_time(_: click.Context, __: click.Parameter, text: str | None) -> date
 @click.option("--type", metavar="GLOB", help="Only these types, such as tool.denied.")
 @click.option("--tool", metavar="GLOB", help="Only calls of these tools.")
 @click.option("--run", metavar="ID", help="Only calls during this Run.")
+@click.option(
+    "--project",
+    metavar="DIR",
+    type=click.Path(resolve_path=True, readable=False),
+    help="Only calls of the sessions in this folder.",
+)
+@click.option(
+    "--parent-pid", type=click.IntRange(1), metavar="PID", help="Only calls of this harness."
+)
 @click.option("--mentions", metavar="TEXT", help="Only those with this text, as in an argument.")
 @click.option(
     "--since", metavar="TIME", callback=_parse_time, help="Such as 10m, or an ISO 8601 time."

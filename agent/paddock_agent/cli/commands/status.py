@@ -39,6 +39,9 @@ def status(cli: Invocation) -> None:
         output.say(wording.NO_SERVERS)
         return
     output.table(_HEADINGS, map(_row, report.servers))
+    if projects := [row for server in report.servers for row in _project_rows(server)]:
+        output.say()
+        output.table(["SERVER", "PID", "MEMORY", "SESSIONS", "PROJECT"], projects)
     _show_confinement(report.servers)
     _show_gaps(report)
     for server in report.servers:
@@ -94,6 +97,12 @@ def _row(server: ServerStatus) -> list[Cell]:
         str(server.sessions),
         str(server.calls_in_flight),
     ]
+
+
+def _project_rows(server: ServerStatus) -> Iterator[list[Cell]]:
+    for each in server.projects or ():
+        memory = wording.memory(each.memory_bytes)
+        yield [server.name, str(each.pid), memory, str(each.sessions), each.project]
 
 
 def _show_confinement(servers: list[ServerStatus]) -> None:
