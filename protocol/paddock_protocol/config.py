@@ -43,6 +43,9 @@ class Tenancy(ClosedShape, frozen=True):
     secrets_unknown: Annotated[
         bool, Meta(description="It came from a mirror that did not name secrets, and has none yet")
     ] = False
+    cwd_migrated: Annotated[
+        bool, Meta(description="Its `cwd` is from an upgrade, and goes if it becomes private")
+    ] = False
 
 
 class ConfiguredServer(ServerSpec, frozen=True, kw_only=True):

@@ -24,5 +24,5 @@ def new_checkout(folder):
 
 
 def new_worktree(checkout, folder):
-    git(checkout, "worktree", "add", folder)
+    git(checkout, "worktree", "add", "-b", folder.name.replace(" ", "-"), folder)
     return folder

@@ -7,6 +7,7 @@ import re
 import signal
 import sqlite3
 from contextlib import AbstractAsyncContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -39,6 +40,7 @@ from paddock_supervisor.process import (
     report_ready_to_init,
 )
 from paddock_supervisor.state.listing_files import ListingFiles
+from paddock_supervisor.state.migration import as_it_ran
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.store import open_state
 
@@ -89,7 +91,8 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
     token = _read_token(options.control_token_file) if options.control_token_file else None
     with closing(RuntimeDir(options)) as directory:
         mirror = Mirror(options.mirror)
-        store, contents = open_state(options.state_dir, mirror, options.environment, token)
+        migrate = partial(as_it_ran, workdir=options.workdir, users_apart=users.are_separate)
+        store, contents = open_state(options.state_dir, mirror, options.environment, token, migrate)
         with closing(store):
             sockets = directory.listen()
             directory.prepare(contents.identity)

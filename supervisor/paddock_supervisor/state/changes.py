@@ -19,7 +19,7 @@ from paddock_protocol.settings import Settings
 from paddock_protocol.stand_ins import validate_broker
 from paddock_protocol.validation import origin, validate_entry, validate_material, validate_spec
 from paddock_supervisor.state import material as materials
-from paddock_supervisor.state import parts
+from paddock_supervisor.state import migration, parts
 from paddock_supervisor.state.oauth import OAuthCredentials
 from paddock_supervisor.state.package_locks import lock_in_force, validate_lock
 from paddock_supervisor.state.records import ServerRecord
@@ -44,7 +44,8 @@ def fill_omitted(old: ServerRecord, entry: ConfiguredServer) -> ConfiguredServer
         validate_material(entry, entry.material)
         kept = replace(kept, material_names=None)
     if entry.settings is not None:
-        entry = replace(entry, settings=entry.settings.fill_omitted(old.settings))
+        settings = migration.with_migrated_cwd(old, entry.settings)
+        entry = replace(entry, settings=settings.fill_omitted(old.settings))
     given = {name: value for name, value in asdict(entry).items() if value is not None}
     return replace(kept, **given | asdict(shapes.narrow(entry, ServerSpec)))
 
@@ -75,6 +76,7 @@ def next_record(
     """
     validate_spec(document)
     new = _record_of(document, old).with_tenancy(without_material)
+    new = migration.without_migrated_cwd(old, new)
     changed = {part.path: after for part, _, after in parts.differences(old, new)}
     _validate(old, new, changed)
     if old is None:

@@ -101,8 +101,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def may_follow(self) -> bool:
         """Whether it may start in a folder that the agent chooses, whose code it would then run."""
-        is_free = self.tenancy is not None and not self.settings.cwd
-        return is_free and not self.material_names and self.run_as != "private"
+        return self.tenancy is not None and not self.settings.cwd and not self.material_names
 
     def in_folder(self, folder: str | None) -> Self:
         """The record from which to start a process that follows `folder`. It is never stored."""
@@ -190,10 +189,14 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(self.export_entry(), material=self.material, material_names=names)
 
     def mirror_entry(self) -> ConfiguredServer:
-        """The mirror is never applied over other servers, so it can leave defaults out."""
+        """The mirror is never applied over other servers, so it can leave defaults out.
+
+        A command always has `install`, since its absence marks the mirror of an earlier release.
+        """
+        install = self.settings.with_defaults().install if self.tenancy else self.settings.install
         return replace(
             self.export_entry(),
-            settings=self.settings,
+            settings=replace(self.settings, install=install),
             rules=list(self.rules) or None,
             confinement=self.confinement or None,
             material_names=self.material_names or None,

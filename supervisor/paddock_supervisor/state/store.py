@@ -1,6 +1,7 @@
 """The database: identity, servers with their credentials, and leases."""
 
 import contextlib
+import copy
 import os
 import sqlite3
 from collections.abc import Iterable, Sequence
@@ -16,12 +17,13 @@ from paddock_supervisor.base.files import CannotServe, claim_directory
 from paddock_supervisor.state.changes import restore
 from paddock_supervisor.state.identity import Identity
 from paddock_supervisor.state.leases import LeaseRecord
+from paddock_supervisor.state.migration import Migration, is_from_earlier_release
 from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
 
 T = TypeVar("T")
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 
 _TABLES: Final = ("identity", "servers", "leases", "events")
 _LOCK_NAME: Final = "state.lock"
@@ -50,10 +52,13 @@ class Store:
         self._lock = self._claim()
         self._connect()
 
-    def load(self) -> Contents | None:
-        """None for a new database. A database that cannot be used is left untouched."""
+    def load(self, migrate: Migration = copy.copy) -> Contents | None:
+        """None for a new database. A database that cannot be used is left untouched.
+
+        `migrate` is applied to each server that an earlier release has stored.
+        """
         try:
-            return self._load()
+            return self._load(migrate)
         except (sqlite3.Error, msgspec.DecodeError, ValueError, TypeError) as error:
             raise CannotServe(
                 f"cannot read the database {self.path}: it is corrupt ({error})"
@@ -126,7 +131,7 @@ class Store:
         former_database.close()
         self._configure()
 
-    def _load(self) -> Contents | None:
+    def _load(self, migrate: Migration) -> Contents | None:
         execute = self._database.execute
         (version,) = execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
@@ -144,10 +149,13 @@ class Store:
         servers = [replace(record, material=record.material.normalized()) for record in servers]
         if version == FORMAT_VERSION:
             return Contents(identity, servers, leases, self._rows("events", Event))
-        # In format 1, the server user ran every server.
-        servers = [record.with_tenancy("server") for record in servers]
-        moved = [record for record in servers if record.run_as == "private"]
-        contents = Contents(identity, servers, leases, moved=moved)
+        events, moved = self._rows("events", Event) if version == 2 else [], []
+        if version == 1:
+            # In format 1, the server user ran every server.
+            servers = [record.with_tenancy("server") for record in servers]
+            moved = [record for record in servers if record.run_as == "private"]
+        servers = list(map(migrate, servers))
+        contents = Contents(identity, servers, leases, events, moved)
         self.rewrite(contents)
         return contents
 
@@ -169,12 +177,16 @@ class Store:
 
 
 def open_state(
-    directory: Path, mirror: Mirror, environment_id: str, control_token: str | None
+    directory: Path,
+    mirror: Mirror,
+    environment_id: str,
+    control_token: str | None,
+    migrate: Migration = copy.copy,
 ) -> tuple[Store, Contents]:
     """Open the database in `directory`. A new one is seeded from the mirror."""
     store = Store(directory / "paddock.db")
     try:
-        contents = store.load() or _seed(store, mirror, environment_id)
+        contents = store.load(migrate) or _seed(store, mirror, environment_id, migrate)
         try:
             identity = contents.identity.with_flags(environment_id, control_token)
         except CannotServe as error:
@@ -186,10 +198,13 @@ def open_state(
     return store, contents._replace(identity=identity)
 
 
-def _seed(store: Store, mirror: Mirror, environment_id: str) -> Contents:
+def _seed(store: Store, mirror: Mirror, environment_id: str, migrate: Migration) -> Contents:
     configuration = mirror.read()
     identity = Identity.new(environment_id, seeded_from_mirror=configuration is not None)
-    servers = list(map(restore, configuration.servers)) if configuration else []
+    servers = [
+        migrate(restore(entry)) if is_from_earlier_release(entry) else restore(entry)
+        for entry in (configuration.servers if configuration else ())
+    ]
     contents = Contents(identity, servers, [])
     store.rewrite(contents)
     return contents

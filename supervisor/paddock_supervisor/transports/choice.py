@@ -78,7 +78,7 @@ class Transports:
                 record = self._stored.record
             return record
 
-        spec = current().spec
+        spec = record.spec
         if spec.url is None:
             limits = self._stored.baseline.limits_with(record.confinement)
             limited = replace(record, confinement=limits)

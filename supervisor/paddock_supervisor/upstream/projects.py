@@ -63,12 +63,13 @@ class ProjectTable:
         self._spawn = spawn
         self._projects: dict[str, Project] = {}
         account = finder.users.known_account_of(record) if record.may_follow else None
+        account = account if account and account.run_as != "private" else None
         self._uid = account.uid if account else None
         self._follows_over_http = bool(
             account and (account.run_as == "agent" or not finder.users.are_separate)
         )
         # An entry of one project may run ./server.js, which must never be another folder's file.
-        own = record.settings.project if record.may_follow else None
+        own = record.settings.project if account else None
         self._default_folder = own or (finder.workdir if self._follows_over_http else None)
         self.default_links = new_links(self._default_folder)
 

@@ -168,8 +168,9 @@ def test_a_question_that_the_harness_cannot_answer_is_refused_at_once(daemon):
     assert "does not support" in text_of(daemon.harness().call("ask", ELICIT))
 
 
-def test_only_a_private_process_is_offered_roots(daemon):
+def test_only_a_private_process_is_offered_the_harnesss_roots(daemon):
     server = daemon.add_scripted()
+    daemon.put_settings(server, cwd="/")
     roots = {"roots": {"listChanged": True}}
     shared = daemon.harness(capabilities=roots)
     assert "no roots" in text_of(shared.call("ask", {"method": "roots/list"}))

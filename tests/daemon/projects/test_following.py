@@ -70,7 +70,7 @@ def test_the_commands_use_their_own_folder_and_show_each_process(daemon, app, fe
 
 
 def test_a_server_with_a_key_never_starts_in_the_sessions_folder(daemon, app, diary, face):
-    add_resident(daemon, material=KEY, diary=diary, keepRunning=False)
+    add_resident(daemon, material=KEY, diary=diary)
     answer = ask(daemon.harness("resident", face, cwd=app))
     assert answer["key"] and not answer["declared"]
     assert str(app) not in diary.read_text()
@@ -228,6 +228,7 @@ def test_another_folder_under_the_same_path_is_refused(daemon, app, other, greet
     assert "private /tmp" in answer["error"]["message"]
 
 
+@pytest.mark.own_daemon
 def test_events_give_one_harnesss_calls_over_all_servers(daemon, app, feature):
     add_resident(daemon)
     add_resident(daemon, name="keyed", material=KEY)

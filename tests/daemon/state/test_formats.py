@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sqlite3
 import sys
 from pathlib import Path
@@ -33,6 +34,18 @@ def written_out(name):
         | {"settings": DEFAULT_SETTINGS | server["settings"]}
         for server in document["servers"]
     ]
+    return document
+
+
+def migrated(name, **private):
+    """The same, with what keeps its commands running as they did. `private` have secret names."""
+    document = written_out(name)
+    for server in document["servers"]:
+        server["materialNames"] = private.get(server["name"], server["materialNames"])
+        if server["transport"] == "stdio":
+            server["settings"]["install"] = "launcher"
+            if not server["materialNames"]:
+                server["settings"].setdefault("cwd", os.getcwd())
     return document
 
 
@@ -70,17 +83,15 @@ def test_a_database_of_format_1_opens_whole(start_from_database):
     assert (local["revision"], local["lastCheck"]["status"]) == (3, "connected")
     assert local["credentialConfigured"] and remote["credentialConfigured"]
     assert daemon.status(local)["state"] == "suspended"
-    expected = written_out("format-1.json")
-    expected["servers"][0]["materialNames"] = {"env": ["KEY"]}
-    assert exported(daemon) == expected
+    assert exported(daemon) == migrated("format-1.json", local={"env": ["KEY"]})
     assert daemon.get(local, "credentials") == {"stored": ["KEY"], "missing": []}
     assert [event["server"] for event in daemon.events("server.moved")] == ["local"]
 
     daemon.stop()
     with contextlib.closing(Store(daemon.state_dir / "paddock.db")) as store:
-        migrated = store.load()
-    assert [record.run_as for record in migrated.servers] == ["private", "server"]
-    assert not migrated.moved
+        contents = store.load()
+    assert [record.run_as for record in contents.servers] == ["private", "server"]
+    assert not contents.moved
 
 
 def test_an_export_of_format_1_applies_whole(daemon):
@@ -91,7 +102,7 @@ def test_an_export_of_format_1_applies_whole(daemon):
 def test_a_mirror_of_format_1_seeds_whole(start_from_mirror, scratch):
     (scratch / ".servers.json.k1ll3d_x").write_text("left by a killed write")
     daemon = start_from_mirror((HERE / "format-1.json").read_text())
-    assert exported(daemon) == written_out("format-1.json")
+    assert exported(daemon) == migrated("format-1.json")
     assert not list(scratch.glob(".servers.json.*"))
 
 
@@ -116,7 +127,7 @@ def test_a_database_of_format_2_opens_whole(start_from_database):
     daemon = start_from_database("format-2.sql")
 
     assert daemon.token("control") == "control-token-of-format-2"
-    assert exported(daemon) == written_out("format-2-export.json")
+    assert exported(daemon) == migrated("format-2-export.json")
     local, _, remote = data(daemon.api.get("mcp-servers"))
     assert daemon.get(local, "credentials") == {"stored": ["KEY"], "missing": ["LOST"]}
     assert daemon.get(remote, "credentials") == {"stored": ["X-Key"], "missing": []}
@@ -126,11 +137,25 @@ def test_a_database_of_format_2_opens_whole(start_from_database):
         assert applied["unchanged"] == ["local", "plain", "remote"]
 
 
-def test_a_mirror_of_format_2_seeds_whole_and_is_written_back_the_same(start_from_mirror, scratch):
-    mirror = (HERE / "format-2-mirror.json").read_text()
-    daemon = start_from_mirror(mirror)
-    assert exported(daemon) == written_out("format-2-export.json")
-    assert (scratch / "servers.json").read_text() == mirror
+def test_a_mirror_of_format_2_seeds_whole_and_only_once(start_from_mirror):
+    daemon = start_from_mirror((HERE / "format-2-mirror.json").read_text())
+    assert exported(daemon) == migrated("format-2-export.json")
+    daemon.add("new", command="true")
+    changed = {"settings": {"cwd": None, "install": None}}
+    data(daemon.api.patch("mcp-servers/plain/config", json=changed))
+    before = {server["name"]: server for server in exported(daemon)["servers"]}
+    daemon.reboot()
+    assert {server["name"]: server for server in exported(daemon)["servers"]} == before
+
+
+@pytest.mark.parametrize(
+    "patch", [{"material": {"env": {"KEY": "k"}}}, {"settings": {"runAs": "private"}}]
+)
+def test_a_migrated_server_loses_its_cwd_when_it_gets_a_user_of_its_own(start_from_database, patch):
+    daemon = start_from_database("format-2.sql")
+    daemon.api.patch("mcp-servers/plain/config", json={"settings": {"runAs": None}})
+    assert data(daemon.api.get("mcp-servers/plain/config"))["settings"]["cwd"] == os.getcwd()
+    assert "cwd" not in data(daemon.api.patch("mcp-servers/plain/config", json=patch))["settings"]
 
 
 def test_a_stored_rule_that_is_now_refused_blocks_no_change_and_no_fork(start_from_database):

@@ -34,7 +34,7 @@ def mirrored(mirror):
 def test_the_mirror_follows_each_change_and_holds_no_secret(daemon, mirror):
     server = daemon.add("git", command="true", material=SECRET)
     daemon.put_settings(server, isolation="session")
-    settings = {"settings": {"isolation": "session", "pinTools": False}}
+    settings = {"settings": {"isolation": "session", "pinTools": False, "install": "locked"}}
     settings["materialNames"] = {"env": ["KEY"]}
     expected = {"version": 1, "servers": [definition("git", command="true") | settings]}
     assert mirrored(mirror) == expected

@@ -34,6 +34,9 @@ class Listener:
 
     notify = broadcast = Session.notify
 
+    def answer_for_folder(self, question):
+        return False
+
     def take_question(self, question):
         return False
 

@@ -1,0 +1,51 @@
+"""Keeps the servers of an earlier release running as they did, where a default has changed."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from paddock_protocol.config import ConfiguredServer
+from paddock_protocol.settings import Settings
+from paddock_supervisor.state.records import ServerRecord
+
+Migration: TypeAlias = Callable[[ServerRecord], ServerRecord]
+
+
+def is_from_earlier_release(mirrored: ConfiguredServer) -> bool:
+    """This release writes `install` for every command, in the mirror and in the export."""
+    return mirrored.settings is None or mirrored.settings.install is UNSET
+
+
+def as_it_ran(record: ServerRecord, workdir: str, users_apart: bool) -> ServerRecord:
+    """A command goes on being run as it is written, and in the daemon's working directory."""
+    if record.tenancy is None:
+        return record
+    record = replace(record, settings=replace(record.settings, install="launcher"))
+    if not record.may_follow or (users_apart and record.run_as == "private"):
+        return record
+    assert record.tenancy is not None
+    tenancy = replace(record.tenancy, cwd_migrated=True)
+    return replace(record, settings=replace(record.settings, cwd=workdir), tenancy=tenancy)
+
+
+def with_migrated_cwd(old: ServerRecord, given: Settings) -> Settings:
+    """Keep the `cwd` that `as_it_ran` gave, if a document of an earlier release is applied."""
+    is_kept = old.tenancy and old.tenancy.cwd_migrated and given.install is given.cwd is UNSET
+    return replace(given, cwd=old.settings.cwd) if is_kept else given
+
+
+def without_migrated_cwd(old: ServerRecord | None, new: ServerRecord) -> ServerRecord:
+    """Drop the `cwd` that `as_it_ran` gave, once the server gets a key or a user of its own.
+
+    Nobody chose it, and it would make a server with a key start where the agent writes.
+    """
+    if not (old and old.tenancy and old.tenancy.cwd_migrated and new.tenancy):
+        return new
+    if new.settings.cwd != old.settings.cwd:
+        return replace(new, tenancy=replace(new.tenancy, cwd_migrated=False))
+    if not new.material_names and (new.run_as != "private" or old.run_as == "private"):
+        return replace(new, tenancy=replace(new.tenancy, cwd_migrated=True))
+    tenancy = replace(new.tenancy, cwd_migrated=False)
+    return replace(new, settings=replace(new.settings, cwd=UNSET), tenancy=tenancy)
