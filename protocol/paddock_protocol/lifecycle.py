@@ -10,7 +10,7 @@ from paddock_protocol.config import Applied as Applied
 from paddock_protocol.config import Configuration as Configuration
 from paddock_protocol.config import ConfiguredServer as ConfiguredServer
 from paddock_protocol.config import Tenancy as Tenancy
-from paddock_protocol.shapes import ClosedShape, EnvironmentId, Shape, Word
+from paddock_protocol.shapes import AbsolutePath, ClosedShape, EnvironmentId, Shape, Word
 
 DEFAULT_LEASE_SECONDS: Final = 300
 
@@ -28,6 +28,9 @@ class RunRequest(LeaseRequest, frozen=True):
 
     label: Annotated[Word | None, Meta(description="Shown with the lock's holders")] = None
     fresh: Annotated[bool, Meta(description="Clear the marks, unless another Run is held")] = False
+    cwd: Annotated[
+        AbsolutePath | None, Meta(description="The project that its commands and URLs name")
+    ] = None
 
 
 class Lease(Shape, frozen=True):

@@ -74,6 +74,7 @@ class Session:
     face: str
     binding: str
     revision: int
+    folder: Path
 
     @property
     def stateless(self):
@@ -86,7 +87,9 @@ class Session:
     @property
     def process(self):
         """Equal for sessions that share a process."""
-        return self if self.server.isolated and not self.stateless else self.server
+        if self.server.isolated and not self.stateless:
+            return self
+        return self.server, None if self.server.keyed else self.folder
 
     def refusals(self, tool, *, rolling_back):
         """The refusals that may answer a request now. With none, it must go through."""

@@ -2,7 +2,7 @@
 
 No denied, fenced or unapproved call reaches a server, and none reaches it twice or is decided
 twice. Each gets exactly one answer unless it was cancelled, and revisions only rise. A refused
-patch leaves no trace, and a dry run says what the patch then does.
+patch leaves no trace, and a dry run says what the patch then does. All of it holds in each project.
 """
 
 from collections import Counter
@@ -45,6 +45,7 @@ manners = st.tuples(
     st.sampled_from(["bridge", "http"]),
     st.sampled_from([LEGACY, MODERN]),
     st.sampled_from(["plain", "follow", "revision"]),
+    st.sampled_from(["app", "feature"]),
 )
 quick_tools = st.lists(st.sampled_from(["echo", "danger"]), min_size=1, max_size=6)
 patches = st.tuples(
@@ -198,6 +199,10 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def servers_received_only_what_they_should(self):
         self.world.judge_arrivals()
+
+    @invariant()
+    def each_project_has_its_own_process(self):
+        self.world.judge_processes()
 
     @invariant()
     def just_the_held_calls_wait_for_a_decision(self):

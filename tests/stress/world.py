@@ -186,14 +186,17 @@ class World:
         self._withdraw(UNAVAILABLE, lambda session: True)
         self.daemon.start()
 
-    def open(self, server, face, version, binding):
+    def open(self, server, face, version, binding, project):
+        (folder := self.daemon.home / project).mkdir(exist_ok=True)
         options = {
             "plain": {},
             "follow": {"follow": True},
             "revision": {"revision": server.revision},
         }
-        harness = self.daemon.harness(server.id, face, version, greet=False, **options[binding])
-        session = Session(harness, server, face, binding, server.revision)
+        harness = self.daemon.harness(
+            server.id, face, version, greet=False, cwd=folder, **options[binding]
+        )
+        session = Session(harness, server, face, binding, server.revision, folder)
         if refusals := session.refusals(None, rolling_back=self.rolling_back):
             hello = {"protocolVersion": version, "capabilities": {}}
             greeting = ("server/discover",) if version == MODERN else ("initialize", hello)
@@ -233,7 +236,7 @@ class World:
             eventually(call.has_arrived)
         elif expected == {OK} and tool == "crash":
             session.server.crashes += 1
-            self._fail(UNAVAILABLE, lambda other: other.process is session.process)
+            self._fail(UNAVAILABLE, lambda other: other.process == session.process)
             assert call.has_arrived()
         else:
             self._settle(call, expected)
@@ -263,6 +266,15 @@ class World:
     def judge_configuration(self):
         stored = {each["id"]: each["revision"] for each in data(self.daemon.api.get("mcp-servers"))}
         assert stored == {server.id: server.revision for server in self.servers}, stored
+
+    def judge_processes(self):
+        """A call in flight has a process in its own folder, unless its server has a key."""
+        for server in self.servers:
+            shown = self.daemon.status({"id": server.id}).get("projects", [])
+            folders = {each["project"] for each in shown}
+            hanging = (call.session for call in self.hanging if call.session.server is server)
+            needed = {str(session.folder) for session in hanging}
+            assert not folders if server.keyed else needed <= folders, (server, shown)
 
     def judge_approvals(self):
         assert self._approvals() == {call.tag: call.approval_id for call in self.held}

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import trio
 from msgspec.structs import asdict
@@ -184,7 +185,7 @@ class Handlers:
 
     async def start_run(self, body: RunRequest, key: RequestKey | None = None) -> Run:
         lease = await self.environment.lock.acquire(
-            "run", body.ttl_seconds, label=body.label, request_key=key
+            "run", body.ttl_seconds, label=body.label, cwd=body.cwd, request_key=key
         )
         if body.fresh and len(self.environment.lock.leases.records) == 1:
             with suppress(ControlError):  # They are cleared all the same, and the Run is held.
@@ -287,13 +288,16 @@ class Handlers:
 
     def _run(self, lease: LeaseRecord) -> Run:
         enabled = [record for record in self._registry.records() if record.spec.enabled]
-        servers = [self._run_server(record) for record in enabled]
+        servers = [self._run_server(record, lease.cwd) for record in enabled]
         return Run(lease.id, lease.expires_at, servers, lease.label)
 
-    def _run_server(self, record: ServerRecord) -> RunServer:
+    def _run_server(self, record: ServerRecord, cwd: str | None) -> RunServer:
         revision = record.revision
         args = [record.id, "--revision", str(revision), "--runtime-dir", str(self._runtime_dir)]
         url = self._mcp_url and f"{self._mcp_url}/mcp/{record.id}?revision={revision}"
+        if cwd:
+            args += ["--cwd", cwd]
+            url = url and f"{url}&cwd={quote(cwd)}"
         return RunServer(record.id, record.spec.name, revision, self._bridge, args, url)
 
 

@@ -195,6 +195,8 @@ def event_details(event: Event) -> list[Cell]:
 
 def caller_in_words(caller: Caller) -> str:
     parts = [caller.client and one_line(caller.client), *_process(caller)]
+    parts += [f"parent {caller.parent_pid}" if caller.parent_pid else None]
+    parts += [caller.project and one_line(caller.project)]
     return ", ".join(filter(None, [*parts, f"session {caller.session}"]))
 
 

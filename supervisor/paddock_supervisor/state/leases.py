@@ -39,6 +39,7 @@ class LeaseRecord(Struct, frozen=True, omit_defaults=True):
     label: str | None = None
     # It is stored with the lease, so that a retry finds the lease even after a restart.
     request_key: RequestKey | None = None
+    cwd: str | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} {self.id}" + (f" ({self.label})" if self.label else "")

@@ -10,8 +10,8 @@ import pytest
 
 from paddock_protocol import limits
 from tests.support.checkouts import new_worktree
-from tests.support.daemon import SERVERS, data
-from tests.support.harness import LEGACY, MODERN, refusal_of
+from tests.support.daemon import SERVERS, data, error
+from tests.support.harness import LEGACY, MODERN, refusal_of, text_of
 from tests.support.resident import add_resident, ask, change
 from tests.support.waiting import eventually
 
@@ -239,3 +239,26 @@ def test_events_give_one_harnesss_calls_over_all_servers(daemon, app, feature):
         events = json.loads(daemon.cli("events", "--json", *options, cwd=app).stdout)
         seen = [(e["server"], e["caller"]["project"], e["caller"]["parentPid"]) for e in events]
         assert seen == [(name, str(app), os.getpid()) for name in ("resident", "keyed")]
+
+
+def test_a_runs_commands_and_urls_name_its_folder(daemon, feature):
+    add_resident(daemon)
+    error(daemon.api.post("runs", json={"cwd": "relative"}), 400, "invalid_request")
+    run = data(daemon.api.post("runs", json={"cwd": str(feature)}), 201)
+    assert data(daemon.api.put(f"runs/{run['id']}", json={}))["servers"] == run["servers"]
+    (server,) = run["servers"]
+    call = {**PING, "method": "tools/call", "params": {"name": "where"}}
+    output = subprocess.check_output(
+        [server["command"], *server["args"]], input=json.dumps(call).encode(), cwd="/"
+    )
+    assert json.loads(text_of(json.loads(output)))["cwd"] == str(feature)
+    harness = daemon.harness("resident", "http", greet=False)
+    harness.path = server["url"].removeprefix(daemon.endpoints["mcpUrl"])
+    harness.greet()
+    assert ask(harness)["cwd"] == str(feature)
+
+
+def test_a_server_follows_again_once_its_key_is_removed(daemon, app):
+    server = add_resident(daemon, material=KEY)
+    change(daemon, server, material=None, materialNames=None)
+    assert ask(daemon.harness("resident", cwd=app))["cwd"] == str(app)

@@ -188,6 +188,9 @@ def _details(view: ServerView) -> Iterator[list[Cell]]:
         status.restarts and wording.count(status.restarts, "restart"),
     ]
     yield [dim(", ".join(str(fact) for fact in facts if fact))]
+    for each in status.projects or ():
+        usage = f"{wording.memory(each.memory_bytes)}, {wording.count(each.sessions, 'session')}"
+        yield [one_line(each.project), dim(f"  pid {each.pid}, {usage}")]
     if status.last_error:
         # Where a key fixes it, the next line names that key, so the remedy's command is left out.
         has_key = status.missing or status.state == "authentication-required"
