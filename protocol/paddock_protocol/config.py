@@ -30,6 +30,7 @@ CONSEQUENCES: Final = {
     "host_allowed": "lets {server} reach {values}",
     "host_not_allowed": "leaves a key of {server} brokered for {values}, which it may not reach",
     "home_changed": "gives {server} another HOME, and leaves its files in the old one",
+    "runs_apart": "runs {server} {values}",
     "pins_cleared": "forgets which tools of {server} are approved",
     "cannot_start": "keeps {server} from starting: {values}",
 }

@@ -17,6 +17,11 @@ from paddock_protocol import secret_looks as looks
 _URL: Final = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*+://[^\s'\"]*", re.IGNORECASE)
 _SWITCH: Final = re.compile("true|false|yes|no|on|off|none|null|0|1|", re.IGNORECASE)
 _NUMBER: Final = re.compile(r"-?[0-9]{1,11}(\.[0-9]{1,6})?")
+# Up to three words, of which the later ones may be a version or a size: gemini-cli, --headless,
+# us-east-1, gpt-4o, en_US.
+_NAME_OR_FLAG: Final = re.compile(
+    r"-{0,2}[A-Za-z][a-z]{0,14}(?:[-_.](?:[A-Za-z][a-z]{0,14}|[A-Z]{2,3}|v?\d{1,3}[a-z]?)){0,2}"
+)
 # As the last word of a name, each may or may not mean a secret.
 _SHORT_SECRETS: Final = ("pin", "code", "salt", "seed", "phrase", "login")
 _WAY_TO_LOG_IN: Final = re.compile(r"[a-z]+2?([_-][a-z]+)*")
@@ -135,7 +140,7 @@ def is_plain(name: str, value: str) -> bool:
         return _is_plain_url(value)
     if looks.mentions_a_secret(name) and not _WAY_TO_LOG_IN.fullmatch(value):
         return False
-    if looks.is_plain_word(value) or _NUMBER.fullmatch(value):
+    if looks.is_plain_word(value) or _NUMBER.fullmatch(value) or _NAME_OR_FLAG.fullmatch(value):
         return looks.last_word(name) not in _SHORT_SECRETS
     generated = any(map(looks.looks_generated, looks.RUN.findall(value)))
     return looks.names_a_setting(name) and not generated

@@ -41,6 +41,7 @@ class ServerDestination(Shape, frozen=True):
     held: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     logged_in: bool = False
+    project: str | None = None
 
 
 class Welcome(Shape, frozen=True):

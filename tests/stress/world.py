@@ -122,6 +122,8 @@ class World:
             assert self._traces(server) == before
             return refusal[1]
         consequences = [each["code"] for each in data(foreseen)["consequences"]]
+        if has_key and not server.keyed:
+            assert consequences.pop() == "runs_apart"
         drops_key = server.keyed and not has_key
         assert consequences == ["sessions_fenced"] * fences + ["credentials_dropped"] * drops_key
         stored = data(api.get(f"{server.path}/credentials"))

@@ -131,6 +131,7 @@ class _Peer:
                         held=(*record.credential_names().stored, *(record.settings.env or ())),
                         missing=tuple(record.missing.flat()),
                         logged_in=record.oauth.grant is not None,
+                        project=record.settings.project or None,
                     )
                     for record in self._environment.registry.records()
                 ]

@@ -25,6 +25,9 @@ async def predict_consequences(edits: Iterable[Edit], launcher: Launcher) -> lis
             found += _losses(old, new, users_apart)
         if new and new is not old:
             found += _misplaced_secrets(old, new)
+            differences = _unlike_a_harness(new, users_apart)
+            if differences and not (old and _unlike_a_harness(old, users_apart)):
+                found.append(_consequence("runs_apart", new, differences))
         # This holds for an unchanged server too, so that an empty patch tells why it cannot start.
         if new:
             found += _obstacles(new, users_apart, cannot_enforce)
@@ -88,6 +91,25 @@ def _obstacles(
     elif brokered and not (users_apart and new.run_as == "private"):
         cause = "it has no uid of its own, so only a network limit keeps others from its broker"
         yield _consequence("cannot_start", new, [cause], Remedy("allow_hosts", name, brokered))
+
+
+def _unlike_a_harness(record: ServerRecord, users_apart: bool) -> list[str]:
+    """How its user, HOME and folder differ from those that a harness would give it."""
+    if record.tenancy is None:
+        return []
+    user, has_own_home = _home_of(record, users_apart)
+    is_other_user = users_apart and user != "agent"
+    differences = []
+    if is_other_user:
+        differences.append("as a user of its own" if user == "private" else "as the server user")
+    if has_own_home or is_other_user:
+        differences.append(
+            f"with {'a HOME of its own' if has_own_home else 'the HOME of that user'}"
+        )
+    if not record.settings.cwd and (is_other_user or not record.may_follow):
+        folder = "that HOME" if user == "private" else "the daemon's working directory"
+        differences.append(f"in {folder} rather than in each session's folder")
+    return differences
 
 
 def _home_of(record: ServerRecord, users_apart: bool) -> tuple[str, bool]:

@@ -22,6 +22,7 @@ DEFAULT_SETTINGS = {
     "idleStopSeconds": 0,
     "keepRunning": False,
     "install": "locked",
+    "methods": [],
 }
 
 

@@ -1,6 +1,7 @@
 """`paddock harness`: write Paddock's entries into a harness's configuration."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -41,7 +42,11 @@ _STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red", "o
 @click.option(
     "--only-sets", is_flag=True, help="Leave the servers out: --set runtime reaches them all."
 )
-@click.option("--follow", is_flag=True, help="Let open sessions move to a server's new revision.")
+@click.option(
+    "--follow/--no-follow",
+    default=None,
+    help="Let open sessions move to a server's new revision.  [default: as at the last run]",
+)
 @click.option("--replace", is_flag=True, help="Retire the harness's own entries for these servers.")
 @click.option("--print", "only_print", is_flag=True, help="Show the file as it would be.")
 @click.option(
@@ -61,7 +66,7 @@ def harness(
     name: str,
     tool_sets: tuple[str, ...],
     only_sets: bool,
-    follow: bool,
+    follow: bool | None,
     replace: bool,
     only_print: bool,
     file: Path | None,
@@ -78,18 +83,18 @@ def harness(
     target = HARNESSES[name]
     _require_access(cli.runtime_dir, tool_sets)
     servers = trio.run(gateway.list_destinations, cli.runtime_dir)
-    launchers = [
-        bridge_command(server.name, cli.runtime_dir, text=target.needs_text, follow=follow)
-        for server in servers
-        if server.enabled and not only_sets
-    ]
-    launchers += (tool_set_command(each, cli.runtime_dir) for each in dict.fromkeys(tool_sets))
+    names = [server.name for server in servers if server.enabled and not only_sets]
+    bridge = partial(bridge_command, runtime_dir=cli.runtime_dir, text=target.needs_text)
+    sets = [tool_set_command(each, cli.runtime_dir) for each in dict.fromkeys(tool_sets)]
     place = Place(Path.home(), (project or Path.cwd()).resolve(), os.environ)
     mcp_url = _mcp_url(cli.runtime_dir)
     try:
         with files.acting_as_owner(place.home):
             move = Move(target, place, file, replace)
-            move.run(launchers, servers, cli.runtime_dir, mcp_url)
+            bridges = [
+                bridge(n, follow=move.follows(n) if follow is None else follow) for n in names
+            ]
+            move.run(bridges + sets, servers, cli.runtime_dir, mcp_url)
             if not only_print:
                 files.replace_texts({each.path: each.text for each in move.changed})
     except files.ConfigError as error:

@@ -1,5 +1,6 @@
 """`paddock import`: add the servers of a harness's own configuration."""
 
+import dataclasses
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -64,7 +65,11 @@ def import_(
         raise Failure(str(error)) from None
     existing = cli.client.list_servers()
     mcp_url = runtime.read_endpoints(cli.runtime_dir).get("mcpUrl")
-    steps = plan(source, existing, mcp_url, cli.client.get_rules)
+    status = cli.client.get_status()
+    source = dataclasses.replace(
+        source, can_follow=bool(status.agent_user or not status.servers_apart)
+    )
+    steps = plan(source, existing, mcp_url, cli.client.get_config)
     unusable = [f"`{step.entry}`: {step.notes[0]}" for step in steps if step.outcome == "invalid"]
     if unusable and not skip_invalid:
         raise Failure(

@@ -23,7 +23,7 @@ from paddock_agent.harnesses.common.restrictions import (
 from paddock_agent.harnesses.common.setup import Table
 from paddock_agent.harnesses.common.variables import expand_home, read_env_file
 from paddock_agent.harnesses.formats.files import ConfigError, NotImportable
-from paddock_agent.harnesses.importing import extraction, launch
+from paddock_agent.harnesses.importing import extraction, launch, mcp_remote
 from paddock_agent.harnesses.importing.sources import Source
 from paddock_agent.harnesses.table import DIALECTS, FIELD_NAMES, URL_KEYS
 from paddock_protocol import shapes, validation
@@ -93,9 +93,13 @@ def destinations_of(source: Source, given_name: str) -> set[str]:
 
     There is none if that cannot be read, as when it needs a variable that is not set.
     """
-    with contextlib.suppress(ConfigError):
-        return set(map(digest, _EntryReader(source, given_name).destinations()))
-    return set()
+    digests: set[str] = set()
+    # An earlier release imported mcp-remote as a command.
+    for as_written in (False, True):
+        with contextlib.suppress(ConfigError):
+            reader = _EntryReader(source, given_name, as_written=as_written)
+            digests.update(map(digest, reader.destinations()))
+    return digests
 
 
 def secrets_of(source: Source, given_name: str) -> Secrets | None:
@@ -112,7 +116,14 @@ def _deny_rules(globs: tuple[str, ...]) -> list[Table]:
 
 
 class _EntryReader:
-    def __init__(self, source: Source, given_name: str, *, switched_off: bool = False) -> None:
+    def __init__(
+        self,
+        source: Source,
+        given_name: str,
+        *,
+        switched_off: bool = False,
+        as_written: bool = False,
+    ) -> None:
         entry = source.entries[given_name]
         if not isinstance(entry, dict):
             raise NotImportable("it is not an object")
@@ -121,8 +132,12 @@ class _EntryReader:
         self._login_field = extraction.login_field(entry)
         self._source = source
         self._project = source.project
-        self._fields = Fields(entry)
+        self._scope = source.scopes.get(given_name)
+        self._written = entry
+        self._remote_entry, notes = mcp_remote.convert(entry, source.variables)
+        self._fields = Fields(entry if as_written else self._remote_entry or entry)
         self._entry = ServerEntry(self._fields, source.variables, keeps_unset=switched_off)
+        self._entry.notes += notes
 
     def read(self, name: str) -> Candidate:
         try:
@@ -144,6 +159,12 @@ class _EntryReader:
             if not self._switched_off:
                 facts = facts._replace(url=self._entry.fill_public(written))
             body = self._remote(transport, written)
+            if self._remote_entry:
+                # The harness's rules know it by its command.
+                facts = facts_of(self._given_name, self._written, self._source.shared)
+        if self._scope:
+            body["settings"]["project"] = str(self._scope)
+            self._entry.notes.append(f"it is offered only in {self._scope} and its git worktrees")
         enabled, (policy, denied_globs) = self._access_everywhere(facts)
         body |= {"name": name, "enabled": enabled, "toolPolicy": policy}
         body |= {"rules": _deny_rules(denied_globs)}
@@ -166,7 +187,8 @@ class _EntryReader:
         except ConfigError:
             env = {}
         concealed, _ = extraction.extract_from_command(self._entry, words, env)
-        for argv in (self._as_launched(words, env), concealed):
+        relative = launch.with_relative_project(words, concealed, self._project)
+        for argv in (self._as_launched(words, env), concealed, relative):
             yield from (argv, launch.with_absolute_paths(argv, self._project))
 
     def secrets(self) -> Secrets:
@@ -248,11 +270,16 @@ class _EntryReader:
         plain = {name for name in env if extraction.is_plain(entry, name, env[name])}
         plain -= in_arguments.keys()
         has_material = bool(in_arguments or env.keys() - plain)
-        if cwd := self._fields.take(str, "cwd"):
-            cwd = str(self._project / expand_home(entry.fill_public(cwd)))
-        argv, env, cwd = launch.resolve_paths(
-            launch.ProcessSpec(argv, env, cwd), self._project, has_material, entry.notes
-        )
+        written = self._fields.take(str, "cwd")
+        cwd = written and str(self._project / expand_home(entry.fill_public(written)))
+        start = launch.ProcessSpec(argv, env, cwd)
+        is_in_project = not written or (cwd == str(self._project) and written[0] not in "/~")
+        if is_in_project and not has_material and self._source.lets_follow(self._given_name):
+            argv, cwd = launch.with_relative_project(words, argv, self._project), None
+            if self._source.is_foreign and launch.needs_the_folder(start, self._project):
+                self._scope = self._scope or self._project
+        else:
+            argv, env, cwd = launch.resolve_paths(start, self._project, has_material, entry.notes)
         if readable := {name: value for name, value in env.items() if name in plain}:
             entry.notes.append(f"plain variables: {', '.join(readable)}")
         hidden = {name: env[name] for name in env if name not in plain} | in_arguments

@@ -2,7 +2,8 @@
 
 A harness starts every server in the project. But `npx`, `python -m` and the like prefer code in
 the current folder, and the agent writes the project. So a server that has credentials starts in a
-HOME of its own, with its paths made absolute. One without starts in the project if it needs to.
+HOME of its own, with its paths made absolute. One without follows the project. Where the daemon
+cannot let it, it starts in this project if it needs to.
 """
 
 import os
@@ -15,6 +16,9 @@ from typing import Final, NamedTuple
 _EXPLICIT: Final = re.compile(r"\.\.?(/.*)?", re.DOTALL)
 _PLAUSIBLE: Final = re.compile(r"(?![/~-])[^:@$\n\x00]+")
 _SCRIPT: Final = re.compile(r"\S*/\S+\.([cm]?[jt]s|py|sh|rb|php|jar|dll)")
+_PROJECT_VARIABLE: Final = re.compile(
+    r"(--?[\w-]+=)?\$?\{?(?:env:)?(?:PWD|workspaceFolder|CLAUDE_PROJECT_DIR)(?::-\.)?\}?(/[^:$]*)?"
+)
 _OPTION: Final = re.compile(r"--?[\w-]+=")
 # With `run` and the like, these look for the project's manifest in the current folder.
 _PROJECT_TOOLS: Final = frozenset(
@@ -44,7 +48,7 @@ def resolve_paths(
     env = {name: _absolute(value, project) for name, value in start.env.items()}
     absolute = ProcessSpec(with_absolute_paths(start.argv, project), env, None)
     if not has_material:
-        if absolute == start and not _may_need_the_folder(start.argv, project):
+        if not needs_the_folder(start, project):
             return start
         notes.append(f"it has a relative path, so it starts in {project}")
         return start._replace(cwd=str(project))
@@ -59,6 +63,28 @@ def resolve_paths(
         for word in _may_need_the_folder(absolute.argv, project)
     ]
     return absolute
+
+
+def needs_the_folder(start: ProcessSpec, project: Path) -> bool:
+    """Whether the command, or one of its variables, has a path that is relative to the project."""
+    return (
+        with_absolute_paths(start.argv, project) != start.argv
+        or any(_absolute(value, project) != value for value in start.env.values())
+        or bool(_may_need_the_folder(start.argv, project))
+    )
+
+
+def with_relative_project(
+    written: Sequence[str], filled: Sequence[str], project: Path
+) -> list[str]:
+    """Put `.` where a variable stood for the project, which is another folder in each worktree."""
+    argv = list(filled)
+    for at, word in enumerate(written):
+        if found := _PROJECT_VARIABLE.fullmatch(word):
+            option, rest = found.groups("")
+            if argv[at] == f"{option}{project}{rest}":
+                argv[at] = f"{option}.{rest}"
+    return argv
 
 
 def with_absolute_paths(argv: Sequence[str], project: Path) -> list[str]:

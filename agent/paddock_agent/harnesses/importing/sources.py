@@ -1,7 +1,7 @@
 """Finds a file's harness, the server entries in the file, and the harness's rules for them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,17 @@ class Source:
     rule_fields: Collection[str] = ()
     # The user's entries and rules as the harness reads them outside any project.
     user_wide: "Source | None" = None
+    # For each entry that only one project has, that project.
+    scopes: Mapping[str, Path] = field(default_factory=dict)
+    # Whether no harness finds the file by itself, so that it is not known where it is meant for.
+    is_foreign: bool = False
+    # The entries that replace one of the user's. They serve every project, but start in this one.
+    overrides: Collection[str] = ()
+    # Whether the daemon runs servers as the harness's user, so that they can follow its folder.
+    can_follow: bool = True
+
+    def lets_follow(self, name: str) -> bool:
+        return self.can_follow and name not in self.overrides
 
 
 def read_source(path: Path, environ: Mapping[str, str], project: Path | None = None) -> Source:
@@ -50,7 +61,7 @@ def read_source(path: Path, environ: Mapping[str, str], project: Path | None = N
     place = Place(Path.home(), project.resolve() if project else Path.cwd(), environ)
     users = [dialect for dialect in DIALECTS if _is_user_file(path, dialect, place)]
     if not project and not users:
-        place = Place(place.home, _project_of(path, place), environ)
+        place = Place(place.home, _holder_of(path, place) or place.folder, environ)
 
     owners = users or [dialect for dialect in DIALECTS if dialect.is_at(path)]
     layers = [
@@ -153,8 +164,13 @@ def _source(owners: Sequence[Dialect], setup: HarnessSetup, chosen: list[ConfigF
         for file, scope in scopes_of(owner, setup)
     }
     entries: dict[str, Any] = {}
+    scopes: dict[str, Path] = {}
+    everywhere: set[str] = set()
     left_out: list[tuple[Scope, str]] = []
     for owner, file, scope in sorted(found.values(), key=lambda each: _rank(each[2])):
+        home = _project_with(file, scope, setup.place)
+        if not home and file.layer.owner != "project" and not scope.elsewhere:
+            everywhere.update(name for name, e in scope.entries.items() if not runs_paddock(e))
         if scope.elsewhere:
             left_out.append((scope, f"another project; give --project {scope.elsewhere}"))
         elif file not in chosen:
@@ -165,6 +181,7 @@ def _source(owners: Sequence[Dialect], setup: HarnessSetup, chosen: list[ConfigF
                 if entries.get(name, entry) != entry and not runs_paddock(entries[name]):
                     notes.append(f"`{name}` has two entries; the one that the harness uses counts")
                 entries[name] = entry
+                scopes |= {name: home} if home else {}
     for scope, where in left_out:
         names = [name for name, entry in scope.entries.items() if not runs_paddock(entry)]
         if names := [name for name in names if scope.elsewhere or name not in entries]:
@@ -179,7 +196,21 @@ def _source(owners: Sequence[Dialect], setup: HarnessSetup, chosen: list[ConfigF
     logins = {name for owner in owners for name in owner.logins(setup.place)}
     rule_fields = [key for owner in owners for key in owner.rule_fields]
     project = setup.place.folder
-    return Source(entries, project, variables, restrictions, notes, shared, logins, rule_fields)
+    return replace(
+        Source(entries, project, variables, restrictions, notes, shared, logins, rule_fields),
+        scopes={name: home for name, home in scopes.items() if name not in everywhere},
+        is_foreign=shared and not _holder_of(chosen[0].path, setup.place),
+        overrides=everywhere.intersection(scopes),
+    )
+
+
+def _project_with(file: ConfigFile, scope: Scope, place: Place) -> Path | None:
+    """The one project in which the harness reads these entries, if there is one."""
+    if len(scope.keys) > 2:
+        return Path(scope.keys[1])
+    if file.layer.owner == "project" and (holder := _holder_of(file.path, place)):
+        return holder if place.folder.is_relative_to(holder) else place.folder
+    return None
 
 
 def _rank(scope: Scope) -> tuple[bool, bool]:
@@ -192,12 +223,12 @@ def _is_user_file(path: Path, dialect: Dialect, place: Place) -> bool:
     return any(layer.holds_servers and same_file(layer.path, path) for layer in layers)
 
 
-def _project_of(path: Path, place: Place) -> Path:
-    """The folder that a project's own file belongs to. Any other file serves the current one."""
+def _holder_of(path: Path, place: Place) -> Path | None:
+    """The folder that a project's own file belongs to. None for any other file."""
     if any(path.parent.name in dialect.project_folders for dialect in DIALECTS):
         holder = path.parent.parent
     elif any(path.name in dialect.project_files for dialect in DIALECTS):
         holder = path.parent
     else:
-        return place.folder
-    return place.folder if same_file(holder, place.home) else holder.resolve()
+        return None
+    return None if same_file(holder, place.home) else holder.resolve()

@@ -6,17 +6,18 @@ import shlex
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Final, Literal
 from urllib.parse import urlsplit
 
 from paddock_agent.harnesses.common.launchers import runs_paddock
+from paddock_agent.harnesses.common.projects import is_offered_in
 from paddock_agent.harnesses.formats.files import ConfigError, NotImportable
 from paddock_agent.harnesses.importing.entries import destinations_of, read_entry
 from paddock_agent.harnesses.importing.sources import Source
 from paddock_agent.harnesses.table import DIALECTS, URL_KEYS
-from paddock_protocol.config import ConfiguredServer
+from paddock_protocol.config import ConfiguredServer, ServerConfig
 from paddock_protocol.destinations import destination_of
-from paddock_protocol.rules import RuleSet
 from paddock_protocol.servers import NAME_PATTERN, Server
 
 _LONGEST_NAME: Final = 48
@@ -42,7 +43,7 @@ def plan(
     source: Source,
     existing: Sequence[Server],
     mcp_url: str | None,
-    rules_of: Callable[[str], RuleSet],
+    config_of: Callable[[str], ServerConfig],
 ) -> list[ImportStep]:
     by_name = {server.name: server for server in existing}
     names = assign_names(
@@ -60,7 +61,9 @@ def plan(
             if name not in by_name:
                 return ImportStep(given, name, "new", candidate.notes, candidate.server)
             notes = _compare(by_name[name], candidate.server, destinations_of(source, given))
-            notes += _compare_rules(rules_of(name), candidate.server)
+            present = config_of(name)
+            _require_offered(present, candidate.server)
+            notes += _compare_rules(present, candidate.server)
             return ImportStep(given, name, "present", notes)
         except ConfigError as error:
             outcome: Outcome = "skipped" if isinstance(error, NotImportable) else "invalid"
@@ -80,7 +83,16 @@ def points_at_paddock(entry: object, mcp_url: str | None) -> bool:
     )
 
 
-def _compare_rules(present: RuleSet, wanted: ConfiguredServer) -> list[str]:
+def _require_offered(present: ServerConfig, wanted: ConfiguredServer) -> None:
+    own, needed = present.settings.project or None, wanted.settings and wanted.settings.project
+    if not is_offered_in(Path(needed) if needed else None, own):
+        raise ConfigError(
+            f"the server called `{present.name}` belongs to the project {own}; rename this entry, "
+            f"or offer that server everywhere with `paddock edit {present.name} --project ''`"
+        )
+
+
+def _compare_rules(present: ServerConfig, wanted: ConfiguredServer) -> list[str]:
     denied = {glob for rule in present.rules if rule.deny for glob in rule.tools}
     missing = [glob for rule in wanted.rules or () for glob in rule.tools if glob not in denied]
     command = f"paddock rules {wanted.name} add {shlex.join(missing)} --deny"
@@ -90,6 +102,8 @@ def _compare_rules(present: RuleSet, wanted: ConfiguredServer) -> list[str]:
 def _compare(server: Server, wanted: ConfiguredServer, destinations: set[str]) -> list[str]:
     """Notes on a server that an earlier import made, and that may have been changed since."""
     same_place = destination_of(server) in {*destinations, destination_of(wanted)}
+    if same_place and server.command and wanted.url:
+        return ["it still runs mcp-remote; remove it, and import again"]
     if server.transport != wanted.transport or not same_place:
         raise ConfigError(f"another server is called `{server.name}`; rename or remove one of them")
     kept = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paddock_agent.harnesses.common import renaming
-from paddock_agent.harnesses.common.launchers import LaunchCommand, registered_dir
+from paddock_agent.harnesses.common.launchers import LaunchCommand, argv_of, registered_dir
 from paddock_agent.harnesses.common.restrictions import ServerFacts
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
@@ -147,6 +147,12 @@ class Move:
                 for name, entry in scope.entries.items():
                     if registered_dir(name, entry) and len(scope.keys) == 1:
                         yield file.document, (*scope.keys, name), entry
+
+    def follows(self, name: str) -> bool:
+        """Whether an earlier run gave this server `--follow`; or, if it is new, all the others."""
+        argvs = {keys[-1]: argv_of(entry) for _, keys, entry in self._paddock_entries()}
+        flags = {n: "--follow" in argv for n, argv in argvs.items() if argv[1] != "--set"}
+        return flags.get(name, bool(flags) and all(flags.values()))
 
     def _register(self, launcher: LaunchCommand, staying: Sequence[ForeignEntry]) -> None:
         harness, name = self._harness, launcher.name

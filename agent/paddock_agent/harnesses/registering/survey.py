@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
 
 from paddock_agent.harnesses.common.launchers import registered_dir, runs_paddock
+from paddock_agent.harnesses.common.projects import is_offered_in
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
     HarnessSetup,
@@ -128,7 +129,7 @@ def only_has_rules(harness: Harness, found: ForeignEntry) -> bool:
 
 
 def survey(harness: Harness, setup: HarnessSetup, served: DaemonServers) -> list[ForeignEntry]:
-    found = list(_entries(harness, setup, served))
+    found = [_check_project(each, setup, served) for each in _entries(harness, setup, served)]
     registered = {
         name
         for _, scope in scopes_of(harness, setup)
@@ -189,6 +190,16 @@ def _match_server(found: ForeignEntry, named: str | None, alike: list[str] | Non
     if named:
         return replace(found, server=named, doubt="it has that name, but another command or URL")
     return found
+
+
+def _check_project(found: ForeignEntry, setup: HarnessSetup, served: DaemonServers) -> ForeignEntry:
+    """Add a doubt if the entry is read in a project where its server is not offered."""
+    project = next((each.project for each in served.servers if each.name == found.server), None)
+    is_local = len(found.scope.keys) > 2 or found.file.layer.owner == "project"
+    folder = (found.scope.elsewhere or setup.place.folder) if is_local else None
+    if found.doubt or is_offered_in(folder, project):
+        return found
+    return replace(found, doubt=f"Paddock offers that server only in {project}")
 
 
 def _check_against_others(

@@ -1,8 +1,11 @@
 """Where an imported command starts."""
 
+from dataclasses import replace
+
 import pytest
 from msgspec import UNSET
 
+from paddock_agent.harnesses.importing.entries import read_entry
 from tests.support.harness_files import write
 
 FILE = "app/.mcp.json"
@@ -25,12 +28,16 @@ def project(tmp_path):
         ("python server.py", "python P/server.py"),
     ],
 )
-def test_a_relative_path_gets_a_cwd_or_with_credentials_is_made_absolute(
-    read, project, words, absolute
+def test_a_relative_path_follows_the_project_or_with_credentials_is_made_absolute(
+    read, source_of, project, words, absolute
 ):
     command, *args = words.split()
     harmless = read({"command": command, "args": args}, FILE)
-    assert (harmless.server.args, harmless.server.settings.cwd) == (args, str(project))
+    assert (harmless.server.args, harmless.server.settings.cwd) == (args, UNSET)
+    assert harmless.server.settings.project == str(project)
+    source = source_of({"mcpServers": {"s": {"command": command, "args": args}}}, FILE)
+    fixed = read_entry(replace(source, can_follow=False), "s", "s")
+    assert (fixed.server.args, fixed.server.settings.cwd) == (args, str(project))
 
     trusted = read({"command": command, "args": args, "env": KEY}, FILE)
     argv = [trusted.server.command, *trusted.server.args]
@@ -39,9 +46,12 @@ def test_a_relative_path_gets_a_cwd_or_with_credentials_is_made_absolute(
 
 
 @pytest.mark.parametrize("words", ["npx -y pkg", "python -m pkg.main", "uv run mine", "x data"])
-def test_a_bare_word_never_leads_a_server_with_credentials_into_the_project(read, project, words):
+def test_a_bare_word_never_leads_a_server_with_credentials_into_the_project(
+    read, project, words, monkeypatch
+):
     command, *args = words.split()
-    assert read({"command": command, "args": args}, FILE).server.settings.cwd == str(project)
+    monkeypatch.chdir(project)
+    assert read({"command": command, "args": args}, "app/any.json").server.settings.project
     trusted = read({"command": command, "args": args, "env": KEY}, FILE)
     assert (trusted.server.args, trusted.server.settings.cwd) == (args, UNSET)
     assert "starts in a HOME of its own" in trusted.notes[0]
@@ -63,4 +73,4 @@ def test_a_cwd_beside_credentials_is_kept_and_its_price_is_told(read, project):
     found = read({"command": "x", "args": ["./a"], "cwd": ".", "env": KEY}, FILE)
     assert (found.server.args, found.server.settings.cwd) == (["./a"], str(project))
     assert "can plant code" in found.notes[0]
-    assert read({"command": "x", "cwd": "."}, FILE).notes == []
+    assert read({"command": "x", "cwd": "."}, FILE).server.settings.cwd is UNSET

@@ -36,7 +36,7 @@ def test_a_repeated_key_is_reported(source_of):
 def test_paths_start_at_the_project_of_the_file(read, tmp_path, home):
     file, project = "app/.vscode/mcp.json", tmp_path / "app"
     candidate = read({"command": "x", "args": ["${workspaceFolder}/a"]}, file, "servers")
-    assert (candidate.server.args, candidate.notes) == ([f"{project}/a"], [])
+    assert (candidate.server.args, candidate.server.settings.project) == (["./a"], str(project))
     assert read({"command": "x", "cwd": "sub"}, file).server.settings.cwd == f"{project}/sub"
     assert read({"command": "x", "cwd": "~/sub"}, file).server.settings.cwd == f"{home}/sub"
 
