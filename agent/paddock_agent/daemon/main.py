@@ -91,7 +91,9 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
     token = _read_token(options.control_token_file) if options.control_token_file else None
     with closing(RuntimeDir(options)) as directory:
         mirror = Mirror(options.mirror)
-        migrate = partial(as_it_ran, workdir=options.workdir, users_apart=users.are_separate)
+        migrate = partial(
+            as_it_ran, workdir=options.workdir, users_apart=services.launcher.users.are_separate
+        )
         store, contents = open_state(options.state_dir, mirror, options.environment, token, migrate)
         with closing(store):
             sockets = directory.listen()
