@@ -11,7 +11,7 @@ from tests.support.users import confine, open_sandbox
 from tests.support.waiting import eventually
 
 STARTS_IN_A_ROUND = 5
-FILES = {"files": {"read": ["/var"]}}
+FILES = {"files": {"read": ["/var"], "write": ["${project}"], "hide": ["${project}/.env"]}}
 NETWORK = {"network": {"allow": ["api.example"]}}
 EVERYTHING = {**FILES, **NETWORK, "broker": {"API_KEY": ["api.example"]}, "memoryMiB": 512}
 KINDS = {"None": {}, "Files": FILES, "Network": NETWORK, "All, with a brokered key": EVERYTHING}
@@ -43,6 +43,7 @@ def _start(daemon, server):
 def _median_starts(starts):
     """The median start of each kind. They take turns, so that a change of pace hits all alike."""
     with open_sandbox() as sandbox, sandbox.daemon() as daemon:
+        sandbox.as_agent("git init -q; mkdir .claude; touch .env .mcp.json")
         servers = {}
         for number, (kind, limits) in enumerate(KINDS.items()):
             fields = sandbox.server("prying", key="kT9x2LmQ7vB4nR8sW1zY")
@@ -61,6 +62,6 @@ def measure(options):
     yield report.table(["Confinement", "Start, ms", "CPU, ms", "Processes"], rows)
     free = starts.pop("None")
     added = max(start.ms for start in starts.values()) - free.ms
-    yield report.Target("Milliseconds that confinement adds to a start", added, 30)
+    yield report.Target("Milliseconds that confinement adds to a start", added, 15)
     more = max(start.processes for start in starts.values()) - free.processes
     yield report.Target("Processes that confinement adds", more, 0)
