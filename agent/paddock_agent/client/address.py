@@ -94,7 +94,7 @@ class CommandAddress(_GivenAddress):
     ) -> None:
         if isinstance(command, str) or not command:
             raise TypeError("give the command as a list of its words")
-        self.argv = list(map(os.fspath, command))
+        self.argv = [os.fspath(word) for word in command]
         # The arguments are left out of messages, since they may hold a credential of the channel.
         self.where = f"the other end of `{self.argv[0]}`"
         self._identity = identity

@@ -40,7 +40,8 @@ class _Command:
         self.socket, theirs = socket.socketpair()
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            self._process = subprocess.Popen(argv, stdin=theirs, stdout=theirs, stderr=self._stderr)
+            end = theirs.fileno()
+            self._process = subprocess.Popen(argv, stdin=end, stdout=end, stderr=self._stderr)
         except OSError as error:
             self.socket.close()
             self._stderr.close()
