@@ -14,6 +14,7 @@ def tool(name, argument, kind):
 
 
 TOOLS = [tool("echo", "text", "string"), tool("letters", "count", "integer")]
+TOOLS[0]["annotations"] = {"readOnlyHint": True}
 TOOLS += [tool(f"filler_{n}", "text", "string") for n in range(sum(map(int, sys.argv[1:])))]
 
 

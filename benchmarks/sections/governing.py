@@ -28,10 +28,11 @@ main()
 
 _TEXT = {"type": "string", "maxLength": 100, "pattern": "^[a-z0-9 ]+$"}
 ON_A_PATH = {"tools": ["echo"], "paths": {"path": ["/usr"]}, "otherwise": "ask"}
+ASKING = {"tools": ["merge_*"], "ask": True}
 TEN_RULES = [
     {"tools": ["drop_*"], "deny": True},
     {"tools": ["delete_*", "remove_*"], "deny": True},
-    {"tools": ["merge_*"], "ask": True},
+    ASKING,
     ON_A_PATH,
     {"tools": ["create_issue"], "arguments": {"properties": {"repo": {"enum": ["site"]}}}},
     {"tools": ["query"], "timeoutSeconds": 120, "record": True},
@@ -40,12 +41,22 @@ TEN_RULES = [
     {"tools": ["*"], "rate": {"calls": 100_000_000, "seconds": 60}},
     {"tools": ["*"], "timeoutSeconds": 600},
 ]
+# The server's `echo` is declared read-only, and has left its mark by the time of the first turn.
+WITH_NEW_KEYS = [
+    *(rule for rule in TEN_RULES if rule not in (ON_A_PATH, ASKING)),
+    ASKING | {"tools": ["*"], "when": "destructive", "askSeconds": 600},
+    ON_A_PATH | {"except": ["**/.env", "**/.git"], "after": [{"server": "*", "tools": ["ec*"]}]},
+]
+NINE = "The nine that are not on a path"
+ONE_PATH, NEW_KEYS = "One rule, on a path", "The ten, with `when`, `except` and `after`"
 NO_TRAIL, TRAIL, TEN = "No events of calls", "The trail", "Ten rules, of which four apply"
 RULES = {
     NO_TRAIL: [],
     TRAIL: [],
+    ONE_PATH: [ON_A_PATH],
     TEN: TEN_RULES,
-    "The nine that are not on a path": [rule for rule in TEN_RULES if rule != ON_A_PATH],
+    NEW_KEYS: WITH_NEW_KEYS,
+    NINE: [rule for rule in TEN_RULES if rule != ON_A_PATH],
     "The ten, and `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
 }
 
@@ -79,7 +90,11 @@ def measure(options):
         ],
     )
     yield report.Target("Percent of calls that the trail costs", cost(TRAIL), 15)
-    yield report.Target("Percent more that ten rules cost", cost(TEN), 15)
+    yield report.Target("Percent more that nine rules cost, none on a path", cost(NINE), 15)
+    yield report.Target("Percent more that a rule on a path costs", cost(ONE_PATH), 25)
+    yield report.Target("Percent more that ten rules cost, one on a path", cost(TEN), 25)
+    more = cost(NEW_KEYS) - cost(TEN)
+    yield report.Target("Percent more that `when`, `except` and `after` cost", more, 5)
 
 
 def _started(stack, name):

@@ -13,16 +13,23 @@ UNAVAILABLE = "mcp_unavailable"
 ARGUMENTS_DENIED = "mcp_arguments_denied"
 REJECTED = "mcp_call_rejected"
 HELD = "held"
+EXPIRED = "expired"
 
 # The one tool that rules apply to, and for each set of them its verdicts on a good and a bad call.
 RULED = "result"
 _IS_GOOD = {"properties": {"value": {"properties": {"good": {"const": True}}}}}
+# A call of this tool, on any server, puts in force the rules whose names begin with "after".
+MARKING = "whoami"
+_AFTER = {"after": [{"server": "server*", "tools": [MARKING]}]}
 RULES = {
     "none": ([], OK, OK),
     "deny": ([{"deny": True}, {"ask": True}], DENIED, DENIED),
     "ask": ([{"ask": True}], HELD, HELD),
     "only good": ([{"arguments": _IS_GOOD}, {"ask": True}], HELD, ARGUMENTS_DENIED),
     "else ask": ([{"arguments": _IS_GOOD, "otherwise": "ask"}], OK, HELD),
+    "ask briefly": ([{"ask": True, "askSeconds": 0.01}], EXPIRED, EXPIRED),
+    "after, ask": ([{"ask": True, **_AFTER}], HELD, HELD),
+    "after, only good": ([{"arguments": _IS_GOOD, **_AFTER}], OK, ARGUMENTS_DENIED),
 }
 
 
@@ -48,6 +55,7 @@ class Server:
     id: str
     name: str
     edition: Edition
+    marks: set[str]
     revision: int = 1
     isolated: bool = False
     keyed: bool = False
@@ -58,7 +66,13 @@ class Server:
     rules_version: int = 0
 
     def verdict(self, call):
-        return RULES[self.rules][1 if call.is_good else 2] if call.tool == RULED else OK
+        applies = call.tool == RULED and (self.marks or not self.rules.startswith("after"))
+        return RULES[self.rules][1 if call.is_good else 2] if applies else OK
+
+    @property
+    def asking_rule(self):
+        """An allowance for a session covers this rule, at this revision."""
+        return self.revision, RULES[self.rules][0][-1]
 
     @property
     def path(self):
@@ -75,6 +89,7 @@ class Session:
     binding: str
     revision: int
     folder: Path
+    waived: list = field(default_factory=list)
 
     @property
     def stateless(self):
@@ -115,6 +130,7 @@ class Call:
     outcome: str | None = None
     is_good: bool = True
     approval_id: str | None = None
+    asked_by: tuple | None = None
 
     def is_in(self, message):
         return tag_of(message) == self.tag

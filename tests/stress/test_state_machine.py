@@ -2,7 +2,9 @@
 
 No denied, fenced or unapproved call reaches a server, and none reaches it twice or is decided
 twice. Each gets exactly one answer unless it was cancelled, and revisions only rise. A refused
-patch leaves no trace, and a dry run says what the patch then does. All of it holds in each project.
+patch leaves no trace, and a dry run says what the patch then does. A mark binds every session until
+it is cleared, a held call expires, and an allowance for a session covers no other. All of it holds
+in each project.
 """
 
 from collections import Counter
@@ -23,7 +25,9 @@ from hypothesis.stateful import (
 from tests.stress.model import (
     ARGUMENTS_DENIED,
     DENIED,
+    EXPIRED,
     FENCED,
+    HELD,
     OK,
     REJECTED,
     RULED,
@@ -58,16 +62,22 @@ servers = st.tuples(st.sampled_from([0, 1]), manners)
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, daemon, outcomes, patched):
+    def __init__(self, daemon, outcomes, patched, verdicts):
         super().__init__()
         self.world = World(daemon)
-        self.outcomes, self.patched = outcomes, patched
+        self.outcomes, self.patched, self.verdicts = outcomes, patched, verdicts
         self.daemon_was_killed = False
 
     @initialize(policy=policies, rules=st.sampled_from(list(RULES)), manner=manners)
     def begin(self, policy, rules, manner):
         self.world.create(deny("danger"))
         self.world.create(policy)
+        # A mark, an expiry and an allowance for a session are as rare as the decisions below.
+        self.put_rules((0, manner), "after, ask")
+        self.mark((0, manner))
+        self.allow_for_session((0, manner))
+        self.put_rules((0, manner), "ask briefly")
+        self.clear_marks((0, manner), by_run=False)
         for server, name in zip(self.world.servers, ["only good", rules], strict=True):
             self.world.put_rules(server, name)
         # Few histories would reach a decision or a rotation by chance, so each begins with them.
@@ -89,6 +99,25 @@ class Machine(RuleBasedStateMachine):
                     self.world.cancel(call)
                 else:
                     self.world.decide(call, decision)
+
+    @rule(choice=servers)
+    def allow_for_session(self, choice):
+        with self.in_use(*choice) as server:
+            for call in self.world.held[-1:]:
+                self.world.allow_for_session(call)
+            for session in self.world.sessions_of(server):
+                self.world.call(session, RULED)
+
+    @rule(choice=servers)
+    def mark(self, choice):
+        with self.in_use(*choice) as server:
+            for session in self.world.sessions_of(server)[-1:]:
+                self.world.mark(session)
+
+    @rule(choice=servers, by_run=st.booleans())
+    def clear_marks(self, choice, by_run):
+        with self.in_use(*choice):
+            self.world.clear_marks(by_run)
 
     @rule(choice=servers, policy=policies, enabled=st.sampled_from([True, True, True, False]))
     def put(self, choice, policy, enabled):
@@ -208,8 +237,13 @@ class Machine(RuleBasedStateMachine):
     def just_the_held_calls_wait_for_a_decision(self):
         self.world.judge_approvals()
 
+    @invariant()
+    def marks_last_until_they_are_cleared(self):
+        self.world.judge_marks()
+
     def teardown(self):
         self.world.finish()
+        self.verdicts.update(self.world.seen)
         self.outcomes.update(call.outcome for call in self.world.calls.values())
         if any(call.approval_id and call.outcome == OK for call in self.world.calls.values()):
             self.outcomes["approved"] += 1
@@ -217,9 +251,9 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.own_daemon
 def test_any_history_keeps_the_promises(daemon):
-    outcomes, patched = Counter(), Counter()
+    outcomes, patched, verdicts = Counter(), Counter(), Counter()
     run_state_machine_as_test(
-        lambda: Machine(daemon, outcomes, patched),
+        lambda: Machine(daemon, outcomes, patched, verdicts),
         settings=settings(
             max_examples=8,
             stateful_step_count=15,
@@ -230,7 +264,8 @@ def test_any_history_keeps_the_promises(daemon):
             suppress_health_check=list(HealthCheck),
         ),
     )
-    print(outcomes, patched)
+    print(outcomes, patched, verdicts)
+    assert {"waived", (HELD, "after, ask"), (EXPIRED, "ask briefly")} <= set(verdicts)
     refusals = {DENIED, ARGUMENTS_DENIED, REJECTED, FENCED, UNAVAILABLE}
     assert set(outcomes) == {OK, "approved", CANCELLED, *refusals}
     refused = {"invalid_request", "mcp_revision_conflict", "environment_busy"}

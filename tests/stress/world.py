@@ -7,8 +7,10 @@ from collections import Counter
 from tests.stress.model import (
     ARGUMENTS_DENIED,
     DENIED,
+    EXPIRED,
     FENCED,
     HELD,
+    MARKING,
     OK,
     REJECTED,
     RULED,
@@ -50,6 +52,8 @@ class World:
         self.daemon = daemon
         self.servers, self.sessions, self.editions, self.leases = [], [], [], []
         self.calls = {}
+        self.marks = set()
+        self.seen = Counter()
 
     @property
     def hanging(self):
@@ -67,7 +71,7 @@ class World:
         name = f"server{next(_numbers)}"
         edition, body = self._define(name, policy, enabled=True)
         if created := self._unless_locked(self.daemon.api.post("mcp-servers", json=body), 201):
-            self.servers.append(Server(data(created, 201)["id"], name, edition))
+            self.servers.append(Server(data(created, 201)["id"], name, edition, self.marks))
 
     def put(self, server, policy, enabled):
         edition, body = self._define(server.name, policy, enabled)
@@ -163,12 +167,38 @@ class World:
         self._decide_in_vain(call)
         self._settle(call, self._admit(call, approved=True) if decision == "allow" else {REJECTED})
 
+    def allow_for_session(self, call):
+        body = {"decision": "allow", "for": "session"}
+        data(self.daemon.api.put(f"approvals/{call.approval_id}", json=body))
+        session = call.session
+        if not session.stateless:
+            session.waived.append(call.asked_by)
+        for each in self.held:
+            if each is call or (each.session is session and each.asked_by in session.waived):
+                self._settle(each, self._admit(each, approved=True))
+
+    def mark(self, session):
+        call, expected = self._send(session, MARKING)
+        self._settle(call, expected)
+        if call.outcome == OK:
+            self.marks.add(session.server.name)
+            self._judge_held_calls()
+
+    def clear_marks(self, by_run):
+        if not by_run:
+            assert self.daemon.api.delete("marks").status_code == 204
+        is_cleared = not (by_run and self.leases)
+        if by_run:
+            self.take_lease("runs", fresh=True)
+        if is_cleared:
+            self.marks.clear()
+
     def restart(self, server):
         assert self.daemon.api.post(f"{server.path}/restart").is_success
         self._fail(UNAVAILABLE, lambda session: session.server is server)
 
-    def take_lease(self, kind):
-        reply = self.daemon.api.post(kind, json={})
+    def take_lease(self, kind, **options):
+        reply = self.daemon.api.post(kind, json=options)
         if self.rolling_back or (self.leases and kind == "rollbacks"):
             error(reply, 409, "environment_busy")
             return
@@ -186,6 +216,8 @@ class World:
         self.daemon.kill()
         self._fail(UNAVAILABLE, lambda session: True)
         self._withdraw(UNAVAILABLE, lambda session: True)
+        for session in self.sessions:
+            session.waived.clear()
         self.daemon.start()
 
     def open(self, server, face, version, binding, project):
@@ -230,6 +262,7 @@ class World:
     def call(self, session, tool, is_good=True):
         call, expected = self._send(session, tool, is_good)
         if expected == {HELD}:
+            call.asked_by = session.server.asking_rule
             call.outcome, call.approval_id = (
                 HELD,
                 eventually(lambda: self._approvals().get(call.tag)),
@@ -281,6 +314,11 @@ class World:
     def judge_approvals(self):
         assert self._approvals() == {call.tag: call.approval_id for call in self.held}
 
+    def judge_marks(self):
+        is_named = any(server.rules.startswith("after") for server in self.servers)
+        listed = {mark["server"] for mark in data(self.daemon.api.get("marks"))}
+        assert listed == (self.marks if is_named else set())
+
     def judge_arrivals(self):
         arrivals = Counter()
         for edition in self.editions:
@@ -298,6 +336,7 @@ class World:
         self.release_leases()
         for server in list(self.servers):
             self.delete(server)
+        self.clear_marks(by_run=False)
         # A rollback is granted only when every process has gone.
         self.take_lease("rollbacks")
         self.release_leases()
@@ -319,10 +358,15 @@ class World:
 
     def _bind_held_calls(self, server, rules):
         server.rules, server.rules_version = rules, server.rules_version + 1
+        self._judge_held_calls()
+
+    def _judge_held_calls(self):
         for call in self.held:
-            verdict = server.verdict(call)
-            if call.session.server is server and verdict not in (OK, HELD):
-                self._settle(call, {verdict})
+            verdict = call.session.server.verdict(call)
+            if verdict == HELD:
+                call.asked_by = call.session.server.asking_rule
+            elif verdict != OK:
+                self._settle(call, {REJECTED if verdict == EXPIRED else verdict})
 
     def _traces(self, server):
         """All that a change of its configuration would alter."""
@@ -353,8 +397,12 @@ class World:
         """The outcomes that the call may have if the daemon reads it now."""
         refusals = call.session.refusals(call.tool, rolling_back=self.rolling_back)
         verdict = OK if approved else call.session.server.verdict(call)
-        if verdict == HELD and not refusals:
-            return {HELD}
+        if verdict == HELD and call.session.server.asking_rule in call.session.waived:
+            verdict = OK
+            self.seen["waived"] += 1
+        if verdict in (HELD, EXPIRED) and not refusals:
+            self.seen[verdict, call.session.server.rules] += 1
+            return {HELD if verdict == HELD else REJECTED}
         refusals |= {verdict} & {DENIED, ARGUMENTS_DENIED}
         if not refusals:
             call.may_reach.append(call.session.server.edition)

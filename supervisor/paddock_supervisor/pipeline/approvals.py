@@ -133,7 +133,8 @@ class Approvals:
         message = "allowed for the rest of the session" + (f": {reason}" if reason else "")
         self._allow(held, message)
         for call, other in list(self.held.items()):
-            if self.is_allowed_for_session(other.exchange, other.grounds):
+            is_same_session = other.exchange.session is held.exchange.session
+            if is_same_session and self.is_allowed_for_session(other.exchange, other.grounds):
                 self._allow(self.held.pop(call), message)
 
     async def _wait(self, held: HeldCall) -> None:

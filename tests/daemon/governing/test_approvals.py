@@ -1,6 +1,7 @@
 """Held calls: each is decided once, and one that is not approved is never sent."""
 
 import json
+from datetime import datetime
 
 import pytest
 
@@ -187,3 +188,43 @@ def test_nobody_is_asked_about_a_call_that_cannot_be_shown_or_sent(daemon, serve
     data(daemon.api.put(f"mcp-servers/{server['id']}/suspension"))
     assert refusal_of(harness.call("echo")) == "mcp_unavailable"
     assert events(daemon, server=server["id"], type="approval.*") == []
+
+
+def test_a_held_call_tells_its_id_and_is_rejected_when_its_time_is_up(daemon, server):
+    set_rules(daemon, server, ASK | {"askSeconds": 600}, ASK)
+    harness = daemon.harness()
+    call = harness.send_call("echo", _meta={"progressToken": 1})
+    approval = held_call(daemon)
+    assert approval["id"] in harness.message("notifications/progress")["params"]["message"]
+    since, until = (datetime.fromisoformat(approval[key]) for key in ("since", "expiresAt"))
+    assert 600 <= (until - since).total_seconds() < 660
+
+    set_rules(daemon, server, ASK | {"askSeconds": 600}, ASK | {"askSeconds": 0.05})
+
+    assert refusal_of(harness.response(call)) == "mcp_call_rejected"
+    error(decide(daemon, approval, "allow"), 404, "approval_not_found")
+    assert arguments_received(daemon) == []
+    assert trail_of(daemon, approval) == [
+        ("approval.requested", None),
+        ("approval.expired", None),
+        ("tool.denied", "mcp_call_rejected"),
+    ]
+
+
+def test_an_allowance_for_a_session_covers_that_tool_in_that_session_alone(daemon, server, face):
+    short = {"tools": ["echo"], "arguments": {"properties": {"text": {"maxLength": 3}}}}
+    set_rules(daemon, server, {"tools": ["*"], "ask": True}, short)
+    mine, other = daemon.harness(face=face), daemon.harness(face=face)
+    calls = [mine.send_call("echo"), mine.send_call("echo")]
+    first = eventually(lambda: len(held := approvals(daemon)) == 2 and held)[0]
+    other.send_call("echo")
+    mine.send_call("danger")
+    eventually(lambda: len(approvals(daemon)) == 4)
+    error(decide(daemon, first, "deny", **{"for": "session"}), 400, "invalid_request")
+
+    data(decide(daemon, first, "allow", **{"for": "session", "by": "Ada"}))
+
+    assert all("result" in mine.response(call) for call in [*calls, mine.send_call("echo")])
+    assert refusal_of(mine.call("echo", {"text": "long"})) == "mcp_arguments_denied"
+    assert sorted(each["tool"] for each in approvals(daemon)) == ["danger", "echo"]
+    assert [each["by"]["name"] for each in daemon.events("approval.allowed")] == ["Ada"] * 2

@@ -160,3 +160,18 @@ def test_following_asks_at_a_terminal_and_only_shows_in_a_pipe(daemon, server):
     terminal.sendintr()
     assert terminal.finish() in (1, 130)
     terminal.close()
+
+
+def test_following_rings_shows_the_time_left_and_allows_for_a_session(daemon, server):
+    set_rules(daemon, server, {"tools": ["echo"], "ask": True, "askSeconds": 3600})
+    harness = daemon.harness()
+    call = harness.send_call("echo")
+    terminal = Terminal(daemon, "approvals", "-f", "--by", "Ada", NO_COLOR="1")
+    terminal.expect(r"(?s)(60|59) min left.*\a.*\[a\].*\[s\]kip: ")
+    terminal.sendline("a")
+    assert "result" in harness.response(call)
+    assert "result" in harness.call("echo")
+    assert daemon.events("approval.allowed")[0]["by"]["name"] == "Ada"
+    terminal.sendintr()
+    terminal.finish()
+    terminal.close()

@@ -1,5 +1,6 @@
 """Paths against real folders and links."""
 
+import fnmatch
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddock_supervisor.pipeline.rules.arguments import CannotCheck, PathsToCheck
+from paddock_supervisor.pipeline.rules.path_globs import compile_globs
 from paddock_supervisor.pipeline.rules.paths import PathResolver
 from tests.support.properties import seeded
 from tests.support.terminal import UNPRIVILEGED
@@ -26,8 +28,9 @@ def root(scratch):
     return scratch
 
 
-def passes(path, folder):
-    return not PathResolver().violations_in([PathsToCheck(1, "path", [str(path)], (str(folder),))])
+def passes(path, folder, *excepted):
+    check = PathsToCheck(1, "path", [str(path)], (str(folder),), excepted)
+    return not PathResolver().violations_in([check])
 
 
 @settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -66,3 +69,51 @@ def test_a_rules_folder_follows_only_a_link_that_no_other_user_could_have_put_th
     (root / "in").chmod(0o777)
     with pytest.raises(CannotCheck, match="another user"):
         passes(root / "out/file", root / "in/away")
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_allowed"),
+    [
+        *((rest, True) for rest in (".envrc", "x.env", ".github/a", "a/../b", "down/x", "vaults")),
+        *((rest, False) for rest in (".env", "a/.env", ".git/hooks/new", ".ENV", "./a//.env/")),
+        *(
+            (rest, False)
+            for rest in ("a/../.env", "down/../../.env", ".git/../x", ".env ", '.env"')
+        ),
+        *((rest, False) for rest in ("to-env", "to-git/config", "a/.env", "through", "a\\.env")),
+        *((rest, False) for rest in ("secret/x", "vault/x", "caf\u00e9", "cafe\u0301", "b/k.pem")),
+    ],
+)
+def test_an_exception_holds_however_the_path_is_spelled(root, rest, is_allowed):
+    links = {"to-env": ".env", "to-git": ".git", "a/.env": "b", "through": "a/.env"}
+    for name, target in (links | {"secret": "vault"}).items():
+        (root / "in" / name).symlink_to(target)
+    globs = "**/.env", "**/.git", "*.pem", "cafe\u0301", f"{root}/out/back/secret"
+    assert passes(f"{root}/in/{rest}", root, *globs) == is_allowed
+
+
+def matches_by_names(glob, names):
+    if not glob:
+        return True
+    if glob[0] == "**":
+        return any(matches_by_names(glob[1:], names[start:]) for start in range(len(names) + 1))
+    is_first = bool(names) and fnmatch.fnmatchcase(names[0], glob[0])
+    return is_first and matches_by_names(glob[1:], names[1:])
+
+
+@settings(seeded, max_examples=500)
+@given(
+    st.lists(
+        st.sampled_from(["**", "*", "a", "a*", "*b", "a*b*a", "?b", "[!a]*", "+"]), max_size=4
+    ),
+    st.lists(st.text("ab+", min_size=1, max_size=4), max_size=5),
+)
+def test_a_glob_matches_just_the_paths_at_or_under_its_names(glob, names):
+    pattern = compile_globs(("/" + "/".join(glob),))
+    assert bool(pattern.match("/".join(["", *names, ""]))) == matches_by_names(glob, names)
+
+
+def test_no_path_makes_a_glob_try_every_way_to_match():
+    pattern = compile_globs(("**/a/" * 20 + "b", "*a" * 20 + "b"))
+    assert not pattern.match("/a" * 2000 + "/")
+    assert not pattern.match("/" + "a" * 4000 + "/")
