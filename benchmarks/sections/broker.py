@@ -1,4 +1,4 @@
-"""What a brokered key costs a request, and the daemon."""
+"""What a network limit and a brokered key cost a request, and the daemon."""
 
 import statistics
 import time
@@ -17,10 +17,7 @@ SECRETS = {"TOKEN": "the-key-of-the-benchmark-0123456789"}
 # The visitor runs this. It prints the median milliseconds of a request on one connection.
 CLIENT = """/usr/bin/python3 - <<'END'
 import http.client, os, statistics, time
-proxy = os.environ.get("HTTPS_PROXY", "").removeprefix("http://")
-connection = http.client.HTTPSConnection(proxy or "{host}")
-if proxy:
-    connection.set_tunnel("{host}")
+connection = http.client.HTTPSConnection("{host}")
 times = []
 for _ in range({count}):
     began = time.perf_counter()
@@ -37,21 +34,24 @@ def measure(options):
         free = confined.harness(confined.add({}, SECRETS))
         answer(free, "whoami")
         before = _at_rest(confined.daemon)
-        held = confined.harness(
-            confined.add({"network": {"allow": hosts}, "broker": {"TOKEN": hosts}}, SECRETS)
-        )
+        network = {"network": {"allow": hosts}}
+        limited = confined.harness(confined.add(network, SECRETS))
+        held = confined.harness(confined.add(network | {"broker": {"TOKEN": hosts}}, SECRETS))
         rounds = [
-            [float(answer(harness, "shell", script=script)) for harness in (free, held)]
+            [float(answer(harness, "shell", script=script)) for harness in (free, limited, held)]
             for _ in range(options.rounds)
         ]
         keys = {seen.headers["authorization"] for seen in api.seen}
         assert keys == {f"Bearer {SECRETS['TOKEN']}"}
         after = _at_rest(confined.daemon)
-    direct, brokered = map(statistics.median, zip(*rounds, strict=True))
-    rows = [["A kept-alive HTTPS request, ms", f"{direct:.2f}", f"{brokered:.2f}"]]
-    rows += [[name, before[name], after[name]] for name in before]
-    yield report.table(["", "Nothing confined", "With `network` and `broker`"], rows)
-    yield report.Target("Milliseconds that the broker adds to a request", brokered - direct, 2)
+    direct, carried, brokered = medians = list(map(statistics.median, zip(*rounds, strict=True)))
+    rows = [["A kept-alive HTTPS request, ms", *(f"{each:.2f}" for each in medians)]]
+    rows += [[name, before[name], "", after[name]] for name in before]
+    yield report.table(["", "Nothing confined", "With `network`", "And with `broker`"], rows)
+    yield report.Target(
+        "Milliseconds that a network limit adds to a request", carried - direct, 0.3
+    )
+    yield report.Target("Milliseconds that the broker adds to a request", brokered - direct, 1)
 
 
 def _at_rest(daemon):

@@ -10,6 +10,8 @@ import subprocess
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import trustme
+
 from tests.support.standin import LoopbackServer
 
 # Some programs refuse private addresses, so the mocks have one that counts as public. It belongs
@@ -38,6 +40,7 @@ class Request(NamedTuple):
     path: str
     headers: dict
     body: bytes
+    query: str
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -56,7 +59,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in self.headers.items()}
         body = self.rfile.read(int(headers.get("content-length", 0)))
         host = headers["host"].removesuffix(":443")
-        request = Request(host, urlsplit(self.path).path, headers, body)
+        url = urlsplit(self.path)
+        request = Request(host, url.path, headers, body, url.query)
         self.server.seen.append(request)
         answer = self.server.sites[host](request)
         if isinstance(answer, int):
@@ -89,7 +93,11 @@ class Internet(LoopbackServer):
         super().__init__(_Handler)
         self.sites, self.seen = sites, []
         self._context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        authority.issue_cert(*sites).configure_cert(self._context)
+        # The chain includes the authority, since Chromium can be told to trust only a key in it.
+        certificate = authority.issue_cert(*sites)
+        chain = certificate.private_key_and_cert_chain_pem.bytes() + authority.cert_pem.bytes()
+        with trustme.Blob(chain).tempfile() as path:
+            self._context.load_cert_chain(path)
 
     def server_bind(self):
         self.socket.bind(("0.0.0.0", 443))

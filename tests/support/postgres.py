@@ -14,7 +14,7 @@ PASSWORD = "Zr7uQ2mXp9Lw4vTb"
 
 
 @contextlib.contextmanager
-def postgres():
+def postgres(host="127.0.0.1"):
     """Gives the port. Needs root, since the server runs as `nobody`."""
     programs = max(Path("/usr/lib/postgresql").glob("*/bin/initdb")).parent
     with tempfile.TemporaryDirectory(prefix="paddock-") as folder, socket.socket() as reservation:
@@ -28,7 +28,8 @@ def postgres():
         options = {"user": "nobody", "cwd": folder, "env": {}, "stdout": subprocess.DEVNULL}
         create = ["--no-sync", "--username=app", "--pwfile=password", "--auth=scram-sha-256", "db"]
         subprocess.run([programs / "initdb", *create], check=True, **options)
-        address = ["-h", "127.0.0.1", "-p", port]
+        Path(folder, "db/pg_hba.conf").write_text("host all all samenet scram-sha-256\n")
+        address = ["-h", host, "-p", port]
         command = [programs / "postgres", "-D", "db", "-F", "-k", "", *address]
         with subprocess.Popen(command, **options) as server:
             try:

@@ -60,7 +60,9 @@ class Authority:
         # `ssl` takes a key only by a path.
         with open(kernel.memory_file(), "wb", buffering=0) as file:
             pkcs8, unencrypted = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-            file.write(certificate + key.private_bytes(_PEM, pkcs8, unencrypted))
+            # Chromium can be told to trust a key only if its certificate is in the chain.
+            chain = certificate + self.certificate
+            file.write(chain + key.private_bytes(_PEM, pkcs8, unencrypted))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 

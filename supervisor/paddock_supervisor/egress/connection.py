@@ -85,8 +85,9 @@ class ProxyConnection:
             self.mark_broken()
 
     def is_allowed_by(self, hosts: Hosts) -> bool:
-        route = self._host_stream.route if self._host_stream else self._route
-        return route is None or hosts.allows(route)
+        if self._host_stream:
+            return hosts.allows(self._host_stream.route)
+        return self._route is None or self._route.destination in hosts
 
     def unused_seconds(self) -> float:
         """Zero while the server waits for an answer.

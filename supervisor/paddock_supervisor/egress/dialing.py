@@ -79,12 +79,16 @@ class Dialer:
     def allows(self, destination: Destination) -> bool:
         return self._allowed is None or destination in self._allowed
 
-    async def is_proxied(self, destination: Destination) -> bool:
+    async def is_proxied(self, destinations: list[Destination]) -> bool:
+        """Whether the sandbox's proxy would be used for any of them."""
         try:
-            return bool(await _proxy_for(destination, "http" if destination.port == 80 else "tls"))
+            for destination in destinations:
+                if await _proxy_for(destination, "http" if destination.port == 80 else "tls"):
+                    return True
         except OSError:
             # A proxy is set, but is unusable. The attempt to connect will say so.
             return True
+        return False
 
     async def look_up(self, host: str, *, is_proxied: bool) -> list[str]:
         # In many sandboxes only the proxy can look up outside names.

@@ -60,7 +60,7 @@ class Resolver:
         if not self.is_listed(name):
             return []
         destinations = [Destination(name, port) for port in self.hosts.ports_of(name)]
-        is_proxied = await self._dialer.is_proxied(destinations[0])
+        is_proxied = await self._dialer.is_proxied(destinations)
         made_up = str(_MADE_UP + zlib.crc32(name.encode()) % _MADE_UP_COUNT)
         # Where there is no DNS a lookup may take a second to fail, so it is not repeated.
         is_unknown = self._answers.get((made_up, name)) == []

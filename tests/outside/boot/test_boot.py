@@ -182,7 +182,7 @@ def test_a_confined_server_uses_a_key_that_it_never_holds(guest):
     assert fetch("https://localhost:8443/in-house") == "200"
     assert f"/in-house Bearer {KEY}brokered" in guest.run("cat /root/requests")
     assert KEY not in guest.run(f"cat /proc/{status_of(guest, 'confined')['pid']}/environ")
-    assert "403" in fetch(f"{SITE}/in-house")
+    assert "Connection refused" in fetch(f"{SITE}/in-house")
     assert pry(guest, "confined", "result = open('/workspace/project/note').read()")[:4] == "from"
     assert "Permission denied" in pry(guest, "confined", "os.listdir('/workspace')")
     hog = "import time; held = b'x' * (160 << 20); time.sleep(300)"

@@ -1,6 +1,7 @@
 """Published servers do their work with a limited network, and with keys that they never hold."""
 
 import json
+import re
 import subprocess
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
@@ -9,9 +10,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import warm
-from tests.support.confined import confined_sandbox
 from tests.support.harness import text_of
+from tests.support.internet import loopback_only
 from tests.support.mock_api import MockApi
+from tests.support.name_server import sandbox_with_dns
 from tests.support.node import _installing, node_bin
 from tests.support.postgres import PASSWORD, postgres
 from tests.support.proxy import ForwardProxy
@@ -42,18 +44,23 @@ def python_servers():
 
 
 @pytest.fixture(scope="module")
-def outer_proxy():
-    with ForwardProxy() as proxy:
+def mounts():
+    """What needs the real network is installed here, before the tests leave it."""
+    return {**warm.mounts(), VENVS: python_servers(), NODE: node_bin().parent}
+
+
+@pytest.fixture(scope="module")
+def outer_proxy(mounts):
+    with loopback_only(), ForwardProxy() as proxy:
         yield proxy
 
 
 @pytest.fixture(scope="module")
-def confined(outer_proxy):
+def confined(outer_proxy, mounts):
     """Only the sandbox's proxy knows the API's name."""
-    mounts = {**warm.mounts(), VENVS: python_servers(), NODE: node_bin().parent}
     env = {"PATH": f"{NODE}/bin:{warm.PATH}", "https_proxy": outer_proxy.origin}
     flags = "--home-template", f"{warm.PLACE}/keyed", "--connect-timeout", 120
-    with confined_sandbox(*flags, mounts=mounts, names=["localhost"], env=env) as confined:
+    with sandbox_with_dns({}, *flags, mounts=mounts, env=env) as confined:
         yield confined
 
 
@@ -124,7 +131,7 @@ def test_a_python_server_uses_a_brokered_key(confined, api):
         args=["-c", f"{start}; s.main()"],
     )
     issue = confined.harness(server).call("get_sentry_issue", {"issue_id_or_url": "7"})
-    assert "leaked glpat-paddock" in text_of(issue)
+    assert re.search("leaked glpat-[0-9a-f]{20}", text_of(issue))
     assert [each.headers["authorization"] for each in api.seen] == [f"Bearer {KEY}"] * 2
     assert not holds_the_key(confined, server)
 

@@ -38,8 +38,9 @@ async def main():
         from paddock_supervisor.egress import dialing, hosts
 
         dialing.getaddrinfo = lambda *_, **__: []
+        route = hosts.Route(Destination("api.example.test", 443))
         try:
-            await dialing.Dialer(None).dial(hosts.Route(Destination("api.example.test", 443)), "tls")
+            await dialing.Dialer(None).dial(route, "tls")
         except dialing.Unreachable:
             print(json.dumps(on_loop))
 
