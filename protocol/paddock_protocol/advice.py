@@ -57,6 +57,7 @@ WORDINGS: Final = {
     ),
     "check_address": _Wording("see that the daemon runs, and that this is its control address"),
     "check_command": _Wording("see that the command runs `paddock dial-stdio` beside the daemon"),
+    "see_baseline": _Wording("`paddock baseline` shows what is allowed", "see the baseline"),
     "read_daemon_log": _Wording("the daemon's log may say why"),
     "restart_daemon": _Wording("restart the daemon"),
     "supply_credentials": _Wording(

@@ -1,11 +1,14 @@
 """The baseline: what a platform requires of every server, whoever configures it."""
 
-from typing import Annotated
+import re
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, field, structs
 
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.rules import RuleList
+from paddock_protocol.servers import ServerSpec
 from paddock_protocol.shapes import ClosedShape, Location
 
 _Globs = Annotated[list[Location], Meta(max_length=1024)]
@@ -22,6 +25,34 @@ class AllowedServers(ClosedShape, frozen=True):
     packages: Annotated[_Globs, Meta(description="Globs of npm:NAME and pypi:NAME")] = []  # noqa: RUF012
     urls: Annotated[_Globs, Meta(description="Globs of the URLs of remote servers")] = []  # noqa: RUF012
     variables: Annotated[_Globs, Meta(description="Globs of the names of variables")] = []  # noqa: RUF012
+
+    def entry_for(self, spec: ServerSpec) -> list[str] | None:
+        """The entry of `commands` with which the server's command begins."""
+        argv = [spec.command, *(spec.args or ())]
+        return min(
+            (each for each in self.commands if argv[: len(each)] == each), key=len, default=None
+        )
+
+
+class Violation(NamedTuple):
+    """Why the baseline does not allow a server. `field` is the part of its document at fault."""
+
+    field: str
+    cause: str
+
+    def describe(self, server: str) -> str:
+        return f"the baseline does not allow server {server}: {self.cause}"
+
+
+def depends_on_folder(entry: Sequence[str]) -> bool:
+    """Whether the working directory could decide which code an entry of `commands` runs.
+
+    A word such as `server.js`, or a module's name, may be looked up there. Some programs also take
+    settings from there that load code, whatever their arguments are.
+    """
+    reads_folder = re.search(r"/(p?np[mx]|yarn|bunx?|deno|uvx?|poetry|pipx|make)$", entry[0])
+    is_fixed = (re.fullmatch(r"/.*|-[A-Za-z]|--[a-z-]+(=/.*)?", word) for word in entry)
+    return bool(reads_folder) or not all(is_fixed)
 
 
 class Baseline(ClosedShape, frozen=True):

@@ -85,7 +85,7 @@ class Revision:
             screen=self.chain.screen,
             listing_store=self.listing_store,
         )
-        self.projects = ProjectTable(record, folders, new_links, self.spawn)
+        self.projects = ProjectTable(stored.under_baseline(record), folders, new_links, self.spawn)
         self.links = self.projects.default_links
         if record.settings.keep_running and self.traits.runs_process:
             self.spawn(self._keep_running)

@@ -56,6 +56,7 @@ SECTIONS: Final = {
     },
     "Serve a fleet": {
         "tokens": "cli.commands.tokens:tokens",
+        "baseline": "cli.commands.baseline:baseline",
         "dial-stdio": "cli.commands.dial_stdio:dial_stdio",
     },
     "Move configuration": {

@@ -127,6 +127,9 @@ def _failures(operation: Operation[Any], in_path: list[str], envelope: Schema) -
         codes.add("forbidden")
     if operation.method != "GET":
         codes.add("idempotency_key_reused")
+    # The baseline judges every change of a server, and whatever would reach one that breaks it.
+    if operation.method != "GET" and "/mcp-" in operation.path:
+        codes.add("baseline_violation")
     by_status: defaultdict[int, list[str]] = defaultdict(list)
     for code, status in STATUS_OF_CODE.items():
         if code in codes:

@@ -93,6 +93,7 @@ def _flag(
 @_flag("control-listen", "HOST:PORT|off", _address, "The control API over TCP.", "off")
 @_flag("mcp-listen", "HOST:PORT|off", _address, "MCP over Streamable HTTP.", "127.0.0.1:7421")
 @_flag("control-token-file", "FILE", _absolute, "The control plane's own token.")
+@_flag("baseline", "FILE", _absolute, "Which servers are allowed, and rules and limits for all.")
 @_flag(
     "mcp-auth",
     "token|none",

@@ -21,12 +21,13 @@ from paddock_agent.daemon.logs import JsonLog
 from paddock_agent.daemon.options import Options, is_in_root_filesystem
 from paddock_agent.daemon.runtime_dir import RuntimeDir, Sockets
 from paddock_protocol import __version__, limits, shapes
+from paddock_protocol.baseline import Baseline
 from paddock_protocol.errors import ControlError
 from paddock_protocol.status import Setup
 from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.environment import Environment, open_environment
-from paddock_supervisor.environment.services import Services
+from paddock_supervisor.environment.services import FindViolation, Services
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.events import TrailOptions
 from paddock_supervisor.packages.installer import Installer
@@ -70,7 +71,9 @@ def make_services(options: Options, redactor: Redactor) -> Services:
         users.require_server_user()
     except CannotStart as error:
         _log.warning("%s", error)
-    launcher = Launcher(users, options.workdir, options.pass_env)
+    baseline, find_violation = _load_baseline(options)
+    files = baseline.confinement.files
+    launcher = Launcher(users, options.workdir, options.pass_env, baseline_files=files)
     return Services(
         launcher,
         Installer(launcher, PackageStore(options.server_packages), options.min_release_age),
@@ -79,6 +82,8 @@ def make_services(options: Options, redactor: Redactor) -> Services:
         options.oauth_redirect_uri,
         options.oauth_client_metadata_url,
         "agent" if users.agent else "server",
+        baseline=baseline,
+        find_violation=find_violation,
         trail_options=TrailOptions(options.audit_size * limits.MIB, options.audit_log),
         listing_files=ListingFiles(
             options.state_dir / "remembered", options.workdir, options.mirror
@@ -147,6 +152,15 @@ def _setup(options: Options) -> Setup:
         workdir=options.workdir,
         search_path=os.environ.get("PATH", os.defpath),
     )
+
+
+def _load_baseline(options: Options) -> tuple[Baseline, FindViolation]:
+    if options.baseline is None:
+        return Baseline(), lambda record: None
+    from paddock_supervisor.environment.baseline import find_violation, read_baseline
+
+    baseline = read_baseline(options.baseline)
+    return baseline, partial(find_violation, baseline, options.workdir)
 
 
 def _read_token(path: Path) -> str:

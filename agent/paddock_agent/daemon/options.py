@@ -25,6 +25,7 @@ class Options:
     control_listen: Address | None
     mcp_listen: Address | None
     control_token_file: Path | None
+    baseline: Path | None
     mcp_auth: str
     server_user: str | None
     agent_user: str | None

@@ -23,6 +23,7 @@ from paddock_protocol.config import (
 )
 from paddock_protocol.confinement import Confinement, ConfinementAtRevision
 from paddock_protocol.errors import ControlError
+from paddock_protocol.remedies import Remedy
 from paddock_protocol.rules import RuleSet, bad_rule
 from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision
@@ -175,8 +176,23 @@ class Editor:
         self, old: ServerRecord | None, document: ConfiguredServer
     ) -> ServerRecord:
         new = changes.next_record(old, document, self._services.run_as_without_material)
+        self._require_baseline(old, new)
         await _compile_new_schemas(old, new)
         return new
+
+    def _require_baseline(self, old: ServerRecord | None, new: ServerRecord) -> None:
+        """A stored server that breaks the baseline never starts, but may be disabled or renamed."""
+        find = self._services.find_violation
+        if (violation := find(new)) is None:
+            return
+        is_same_target = old and all(
+            getattr(old.spec, part) == getattr(new.spec, part)
+            for part in ("command", "args", "url")
+        )
+        if not (old and is_same_target and find(old) == violation):
+            details = {"server": new.spec.name, "field": violation.field}
+            cause = violation.describe(new.spec.name)
+            raise ControlError("baseline_violation", cause, details, Remedy("see_baseline"))
 
     async def _next_revision(
         self, old: ServerRecord, document: ConfiguredServer, expected: int

@@ -154,6 +154,7 @@ class Environment:
 
     def _oauth_server(self, server_id: str) -> ManagedServer:
         server = self.registry.get(server_id)
+        server.require_baseline()
         if server.record.spec.authentication != "oauth":
             raise ControlError("mcp_oauth_not_configured", "authentication is not `oauth`")
         return server

@@ -5,7 +5,13 @@ from collections.abc import Callable
 import trio
 
 from paddock_protocol import eras
-from paddock_protocol.errors import AuthenticationRequired, Fenced, Refusal, Unavailable
+from paddock_protocol.errors import (
+    AuthenticationRequired,
+    ControlError,
+    Fenced,
+    Refusal,
+    Unavailable,
+)
 from paddock_protocol.remedies import Remedy, explain
 from paddock_protocol.status import ProjectProcess, ServerState, ServerStatus
 from paddock_supervisor.base.tasks import StartSoon
@@ -38,6 +44,7 @@ class ManagedServer:
     ) -> None:
         self.stored = stored
         self._missing_secrets = _refusal_for_missing_secrets(stored.record)
+        self._violation = _refusal_for_violation(services, stored.record)
         self.monitor = Monitor(stored, services.audit, services.redactor)
         self.vault = ServerVault(stored, self.monitor, services, start_soon)
         self._services = services
@@ -66,6 +73,8 @@ class ManagedServer:
         """The refusal that a request to the server gets now, or None if it may be sent."""
         record = self.stored.record
         spec = record.spec
+        if self._violation:
+            return self._violation.copy()
         if record.suspended:
             return Unavailable(f"server {spec.name} is suspended", Remedy("resume", spec.name))
         if self._rolling_back() and traits_of(spec).runs_process:
@@ -73,6 +82,11 @@ class ManagedServer:
         if not spec.enabled and not even_if_disabled:
             return Unavailable(f"server {spec.name} is disabled", Remedy("enable", spec.name))
         return self._missing_secrets and self._missing_secrets.copy()
+
+    def require_baseline(self) -> None:
+        """For an operation that would reach the server or its code other than by a connection."""
+        if refusal := self._violation:
+            raise ControlError("baseline_violation", refusal.cause, remedy=refusal.remedy)
 
     def open_session(self, options: SessionOptions) -> Session:
         session = Session(self.revision, options, self._quota, self._start_soon)
@@ -83,7 +97,8 @@ class ManagedServer:
     def adopt(self, record: ServerRecord) -> list[StateMachine]:
         """Make a stored record the current one."""
         old, self.stored.record = self.record, record
-        was_unavailable = old.suspended or self._missing_secrets
+        was_unavailable = old.suspended or self._missing_secrets or self._violation
+        self._violation = _refusal_for_violation(self._services, record)
         self._missing_secrets = _refusal_for_missing_secrets(record)
         self.monitor.secrets.update(record)
         if record.revision != old.revision:
@@ -157,7 +172,7 @@ class ManagedServer:
         ]
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
-        failure = self._missing_secrets or self.monitor.last_failure
+        failure = self._violation or self._missing_secrets or self.monitor.last_failure
         account = self._services.launcher.users.known_account_of(record)
         return ServerStatus(
             id=record.id,
@@ -193,6 +208,8 @@ class ManagedServer:
             return "suspended"
         if not self.record.spec.enabled:
             return "disabled"
+        if self._violation:
+            return "failed"
         if self._missing_secrets:
             return "authentication-required"
         if self.why_unavailable():
@@ -259,6 +276,12 @@ class ManagedServer:
         await self.revision.gone.wait()
         self.monitor.log.close()
         self.vault.forget()
+
+
+def _refusal_for_violation(services: Services, record: ServerRecord) -> Unavailable | None:
+    """A mirror or a database may hold a server from before the baseline."""
+    violation = services.find_violation(record)
+    return violation and Unavailable(violation.describe(record.spec.name), Remedy("see_baseline"))
 
 
 def _refusal_for_missing_secrets(record: ServerRecord) -> AuthenticationRequired | None:

@@ -1,8 +1,9 @@
 """What all servers of the daemon share. Only this layer has it, and hands out its parts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from paddock_protocol.baseline import Baseline
+from paddock_protocol.baseline import Baseline, Violation
 from paddock_protocol.servers import RunAs
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
@@ -13,6 +14,9 @@ from paddock_supervisor.process import Launcher
 from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.marks import Marks
 from paddock_supervisor.state.rates import RateFiles
+from paddock_supervisor.state.records import ServerRecord
+
+FindViolation = Callable[[ServerRecord], Violation | None]
 
 
 @dataclass
@@ -26,6 +30,7 @@ class Services:
     run_as_without_material: RunAs = "server"
     trail_options: TrailOptions | None = None
     baseline: Baseline = field(default_factory=Baseline)
+    find_violation: FindViolation = lambda record: None
     listing_files: ListingFiles = field(default_factory=ListingFiles)
     rate_files: RateFiles = field(default_factory=RateFiles)
     marks: Marks = field(default_factory=Marks)

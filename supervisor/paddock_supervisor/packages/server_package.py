@@ -105,6 +105,9 @@ class ServerPackage:
             return await self._wait_for_install(record)
         except CannotLock as refusal:
             self._last_reason = record.revision, refusal.reason
+            if (allowed := self._stored.baseline.allow) and not allowed.entry_for(record.spec):
+                cause = f"the baseline allows only a locked package, and {refusal.reason.cause}"
+                raise CannotStart(cause, Remedy("see_baseline")) from None
             self._monitor.log.note(f"it runs as written, because {refusal.reason.cause}")
             return None
 

@@ -29,7 +29,7 @@ class Mirror:
         if self.path is None or not os.path.lexists(self.path):
             return None
         try:
-            _refuse_if_forgeable(self.path)
+            refuse_if_forgeable(self.path)
             configuration = shapes.decode(self.path.read_bytes(), Configuration)
             _validate(configuration)
         except (ControlError, OSError, CannotServe) as error:
@@ -71,7 +71,7 @@ def _validate(configuration: Configuration) -> None:
                 keys.add(tenancy.key)
 
 
-def _refuse_if_forgeable(path: Path) -> None:
+def refuse_if_forgeable(path: Path) -> None:
     file = path.lstat()
     if stat.S_ISLNK(file.st_mode) or file.st_nlink != 1:
         raise CannotServe("it is a link")

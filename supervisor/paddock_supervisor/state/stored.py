@@ -3,7 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
-from paddock_protocol.baseline import Baseline
+from msgspec.structs import replace
+
+from paddock_protocol.baseline import Baseline, depends_on_folder
 from paddock_protocol.confinement import Confinement
 from paddock_protocol.rules import Rule
 from paddock_supervisor.state.marks import Marks
@@ -40,6 +42,15 @@ class StoredServer:
         """The limits in force, as `Baseline.limits_with` gives them."""
         own = self.record.confinement
         return self.baseline.limits_with(own) if self.record.spec.transport == "stdio" else own
+
+    def under_baseline(self, record: ServerRecord) -> ServerRecord:
+        """The record from which to start a process. It is never stored."""
+        record = replace(record, confinement=self.baseline.limits_with(record.confinement))
+        entry = self.baseline.allow and self.baseline.allow.entry_for(record.spec)
+        if entry and depends_on_folder(entry):
+            # Not the workspace, and no folder that the agent names: it could put other code there.
+            return replace(record, settings=replace(record.settings, cwd="/"))
+        return record
 
     async def amend(self, amendment: Amendment) -> bool:
         """False if nothing was stored, as for a deleted server. Raises `storage_failed`."""

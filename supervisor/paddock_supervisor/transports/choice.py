@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from msgspec.structs import replace
-
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.observe.monitor import Monitor
@@ -80,9 +78,9 @@ class Transports:
 
         spec = record.spec
         if spec.url is None:
-            limits = self._stored.baseline.limits_with(record.confinement)
-            limited = replace(record, confinement=limits)
-            started, network = self._confine(limited) if limits.has_proxy else (limited, None)
+            limited = self._stored.under_baseline(record)
+            has_proxy = limited.confinement.has_proxy
+            started, network = self._confine(limited) if has_proxy else (limited, None)
             return StdioTransport(
                 started, self._launcher, self._budget, self._monitor, self._package, network
             )
