@@ -14,7 +14,7 @@ UV := $(BIN)/uv
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test-newest test-oldest picture
-.PHONY: test demo lint format interop conformance bench soak fuzz test-systemd docs lock clean
+.PHONY: test demo lint format interop popular conformance bench soak fuzz test-systemd docs lock clean
 
 # The second run repeats the tests of calls, with every call made to wait once in a task.
 test: $(READY)
@@ -49,6 +49,9 @@ format: $(READY)
 
 interop: $(READY)
 	$(PYTEST) -n 2 tests/outside/interop
+
+popular: $(READY)
+	$(PYTEST) tests/outside/popular
 
 conformance: $(READY)
 	$(PYTEST) -n 2 -rP tests/outside/conformance

@@ -27,6 +27,7 @@ SECTIONS: Final = {
         "disable": "cli.commands.access:disable",
         "allow": "cli.commands.access:allow",
         "deny": "cli.commands.access:deny",
+        "secure": "cli.commands.secure:secure",
         "confine": "cli.commands.confine:confine",
         "remove": "cli.commands.add_edit:remove",
         "rotate": "cli.commands.credentials:rotate",

@@ -24,6 +24,11 @@ SEVERITIES: Final[dict[str, Severity]] = {
     "cannot_enforce": "error",
     "unenforceable_rule": "error",
     "check_failed": "error",
+    "not_locked": "warning",
+    "no_file_limit": "warning",
+    "no_network_limit": "warning",
+    "not_brokered": "warning",
+    "confinement_gap": "warning",
     # An image is built without its secrets, so their absence cannot fail the build.
     "missing_credentials": "note",
 }

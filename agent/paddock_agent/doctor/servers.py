@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -59,7 +59,8 @@ class ServerChecks:
             problem = "Its definition holds a credential, which is in the export and the mirror."
             secrets = self._secret_options(*extraction.env)
             yield "secret_in_definition", problem, self._edit("--yes", *secrets, *target)
-        if server.command and (extraction.env or server.referenced_names()) and ps_shows_others():
+        in_arguments = extraction.env or self._not_brokered(server.referenced_names())
+        if server.command and in_arguments and ps_shows_others():
             problem = "A credential is among its arguments, where the agent can read it with `ps`."
             yield "secret_in_ps", problem, "sudo mount -o remount,hidepid=invisible /proc"
         plain = (self.config.settings.env or {}).items()
@@ -71,6 +72,8 @@ class ServerChecks:
 
     def _protections_off(self) -> Iterator[tuple[str, str, str]]:
         if not self.server.credential_configured:
+            return
+        if self.server.command and not self._not_brokered(self.config.material_names.env):
             return
         if self.config.settings.mask_results is False:
             problem = "Masking is off, so a tool can hand its credentials to the agent."
@@ -109,6 +112,10 @@ class ServerChecks:
             for number, cause in broken.items():
                 problem = f"Rule {number} cannot be enforced, so it denies its tools: {cause}."
                 yield "unenforceable_rule", problem, mend
+
+    def _not_brokered(self, names: Iterable[str]) -> list[str]:
+        """The server gets only a stand-in for any other variable, and a stand-in is no secret."""
+        return [name for name in names if name not in (self.config.confinement.broker or {})]
 
     def _secret_options(self, *new_variables: str) -> list[str]:
         """The options that name all its secrets, since an edit replaces them as a set."""

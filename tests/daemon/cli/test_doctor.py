@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from tests.support.daemon import ALL_TOOLS, BIN
-from tests.support.users import AGENT, DAEMON, needs_root, open_sandbox
+from tests.support.users import AGENT, DAEMON, confine, needs_root, open_sandbox
 
 KEY = "sk-live-9fQ2xL7pVb31mZ0cT8"
 
@@ -43,7 +43,9 @@ def findings(daemon):
     assert KEY not in done.stdout
     found = json.loads(done.stdout)["findings"]
     assert done.returncode == any(each["severity"] == "error" for each in found)
-    return {(each["code"], each.get("server")): each for each in found}
+    return {
+        (each["code"], each.get("server")): each for each in found if each["severity"] != "warning"
+    }
 
 
 @needs_root
@@ -51,7 +53,7 @@ def test_each_mistake_is_found_and_its_command_mends_it(sandbox, off_root):
     with sandbox.daemon("--state-dir", off_root, "--operator-group", DAEMON.uid) as daemon:
         daemon.add("sound", **sandbox.server("scripted", key=KEY))
         assert findings(daemon) == {}
-        assert "No findings" in run(daemon, "paddock", "doctor").stdout
+        assert run(daemon, "paddock", "doctor", "--strict").returncode == 1
 
         material = {"env": {"API_KEY": KEY}}
         sandbox.as_agent("touch server.py")
@@ -86,6 +88,19 @@ def test_each_mistake_is_found_and_its_command_mends_it(sandbox, off_root):
             assert mended.returncode == 0, mended.stderr
         assert findings(daemon).keys() == beyond_paddock
         assert daemon.get(inline, "credentials")["stored"] == ["API_KEY", "X-Team"]
+
+
+@needs_root
+def test_a_stand_in_is_no_leak_and_a_tight_set_up_has_no_finding(sandbox, off_root):
+    with sandbox.daemon("--state-dir", off_root, "--operator-group", DAEMON.uid) as daemon:
+        fields = sandbox.server("scripted", "--token=${secret:API_KEY}", key=KEY)
+        server = daemon.add("listed", **fields)
+        daemon.put_settings(server, maskResults=False)
+        assert findings(daemon).keys() == {("secret_in_ps", "listed"), ("masking_off", "listed")}
+        hosts = ["api.example.test"]
+        confine(daemon, server, files={}, network={"allow": hosts}, broker={"API_KEY": hosts})
+        strict = run(daemon, "paddock", "doctor", "--strict", "--ignore=confinement_gap")
+        assert (strict.returncode, strict.stdout.splitlines()[-1]) == (0, "No findings.")
 
 
 @needs_root

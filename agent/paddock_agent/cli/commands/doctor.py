@@ -10,11 +10,12 @@ import click
 
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.doctor import SEVERITIES, Finding, Severity, sandbox
+from paddock_agent.doctor import SEVERITIES, Finding, Severity, protections, sandbox
 from paddock_agent.doctor.agent import Agent
 from paddock_agent.doctor.servers import ServerChecks
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.protection import lacks_credentials
+from paddock_agent.frontend.security_plan import SecurityPlan
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_agent.harnesses.common.setup import Place
 from paddock_protocol.status import Setup, Status
@@ -76,6 +77,8 @@ def doctor(
     for each in status.servers:
         server, config = cli.client.get_server(each.id), cli.client.get_config(each.id)
         findings += ServerChecks(server, config, each, status.setup, agent, causes).findings()
+        findings += protections.of_server(SecurityPlan(config, each, status))
+    findings += protections.of_machine(status)
     findings += sandbox.of_harnesses(_place(agent, agent_home, status.setup))
     findings = [f for f in findings if {(f.code, None), (f.code, f.server)}.isdisjoint(ignore)]
     findings.sort(key=lambda finding: list(_STYLES).index(finding.severity))

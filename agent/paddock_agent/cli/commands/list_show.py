@@ -7,7 +7,7 @@ import click
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.completers import server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
-from paddock_agent.frontend import wording
+from paddock_agent.frontend import protection, wording
 from paddock_agent.frontend.text import Cell, Styled
 from paddock_protocol.config import ServerConfig
 from paddock_protocol.operations import GET_SERVER, LIST_SERVERS
@@ -21,8 +21,9 @@ def list_(cli: Invocation) -> None:
     if cli.as_json:
         output.say_json(servers)
     elif servers:
-        headings = ["NAME", "TRANSPORT", "ENABLED", "POLICY", "LAST CHECK", "TARGET"]
-        output.table(headings, map(_row, servers))
+        headings = ["NAME", "TRANSPORT", "ENABLED", "POLICY", "LAST CHECK", "PROTECTION", "TARGET"]
+        cells = {each.id: protection.summary(each) for each in cli.client.get_status().servers}
+        output.table(headings, (_row(each, cells.get(each.id, "")) for each in servers))
     else:
         output.note(wording.NO_SERVERS)
 
@@ -51,7 +52,7 @@ def show(cli: Invocation, server: str, whole: bool) -> None:
     )
 
 
-def _row(server: Server) -> list[Cell]:
+def _row(server: Server, protected: Cell) -> list[Cell]:
     policy = server.tool_policy
     return [
         server.name,
@@ -59,6 +60,7 @@ def _row(server: Server) -> list[Cell]:
         "yes" if server.enabled else Styled("no", "yellow"),
         "all" if policy.mode == "all" else f"{policy.mode} {len(policy.tools)}",
         wording.state(server.last_check.status) if server.last_check else wording.NOTHING,
+        protected,
         wording.target(server),
     ]
 

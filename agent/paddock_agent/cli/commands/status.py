@@ -5,10 +5,11 @@ from typing import Final
 
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Invocation, command
-from paddock_agent.frontend import wording
+from paddock_agent.frontend import protection, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_protocol.confinement import Confinement, describe
 from paddock_protocol.operations import GET_STATUS
+from paddock_protocol.servers import Server
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Lock, ServerStatus, Status
 
@@ -42,6 +43,7 @@ def status(cli: Invocation) -> None:
     if projects := [row for server in report.servers for row in _project_rows(server)]:
         output.say()
         output.table(["SERVER", "PID", "MEMORY", "SESSIONS", "PROJECT"], projects)
+    _show_protection(cli.client.list_servers(), report.servers)
     _show_confinement(report.servers)
     _show_gaps(report)
     for server in report.servers:
@@ -103,6 +105,18 @@ def _project_rows(server: ServerStatus) -> Iterator[list[Cell]]:
     for each in server.projects or ():
         memory = wording.memory(each.memory_bytes)
         yield [server.name, str(each.pid), memory, str(each.sessions), each.project]
+
+
+def _show_protection(servers: list[Server], statuses: list[ServerStatus]) -> None:
+    commands = {server.id: server for server in servers if server.command}
+    rows = [
+        [status.name, *protection.details(commands[status.id], status)]
+        for status in statuses
+        if status.id in commands
+    ]
+    if rows:
+        output.say()
+        output.table(["NAME", *protection.HEADINGS], rows, wrap=True)
 
 
 def _show_confinement(servers: list[ServerStatus]) -> None:

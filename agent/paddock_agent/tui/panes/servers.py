@@ -6,7 +6,7 @@ from typing import ClassVar, Final
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from paddock_agent.frontend import wording
+from paddock_agent.frontend import protection, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_agent.tui.forms.credentials import LoginForm, RotationForm
 from paddock_agent.tui.forms.server import ServerForm
@@ -45,7 +45,8 @@ class ServersPane(Pane):
     tab_name = "Servers"
 
     def compose(self) -> ComposeResult:
-        self.table = Table(["SERVER", "STATE", "MEMORY", "SESSIONS", "CALLS", "TOOLS"], _row)
+        headings = ["SERVER", "STATE", "MEMORY", "SESSIONS", "CALLS", "TOOLS", "PROTECTION"]
+        self.table = Table(headings, _row)
         self._details = Label(id="details", classes="panel")
         self._events = FeedView(kept=50, id="recent")
         self._events.can_focus = False
@@ -175,6 +176,7 @@ def _row(view: ServerView) -> list[Cell]:
         str(status.sessions) if status.sessions else wording.NOTHING,
         str(status.calls_in_flight) if status.calls_in_flight else wording.NOTHING,
         wording.policy(server.tool_policy),
+        protection.summary(status),
     ]
 
 

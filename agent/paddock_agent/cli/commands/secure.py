@@ -1,0 +1,176 @@
+"""`secure`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Final, Literal
+
+import click
+
+from paddock_agent.cli.support import output
+from paddock_agent.cli.support.changing import change_options
+from paddock_agent.cli.support.completers import server_names
+from paddock_agent.cli.support.invocation import Invocation, command
+from paddock_agent.cli.support.tightening import CheckFailed, Tightening
+from paddock_agent.frontend import wording
+from paddock_agent.frontend.protection import lacks_credentials
+from paddock_agent.frontend.security_plan import Gap, Measure, Part, SecurityPlan
+from paddock_agent.frontend.text import Styled, one_line
+from paddock_protocol.shapes import Shape
+from paddock_protocol.status import Status
+
+_State = Literal["proposed", "applied", "undone", "open"]
+_STYLES: Final[dict[_State, str]] = {
+    "proposed": "cyan",
+    "applied": "green",
+    "undone": "red",
+    "open": "yellow",
+}
+
+
+class StepReport(Shape, frozen=True):
+    """`text` says what a measure does, or why it was undone, or why a part stays open."""
+
+    part: Part
+    state: _State
+    text: str
+    note: str | None = None
+    mend: str | None = None
+
+
+class ServerReport(Shape, frozen=True):
+    """`skipped` says why it cannot be checked, and `failed` how it fails as it is."""
+
+    name: str
+    steps: list[StepReport]
+    skipped: str | None = None
+    failed: str | None = None
+
+
+@command(
+    "secure",
+    examples=[
+        "paddock secure --dry-run",
+        "paddock secure --yes",
+        "paddock secure github slack --ask-destructive",
+    ],
+)
+@click.argument("servers", metavar="[SERVER]...", nargs=-1, shell_complete=server_names)
+@click.option(
+    "--ask-destructive", is_flag=True, help="Also hold calls of destructive tools for approval."
+)
+@change_options
+def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> int:
+    """Lock, confine, broker and pin servers, as far as that is known to work.
+
+    With no SERVER, it takes all that are enabled. It shows what it proposes, and asks. It checks
+    each server before and after, undoes what breaks one, and says what it left open and why. It
+    never changes a limit that a server has. It exits with 1 if a server fails before any change.
+    """
+    daemon = cli.client.get_status()
+    named = [cli.config(name).id for name in servers]
+    plans = [_plan(cli, each, daemon) for each in dict.fromkeys(named or _all_ids(daemon))]
+    reports = [_proposal(cli, plan, ask_destructive, is_named=bool(named)) for plan in plans]
+    pending = [index for index, report in enumerate(reports) if _has(report, "proposed")]
+    applies = bool(pending) and not cli.dry_run
+    if not cli.as_json:
+        for report in reports:
+            if not (applies and cli.yes and _has(report, "proposed")):
+                _say(report)
+    if applies:
+        changed = wording.count(len(pending), "server")
+        cli.confirm(f"this restarts {changed}, and ends their open sessions")
+        for index in pending:
+            with output.spinner(f"Checking {reports[index].name}"):
+                reports[index] = _apply(cli, plans[index], ask_destructive)
+            if not cli.as_json:
+                _say(reports[index])
+    cli.report({"servers": reports}, _summary(reports))
+    return int(any(report.failed for report in reports))
+
+
+def _all_ids(daemon: Status) -> list[str]:
+    return [server.id for server in daemon.servers]
+
+
+def _plan(cli: Invocation, server_id: str, daemon: Status | None = None) -> SecurityPlan:
+    config, daemon = cli.config(server_id), daemon or cli.client.get_status()
+    status = next(each for each in daemon.servers if each.id == server_id)
+    return SecurityPlan(config, status, daemon)
+
+
+def _proposal(cli: Invocation, plan: SecurityPlan, ask: bool, *, is_named: bool) -> ServerReport:
+    name, steps = plan.config.name, list(plan.steps(ask_destructive=ask))
+    if any(isinstance(step, Measure) for step in steps):
+        if lacks_credentials(cli.server(plan.config.id), plan.status):
+            return ServerReport(name, [], "it cannot be checked until it has its credentials")
+        if plan.status.state == "suspended":
+            return ServerReport(name, [], "it cannot be checked while it is suspended")
+        if not (plan.config.enabled or is_named):
+            return ServerReport(name, [], "it is disabled, and is taken only if it is named")
+    return ServerReport(name, [_report(step, "proposed") for step in steps])
+
+
+def _apply(cli: Invocation, agreed: SecurityPlan, ask: bool) -> ServerReport:
+    """The lock comes first, since only a start shows whether a package can be locked.
+
+    The plan is then made again. Of the new one, only the measures that were shown are applied.
+    """
+    server_id, name = agreed.config.id, agreed.config.name
+    shown = [step for step in agreed.steps(ask_destructive=ask) if isinstance(step, Measure)]
+    try:
+        tightening = Tightening(cli.client, server_id, hosts_are_known=bool(agreed.preset))
+    except CheckFailed as failure:
+        return ServerReport(name, [], failed=str(failure))
+    lock = [step for step in shown if step.part == "lock"]
+    causes = tightening.apply(cli.config(server_id), [step for step in lock if step.patch])
+    plan = replace(_plan(cli, server_id), lock_failed=bool(causes))
+    steps = [step for step in plan.steps(ask_destructive=ask) if step.part != "lock"]
+    measures = [step for step in steps if isinstance(step, Measure) and step in shown]
+    causes |= tightening.apply(plan.config, measures)
+    gaps = [step for step in plan.steps() if isinstance(step, Gap)]
+    if package := plan.status.package:
+        lock = [step._replace(summary=f"{package.name} {package.version}") for step in lock]
+    tried = [*(lock if package or "lock" in causes else []), *measures]
+    return ServerReport(name, [*_outcomes(tried, causes), *(_report(gap, "open") for gap in gaps)])
+
+
+def _outcomes(measures: list[Measure], causes: dict[str, str]) -> Iterator[StepReport]:
+    for measure in measures:
+        if cause := causes.get(measure.part):
+            yield StepReport(measure.part, "undone", cause)
+        else:
+            yield _report(measure, "applied")
+
+
+def _report(step: Measure | Gap, state: _State) -> StepReport:
+    if isinstance(step, Gap):
+        return StepReport(step.part, "open", step.cause, mend=step.mend)
+    return StepReport(step.part, state, step.summary, step.note)
+
+
+def _has(report: ServerReport, state: _State) -> bool:
+    return any(step.state == state for step in report.steps)
+
+
+def _say(report: ServerReport) -> None:
+    name = Styled(report.name, "bold")
+    if report.failed:
+        output.say(name, Styled(" fails as it is, and was left alone: ", "red"), report.failed)
+    elif report.skipped:
+        output.say(name, Styled(" was left alone: ", "yellow"), report.skipped)
+    else:
+        output.say(name, "" if report.steps else " has nothing left to tighten.")
+    for step in report.steps:
+        state = Styled(step.state.ljust(10), _STYLES[step.state])
+        output.say("  ", state, step.part.ljust(9), one_line(step.text))
+        if step.note or step.mend:
+            output.say(" " * 21, Styled(step.note or f"If you know better: {step.mend}", "dim"))
+
+
+def _summary(reports: list[ServerReport]) -> str:
+    if not reports:
+        return wording.NO_SERVERS
+    states = Counter(step.state for report in reports for step in report.steps)
+    counts = ", ".join(f"{states[state]} {state}" for state in _STYLES if state in states)
+    return f"{counts or 'Nothing to do'}." + (" Nothing was changed." * ("proposed" in states))

@@ -1,0 +1,201 @@
+"""The tightest set-up that is known to work for a server, and what that leaves open.
+
+`paddock secure` applies a plan, and `paddock doctor` reports it. A plan only ever adds a limit
+where the server has none of that kind, so it cannot loosen one.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final, Literal, NamedTuple
+
+import msgspec
+
+from paddock_agent.frontend.default_limit import default_file_limit
+from paddock_agent.frontend.needed_hosts import (
+    NeededHosts,
+    UnknownHosts,
+    named_arguments,
+    names_an_address,
+    needed_hosts,
+)
+from paddock_protocol import references, secret_looks
+from paddock_protocol.config import MergePatch, ServerConfig
+from paddock_protocol.confinement import Confinement, NetworkLimits, describe, is_allowed
+from paddock_protocol.engines import engine_of
+from paddock_protocol.package_commands import PackageRequest, read_command
+from paddock_protocol.presets import Preset, presets
+from paddock_protocol.rules import Rule
+from paddock_protocol.stand_ins import why_not_brokerable
+from paddock_protocol.status import ServerStatus, Status
+
+Part = Literal["lock", "files", "network", "broker", "pins", "ask"]
+
+ASK_DESTRUCTIVE: Final = Rule(tools=["*"], when="destructive", ask=True, ask_seconds=600)
+
+_PATH_WORDS: Final = re.compile(r"path|file|dir|directory|folder|root|config|kubeconfig")
+
+
+class Measure(NamedTuple):
+    """A change that tightens a server. `note` is something that its user should know."""
+
+    part: Part
+    summary: str
+    patch: MergePatch
+    note: str | None = None
+
+
+class Gap(NamedTuple):
+    """Something that stays open. `mend` is the command with which someone who knows closes it."""
+
+    part: Part
+    cause: str
+    mend: str | None = None
+
+
+@dataclass(frozen=True)
+class SecurityPlan:
+    """`status` is the server's own entry in `daemon`. With `lock_failed`, its launcher stays."""
+
+    config: ServerConfig
+    status: ServerStatus
+    daemon: Status
+    lock_failed: bool = False
+
+    def steps(self, *, ask_destructive: bool = False) -> Iterator[Measure | Gap]:
+        """In the order in which the measures have to be applied."""
+        config = self.config
+        if config.command:
+            for step in (self._lock, self._files, self._network, self._broker):
+                yield from step()
+        if not config.settings.pin_tools:
+            summary = "holds back a new or changed tool until it is approved"
+            yield Measure("pins", summary, {"settings": {"pinTools": True}})
+        if ask_destructive and ASK_DESTRUCTIVE not in config.rules:
+            summary = "holds a call of a destructive tool for approval, for up to 10 minutes"
+            rules = msgspec.to_builtins([*config.rules, ASK_DESTRUCTIVE])
+            yield Measure("ask", summary, {"rules": rules})
+
+    @cached_property
+    def preset(self) -> Preset | None:
+        """A preset is about its package's own program, and not about what else may run with it."""
+        request = read_command(self.config.command, self.config.args)
+        if not isinstance(request, PackageRequest):
+            return None
+        runs_itself = not request.program or _same_name(request.program, request.name)
+        return presets().get(request.keys[0]) if runs_itself else None
+
+    def _lock(self) -> Iterator[Measure | Gap]:
+        request = read_command(self.config.command, self.config.args)
+        if isinstance(request, PackageRequest) and self.config.settings.install == "launcher":
+            summary = f"installs {request.name} once, and no longer starts its launcher"
+            yield Measure("lock", summary, {"settings": {"install": "locked"}})
+        elif self.status.not_locked:
+            yield Gap("lock", self.status.not_locked.cause)
+        elif isinstance(request, PackageRequest) and not self.status.package:
+            yield Measure("lock", f"installs {request.name}, and records its versions", {})
+
+    def _files(self) -> Iterator[Measure | Gap]:
+        if self.config.confinement.files:
+            return
+        mend = self._confine("--write PATH")
+        files, closed = default_file_limit(self.config, self.daemon)
+        secret_paths = [
+            name
+            for name in self.config.material_names.env
+            if _PATH_WORDS.fullmatch(secret_looks.last_word(name))
+        ]
+        if cause := self._obstacle("files"):
+            yield Gap("files", f"the default limit cannot be applied: {cause}")
+        elif self._keeps_launcher:
+            # With a HOME of its own, a launcher would lose the user's registry settings, and
+            # might then fetch a private package's name from the public registry.
+            yield Gap("files", "its launcher may need the settings in its user's HOME", mend)
+        elif closed:
+            yield Gap("files", f"it needs {', '.join(closed)}, which no default opens", mend)
+        elif secret_paths:
+            yield Gap("files", f"the path in {secret_paths[0]} is kept secret", mend)
+        else:
+            yield _limit("files", Confinement(files=files))
+
+    def _network(self) -> Iterator[Measure | Gap]:
+        if self.config.confinement.network:
+            return
+        mend = self._confine("--host HOST")
+        if cause := self._obstacle("network"):
+            yield Gap("network", cause)
+        elif self._keeps_launcher:
+            yield Gap("network", "its launcher fetches from hosts that cannot be known", mend)
+        elif isinstance(self._hosts, str):
+            yield Gap("network", self._hosts, mend)
+        else:
+            brokered = (self.config.confinement.broker or {}).values()
+            allow = dict.fromkeys([*self._hosts.allow, *(h for hosts in brokered for h in hosts)])
+            note = self.preset.note if self.preset else "These come from its configuration."
+            yield _limit("network", Confinement(network=NetworkLimits(list(allow))), note)
+
+    def _broker(self) -> Iterator[Measure | Gap]:
+        limits, args = self.config.confinement, self.config.args or []
+        known, brokered = self._known_keys(), {}
+        for name in self.config.material_names.env:
+            is_key = secret_looks.names_a_secret(name) or names_an_address(name)
+            if name in (limits.broker or {}):
+                continue
+            if not (is_key or name in known or name in references.names_in(*args)):
+                continue
+            mend = self._confine(f"--broker {name}=HOST")
+            if cause := why_not_brokerable(name, None, texts=args) or engine_of_server(self.config):
+                yield Gap("broker", f"{name}: {cause}")
+            elif name not in known:
+                yield Gap("broker", f"{name}: no preset says where and how it is sent", mend)
+            elif isinstance(self._hosts, str):
+                yield Gap("broker", f"{name}: {self._hosts}", mend)
+            elif hosts := [h for h in self._hosts.api if _may_reach(limits, h)]:
+                brokered[name] = hosts
+            else:
+                cause = f"its network limit does not allow {', '.join(self._hosts.api)}"
+                yield Gap("broker", f"{name}: {cause}", mend)
+        if brokered:
+            yield _limit("broker", Confinement(broker=brokered))
+
+    def _known_keys(self) -> list[str]:
+        """The variables that the preset names, and those that fill an option that it names."""
+        keys = self.preset.keys if self.preset else []
+        values = (value for flag, value in named_arguments(self.config) if flag in keys)
+        return [*keys, *references.names_in(*values)]
+
+    @cached_property
+    def _hosts(self) -> NeededHosts | str:
+        """The hosts, or why they are not known."""
+        try:
+            return needed_hosts(self.config, self.preset)
+        except UnknownHosts as unknown:
+            return str(unknown)
+
+    @property
+    def _keeps_launcher(self) -> bool:
+        return self.lock_failed or any(isinstance(step, Gap) for step in self._lock())
+
+    def _obstacle(self, part: str) -> str | None:
+        return engine_of_server(self.config) or (self.daemon.cannot_enforce or {}).get(part)
+
+    def _confine(self, options: str) -> str:
+        return f"paddock confine {self.config.name} {options}"
+
+
+def engine_of_server(config: ServerConfig) -> str | None:
+    engine = engine_of(config.command, config.args)
+    return engine and f"it only asks {engine} to run the server, which no limit reaches"
+
+
+def _limit(part: Part, limit: Confinement, note: str | None = None) -> Measure:
+    return Measure(part, describe(limit)[part], {"confinement": msgspec.to_builtins(limit)}, note)
+
+
+def _may_reach(limits: Confinement, host: str) -> bool:
+    return not limits.network or is_allowed(host, limits.network.allow)
+
+
+def _same_name(program: str, package: str) -> bool:
+    return re.sub(r"[_.]", "-", program) == package.rpartition("/")[2]

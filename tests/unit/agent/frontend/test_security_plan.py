@@ -1,0 +1,159 @@
+"""What `paddock secure` proposes for a server, and what it leaves open."""
+
+import random
+
+import msgspec
+import pytest
+
+from paddock_agent.cli.support.tightening import combined_patch
+from paddock_agent.frontend.security_plan import Gap, Measure, SecurityPlan
+from paddock_protocol.config import ServerConfig
+from paddock_protocol.confinement import Confinement, validate_confinement
+from paddock_protocol.packages import NotLocked
+from paddock_protocol.presets import presets
+from paddock_protocol.shapes import now
+from paddock_protocol.status import Lock, ServerStatus, Status
+from tests.support.daemon import definition
+
+GITHUB = "npx -y @modelcontextprotocol/server-github"
+GITLAB = "npx -y @modelcontextprotocol/server-gitlab"
+POSTGRES = "npx -y @modelcontextprotocol/server-postgres"
+TOKEN = "GITHUB_PERSONAL_ACCESS_TOKEN"
+
+
+def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None):
+    command, *args = line.split()
+    document = definition("it", command=command, args=args, id="1", revision=1, etag="", rules=[])
+    document |= {
+        "settings": {"env": env or {}},
+        "confinement": limits or {},
+        "materialNames": {"env": list(secrets)},
+    }
+    counts = dict.fromkeys(("revision", "restarts", "sessions", "calls_in_flight"), 1)
+    status = ServerStatus(
+        id="1", name="it", transport="stdio", state="idle", not_locked=not_locked, **counts
+    )
+    daemon = Status(
+        **dict.fromkeys(("environment_id", "version", "mirror"), ""),
+        **dict.fromkeys(("pid", "memory_bytes", "cpu_seconds"), 1),
+        **dict.fromkeys(("mirror_stale", "seeded_from_mirror"), False),
+        started_at=now(),
+        lock=Lock("free", []),
+        servers=[status],
+        cannot_enforce=cannot_enforce,
+    )
+    return list(SecurityPlan(msgspec.convert(document, ServerConfig), status, daemon).steps())
+
+
+def new_limits(steps):
+    patch = combined_patch([step for step in steps if isinstance(step, Measure)])
+    return patch.get("confinement", {})
+
+
+def left_open(steps):
+    return [step.part for step in steps if isinstance(step, Gap)]
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "hosts"),
+    [
+        (GITHUB, {}, ["api.github.com"]),
+        (GITHUB, {"HTTPS_PROXY": "http://proxy:3128"}, ["api.github.com", "proxy:3128"]),
+        ("uvx mcp_server_git", {}, []),
+        ("uvx --from mcp-server-time mcp-server-time", {}, []),
+        (f"{POSTGRES} postgresql://localhost/mydb", {}, ["localhost:5432"]),
+        (f"{POSTGRES} postgres://a:${{secret:P}}@DB.example.com:6/b", {}, ["db.example.com:6"]),
+        ("npx other --url=http://[::1]:8080/api", {}, ["[::1]:8080"]),
+        ("other", {"API": "https://a.example/v1?x=1", "DB": "sqlite:///b"}, ["a.example"]),
+        ("other", {"JIRA_URL": "https://a.example", "REDIRECT_URI": "http://b"}, ["a.example"]),
+    ],
+)
+def test_hosts_come_from_the_preset_and_from_urls(line, env, hosts):
+    assert new_limits(plan(line, env))["network"] == {"allow": hosts}
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "secrets"),
+    [
+        ("npx other", {}, []),
+        ("npx other", {"HTTPS_PROXY": "http://proxy:3128"}, []),
+        ("npx other https://a.example", {"DB_HOST": "db"}, []),
+        ("npx other https://a.example", {}, ["DATABASE_URL"]),
+        ("npx other https://${secret:TENANT}.example/", {}, ["TENANT"]),
+        ("npx other mongodb+srv://cluster.example/db", {}, []),
+        ("npx other mongodb://a.example:1,b.example:2/db", {}, []),
+        ("npx other s3://bucket/key", {}, []),
+        ("npx other https://a.example:99999", {}, []),
+        (f"{POSTGRES} postgresql:///mydb", {}, []),
+        (GITLAB, {}, ["GITLAB_API_URL"]),
+        ("uvx mcp-server-fetch --allow-private-ips", {}, []),
+        ("uvx --from mcp-server-git python", {}, []),
+    ],
+)
+def test_the_network_stays_open_where_a_host_cannot_be_known(line, env, secrets):
+    steps = plan(line, env, secrets)
+    assert "network" in left_open(steps)
+    assert new_limits(steps).keys() <= {"files"}
+
+
+def test_a_key_goes_to_its_api_and_to_no_other_host_in_the_configuration():
+    key = "GITLAB_PERSONAL_ACCESS_TOKEN"
+    env = {"GITLAB_API_URL": "https://git.example/api/v4", "DOCS": "https://docs.example"}
+    limits = new_limits(plan(GITLAB, env, [key]))
+    assert limits["network"]["allow"] == ["git.example", "docs.example"]
+    assert limits["broker"] == {key: ["git.example"]}
+
+
+def test_a_key_that_no_preset_knows_or_that_signs_is_left_and_named():
+    names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "OTHER_TOKEN"]
+    steps = plan("uvx awslabs.aws-api-mcp-server@latest", secrets=names)
+    signing, other = (step for step in steps if step.part == "broker")
+    assert "AWS_SECRET_ACCESS_KEY" in signing.cause and signing.mend is None
+    assert other.mend == "paddock confine it --broker OTHER_TOKEN=HOST"
+
+
+def test_a_limit_that_is_there_is_never_widened():
+    steps = plan(GITHUB, secrets=[TOKEN], limits={"files": {}, "network": {"allow": []}})
+    assert new_limits(steps) == {}
+    assert left_open(steps) == ["broker"]
+
+
+def test_a_new_network_limit_keeps_the_hosts_of_a_key_that_is_brokered():
+    steps = plan(GITHUB, secrets=[TOKEN], limits={"files": {}, "broker": {TOKEN: ["ghe.example"]}})
+    assert new_limits(steps) == {"network": {"allow": ["api.github.com", "ghe.example"]}}
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "parts"),
+    [
+        ("docker run -i image https://a.example", {}, ["files", "network"]),
+        (GITHUB, {"not_locked": NotLocked("other", "why")}, ["lock", "files", "network"]),
+        (GITHUB, {"cannot_enforce": {"files": "no Landlock"}}, ["files"]),
+        (GITHUB, {"cannot_enforce": {"network": "no namespaces"}}, ["network"]),
+        ("npx -y @modelcontextprotocol/server-filesystem ~", {}, ["files"]),
+        (
+            "npx -y @modelcontextprotocol/server-memory",
+            {"secrets": ["MEMORY_FILE_PATH"]},
+            ["files"],
+        ),
+    ],
+)
+def test_a_limit_that_cannot_hold_or_would_break_later_calls_is_not_proposed(line, options, parts):
+    steps = plan(line, **options)
+    assert left_open(steps) == parts
+    assert not new_limits(steps).keys() & set(parts)
+
+
+def test_whatever_the_configuration_holds_the_proposed_limits_are_valid():
+    pieces = ["https://", "redis://", "a.example", ":", "80", "@", "[", "]", "::1", "*", "/", "é"]
+    pieces += ["${secret:K}", ",", "%", "?", "#", ".", "-", "0x7f"]
+    choose = random.Random(25)
+    limited = 0
+    for _ in range(1000):
+        value = "https://" + "".join(choose.choices(pieces, k=choose.randint(0, 5)))
+        preset = choose.choice(list(presets().values()))
+        env = {preset.url_variable or "API": value}
+        limits = new_limits(plan(" ".join(preset.command), env, preset.keys[:1]))
+        validate_confinement(msgspec.convert(limits, Confinement), "stdio")
+        limited += "network" in limits
+    assert 0 < limited < 1000
