@@ -19,7 +19,6 @@ TRIAL: Final = {
     "has_mounts": True,
     "home": "/nonexistent",
     "workspace": "/",
-    "project": "/",
     "provided": [],
 }
 
