@@ -145,6 +145,11 @@ WORDINGS: Final = {
         "the command as it is written",
         "check it to try again, or set its settings.install to launcher",
     ),
+    "name_registry": _Wording(
+        "say which registry is meant: start the daemon with {values}, or run "
+        "`paddock edit {server} --set {values}=URL`",
+        "say which registry is meant, by {values} in the daemon's environment or in settings.env",
+    ),
     "write_elsewhere": _Wording(
         "its package is read-only, so give it a path outside it by an argument or a variable, or "
         "run `paddock edit {server} --install launcher`",

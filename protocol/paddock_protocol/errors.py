@@ -22,6 +22,7 @@ STATUS_OF_CODE: Final = {
     "approval_not_found": 404,
     "call_not_found": 404,
     "token_not_found": 404,
+    "package_not_found": 404,
     "not_found": 404,
     "method_not_allowed": 405,
     "mcp_revision_conflict": 409,
@@ -33,6 +34,7 @@ STATUS_OF_CODE: Final = {
     "idempotency_key_reused": 422,
     "internal_error": 500,
     "mcp_oauth_failed": 502,
+    "package_failed": 502,
     "storage_failed": 507,
 }
 

@@ -10,6 +10,7 @@ from paddock_protocol import (
     config,
     confinement,
     lifecycle,
+    packages,
     pins,
     rules,
     servers,
@@ -204,6 +205,24 @@ LIST_TOOLS: Final = Operation(
     "List every tool of a server, each with the policy's verdict.",
     servers.ToolListing,
     access="read",
+)
+GET_PACKAGE: Final = Operation(
+    "get_package",
+    f"GET {_S}/package",
+    "Show the package that a server is locked to.",
+    packages.Package,
+    access="read",
+    errors=("package_not_found",),
+)
+UPGRADE_PACKAGE: Final = Operation(
+    "upgrade_package",
+    f"POST {_S}/package/upgrade",
+    "Lock a server to newer releases, if it starts with them, and fence its open sessions.",
+    packages.Upgrade,
+    body=packages.UpgradeRequest,
+    query=config.ChangeQuery,
+    errors=(*_CONFLICT, "package_not_found", "package_failed"),
+    dry_run_reply=packages.Upgrade,
 )
 GET_PINS: Final = Operation(
     "get_pins",

@@ -29,6 +29,7 @@ SECTIONS: Final = {
         "deny": "cli.commands.access:deny",
         "secure": "cli.commands.secure:secure",
         "confine": "cli.commands.confine:confine",
+        "upgrade": "cli.commands.upgrade:upgrade",
         "remove": "cli.commands.add_edit:remove",
         "rotate": "cli.commands.credentials:rotate",
         "login": "cli.commands.credentials:login",

@@ -23,6 +23,7 @@ from paddock_protocol.config import (
 )
 from paddock_protocol.confinement import ConfinementAtRevision
 from paddock_protocol.lifecycle import Forked, ForkRequest, Lease, LeaseRequest, Run, RunRequest
+from paddock_protocol.packages import Package, Upgrade, UpgradeRequest
 from paddock_protocol.pins import PinApproval, Pins
 from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
@@ -198,6 +199,21 @@ class BaseClient:
     @_Method
     def list_tools(self, server_id: str) -> ApiCall[ToolListing]:
         return ApiCall(ops.LIST_TOOLS, server_id)
+
+    @_Method
+    def get_package(self, server_id: str) -> ApiCall[Package]:
+        return ApiCall(ops.GET_PACKAGE, server_id)
+
+    @_Method
+    def upgrade_package(
+        self,
+        server_id: str,
+        version: str | None = None,
+        *,
+        undo: bool = False,
+        dry_run: bool = False,
+    ) -> ApiCall[Upgrade]:
+        return ApiCall(ops.UPGRADE_PACKAGE, server_id, UpgradeRequest(version, undo, dry_run))
 
     @_Method
     def get_pins(self, server_id: str) -> ApiCall[Pins]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import trio
+from msgspec import structs
 from msgspec.structs import asdict
 
 from paddock_agent import runtime
@@ -35,6 +36,7 @@ from paddock_protocol.lifecycle import (
     RunRequest,
     RunServer,
 )
+from paddock_protocol.packages import Package, Upgrade, UpgradeRequest
 from paddock_protocol.pins import PinApproval, Pins
 from paddock_protocol.rules import RuleSet, Trial, TrialVerdict
 from paddock_protocol.servers import (
@@ -136,6 +138,18 @@ class Handlers:
 
     async def list_tools(self, server_id: str) -> ToolListing:
         return await self.environment.inspect(server_id).list_tools()
+
+    async def get_package(self, server_id: str) -> Package:
+        package = self._registry.get(server_id).package
+        if found := package.describe():
+            return found
+        raise package.not_found()
+
+    async def upgrade_package(
+        self, server_id: str, body: UpgradeRequest, query: ChangeQuery
+    ) -> Upgrade:
+        request = structs.replace(body, dry_run=body.dry_run or query.dry_run)
+        return await self.environment.upgrade(server_id, request)
 
     async def get_pins(self, server_id: str) -> Pins:
         return await self.environment.inspect(server_id).pending_pins()

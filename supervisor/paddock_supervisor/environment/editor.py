@@ -24,6 +24,7 @@ from paddock_protocol.config import (
 from paddock_protocol.confinement import Confinement, ConfinementAtRevision
 from paddock_protocol.errors import ControlError
 from paddock_protocol.remedies import Remedy
+from paddock_protocol.packages import PackageLock
 from paddock_protocol.rules import RuleSet, bad_rule
 from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision
@@ -151,6 +152,12 @@ class Editor:
             old.require_revision(revision)
             new = replace(old.next_revision(), oauth=grant)
             return await self._save(old, new, "authorization.completed", "a grant was stored")
+
+    async def store_lock(self, server: str, revision: int, lock: PackageLock, message: str) -> None:
+        async with self._editing(server) as old:
+            old.require_revision(revision)
+            new = replace(old.next_revision(), lock=lock, previous_lock=old.lock)
+            await self._save(old, new, "package.upgraded", message)
 
     async def set_suspended(self, server: str, suspended: bool) -> None:
         word = "suspended" if suspended else "resumed"

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from paddock_protocol import shapes
 from paddock_protocol.errors import ControlError, Unavailable
+from paddock_protocol.packages import Upgrade, UpgradeRequest
 from paddock_protocol.servers import AuthorizationCallback, AuthorizationStart, Check
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.editor import Editor
@@ -42,6 +43,7 @@ class Environment:
     ) -> None:
         self.storage = Storage(store, services.audit, self._contents)
         self.registry = registry = Registry(services, self.storage, mirror, start_soon)
+        self._services = services
         self.audit = services.audit
         self.budget = services.budget
         self.launcher = services.launcher
@@ -80,6 +82,13 @@ class Environment:
         if await self.registry.amend(before.id, keep):
             server.monitor.report("server.checked", check.status)
         return check
+
+    async def upgrade(self, server_id: str, request: UpgradeRequest) -> Upgrade:
+        # Only a daemon that is asked for an upgrade pays for importing this.
+        from paddock_supervisor.environment.upgrading import Upgrader
+
+        server = self.registry.get(server_id)
+        return await Upgrader(server, self._services, self.editor, self.lock).upgrade(request)
 
     async def start_authorization(self, server_id: str) -> AuthorizationStart:
         await self.lock.require_free()

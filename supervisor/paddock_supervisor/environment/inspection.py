@@ -92,7 +92,7 @@ class Inspection:
     async def pending_pins(self) -> Pins:
         if not self._listings.pinned:
             return self._pins_reply(None)
-        current, outcome = await self._current_pins()
+        current, outcome = await self.current_pins()
         report = self._pins_reply(current)
         if current is None:
             return replace(report, message=outcome.message, **outcome.as_data)
@@ -101,7 +101,7 @@ class Inspection:
     async def approve_pins(self, digest: str) -> Pins:
         if not self._listings.pinned:
             raise shapes.InvalidField("digest", "there is nothing to approve while pinTools is off")
-        current, outcome = await self._current_pins()
+        current, outcome = await self.current_pins()
         chosen: list[PinChange] = []
 
         def approve(record: ServerRecord) -> ServerRecord:
@@ -199,7 +199,7 @@ class Inspection:
             "input_schema": schema if isinstance(schema, dict) else {"type": "object"},
         }
 
-    async def _current_pins(self) -> tuple[dict[str, Pin] | None, _Outcome]:
+    async def current_pins(self) -> tuple[dict[str, Pin] | None, _Outcome]:
         outcome = await self._ask_server()
         if outcome.status != "connected":
             return None, outcome

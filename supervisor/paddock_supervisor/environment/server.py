@@ -1,6 +1,7 @@
 """A configured server across its revisions. Its parts are put together here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import trio
 
@@ -62,6 +63,7 @@ class ManagedServer:
             self._confine,
         )
         self._sessions: set[Session] = set()
+        self._pause: Refusal | None = None
         self._networks: set[Network] = set()
         self.revision = self._start_revision(predecessor_gone)
 
@@ -79,6 +81,8 @@ class ManagedServer:
             return Unavailable(f"server {spec.name} is suspended", Remedy("resume", spec.name))
         if self._rolling_back() and traits_of(spec).runs_process:
             return Unavailable(f"server {spec.name} is stopped until the rollback ends")
+        if self._pause:
+            return self._pause.copy()
         if not spec.enabled and not even_if_disabled:
             return Unavailable(f"server {spec.name} is disabled", Remedy("enable", spec.name))
         return self._missing_secrets and self._missing_secrets.copy()
@@ -133,6 +137,16 @@ class ManagedServer:
         """Fail the calls in flight and close the connections. The sessions go on."""
         self.package.cancel_install()
         return self.revision.links.interrupt(cause)
+
+    @contextmanager
+    def paused(self, refusal: Refusal) -> Iterator[None]:
+        """Within the block, requests get this refusal, and no connection is started."""
+        self._pause = refusal
+        try:
+            yield
+        finally:
+            self._pause = None
+            self.reconnect_listeners()
 
     def restart(self) -> list[StateMachine]:
         self.monitor.clear_failure()

@@ -17,10 +17,12 @@ import trio
 
 from paddock_protocol.package_commands import PackageRequest
 from paddock_protocol.packages import NotLocked
+from paddock_protocol.remedies import Remedy
 from paddock_supervisor.packages import manager, registries
 from paddock_supervisor.packages.manager import CannotLock
-from paddock_supervisor.process import Account, Launcher
+from paddock_supervisor.process import Account, CannotStart, Launcher
 from paddock_supervisor.process.helpers import run_helper
+from paddock_supervisor.process.variables import without_url_credentials
 from paddock_supervisor.state.records import ServerRecord
 
 _MAX_BYTES: Final = 256 * 1024
@@ -74,11 +76,51 @@ async def require_no_other_source(
     else:
         require_online(request)
         paths += _personal_files(account, request, manager.find_manager(record, request))
-        argv = ["/bin/sh", "-c", _SHOW_EACH, "sh", *paths]
-        parts = (await run_helper(launcher, account, argv)).split("\0")
-        files = dict(zip(parts[1::2], parts[2::2], strict=True))
+        files = await _read_as(launcher, account, paths)
     for path, text in files.items():
         _judge(path, text, record, request)
+    if account.has_own_home and not record.lock:
+        await _consult_usual_home(launcher, account, record, request)
+
+
+async def _consult_usual_home(
+    launcher: Launcher, account: Account, record: ServerRecord, request: PackageRequest
+) -> None:
+    """A server with a HOME of its own was probably written for a harness, which had the agent's."""
+    owner = launcher.users.usual_account_of(account)
+    path = f"{owner.home}/{'.npmrc' if request.ecosystem == 'npm' else registries.UV_CONFIG}"
+    text = (await _read_as(launcher, owner, [path])).get(path, "")
+    cause = f"{path} names a registry for {request.name} that the daemon does not have"
+    if request.ecosystem == "npm":
+        settings = registries.npm_settings(text, {})
+        keys = {
+            "registry",
+            *(f"{each.name.partition('/')[0]}:registry" for each in request.requirements),
+        }
+        if not keys.intersection(_npm_differences(settings, request)):
+            return
+        # The agent can write that file, so it must not choose the code that gets a server's key.
+        if owner.uid == account.uid and not record.material:
+            named = {k: v for k, v in settings.items() if registries.NPM_REGISTRY.fullmatch(k)}
+            variables = {
+                registries.NPM_PREFIX + k: without_url_credentials(v) for k, v in named.items()
+            }
+            raise CannotLock("own_registry", cause, variables)
+    elif not _names_another_index(text):
+        return
+    variable = "npm_config_registry" if request.ecosystem == "npm" else "UV_DEFAULT_INDEX"
+    raise CannotStart(cause, Remedy("name_registry", record.spec.name, (variable,)))
+
+
+async def _read_as(launcher: Launcher, account: Account, paths: list[str]) -> dict[str, str]:
+    """The text of each path that exists. That of a folder is empty."""
+    argv = ["/bin/sh", "-c", _SHOW_EACH, "sh", *paths]
+    parts = (await run_helper(launcher, account, argv)).split("\0")
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def _names_another_index(config: str) -> bool:
+    return bool(_UV_INDEX.search(config)) and config != registries.daemons_uv_config()
 
 
 def _project_files(folder: Path, account: Account, request: PackageRequest) -> Iterator[str]:
@@ -112,7 +154,7 @@ def _judge(path: str, text: str, record: ServerRecord, request: PackageRequest) 
         }
         is_other = any(_npm_differences(registries.npm_settings(text, variables), request))
     elif name == "uv.toml":
-        is_other = bool(_UV_INDEX.search(text)) and text != registries.daemons_uv_config()
+        is_other = _names_another_index(text)
     elif name != "package.json" or _provides(text, request):
         raise CannotLock("own_copy", f"its launcher would use the copy of the package at {path}")
     else:

@@ -46,7 +46,8 @@ async def keep_outside(
         return record
     launcher.users.require_server_user()
     account, variables = launcher.users.account_of(record), {}
-    earlier_home = launcher.users.usual_home_of(account)
+    usual = launcher.users.usual_account_of(account)
+    earlier_home = usual.home if usual.uid == account.uid else account.home
     spec = next((arg for arg in record.spec.args or () if arg.startswith(request.name)), "")
     spelling = hashlib.sha512(spec.encode()).hexdigest()[:16]
     for variable, default in preset.data_files.items():

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Final, NamedTuple, Protocol
@@ -17,10 +17,11 @@ PROGRAMS: Final = {"npm": "npm", "pypi": "uv"}
 
 
 class CannotLock(Exception):
-    """The server has to run through its launcher."""
+    """The server has to run through its launcher, which needs `variables` to find its registry."""
 
-    def __init__(self, code: str, cause: str) -> None:
+    def __init__(self, code: str, cause: str, variables: Mapping[str, str] = {}) -> None:
         super().__init__(cause)
+        self.variables = variables
         self.reason = NotLocked(code, cause)
 
 

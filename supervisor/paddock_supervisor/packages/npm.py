@@ -32,7 +32,11 @@ _PASSED: Final = re.compile(
     r"legacy-peer-deps|ignore-scripts|nodedir|disturl|python|.+[-_](mirror|host)"
 )
 # With npm's own pauses between attempts, a dead registry would take over a minute to report.
-_DEFAULTS: Final = {"fetch-retry-mintimeout": "250", "fetch-retry-maxtimeout": "2000"}
+_DEFAULTS: Final = {
+    "fetch-retry-mintimeout": "250",
+    "fetch-retry-maxtimeout": "2000",
+    "fetch-timeout": "60000",
+}
 _FLAGS: Final = ("--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error")
 # These scripts would download a browser into the installer's HOME, which the server never sees.
 _DOWNLOADS: Final = {"PUPPETEER_CACHE_DIR": "puppeteer", "PLAYWRIGHT_BROWSERS_PATH": "playwright"}

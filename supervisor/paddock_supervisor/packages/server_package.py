@@ -1,8 +1,7 @@
 """One server's package: it is locked and installed at first need, and then run directly."""
 
 import logging
-import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Final
 
@@ -16,9 +15,10 @@ from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.packages import as_written, data_files, manager
-from paddock_supervisor.packages.command import Command, run_directly
+from paddock_supervisor.packages.command import Command, run_directly, with_variables
 from paddock_supervisor.packages.installer import Installer
 from paddock_supervisor.packages.manager import CannotLock, Resolved
+from paddock_supervisor.packages.store_writes import is_write_to_store
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import StoredServer
@@ -48,6 +48,7 @@ class ServerPackage:
         self._start_soon = start_soon
         self._install: _Install | None = None
         self._last_reason: tuple[int, NotLocked] | None = None
+        self._registry_variables: Mapping[str, str] = {}
         self.step: str | None = None
 
     def describe(self) -> Package | None:
@@ -56,6 +57,17 @@ class ServerPackage:
             return None
         installed = self._installer.find(record, lock) is not None
         return Package(lock.ecosystem, lock.name, lock.version, installed)
+
+    def not_found(self, reason: NotLocked | None = None) -> ControlError:
+        """The error for a request that needs the server to be locked."""
+        record = self._stored.record
+        if reason := reason or self.why_not_locked():
+            cause = f"runs as written, because {reason.cause}"
+        elif record.package_request:
+            cause = "is not locked until its first check or start"
+        else:
+            cause = "is not started by npx or uvx"
+        return ControlError("package_not_found", f"server {record.spec.name} {cause}")
 
     def why_not_locked(self) -> NotLocked | None:
         """A reason that lies in files is known only from the server's last start."""
@@ -75,6 +87,7 @@ class ServerPackage:
         launcher, store = self._installer.launcher, self._installer.store
         request, lock = record.package_request, await self.ensure_installed(record)
         if not (request and lock):
+            record = with_variables(record, self._registry_variables) if request else record
             yield Command(await data_files.keep_outside(launcher, record, is_locked=False))
             return
         entry = self._installer.entry_of(record, lock)
@@ -108,6 +121,7 @@ class ServerPackage:
             if (allowed := self._stored.baseline.allow) and not allowed.entry_for(record.spec):
                 cause = f"the baseline allows only a locked package, and {refusal.reason.cause}"
                 raise CannotStart(cause, Remedy("see_baseline")) from None
+            self._registry_variables = refusal.variables
             self._monitor.log.note(f"it runs as written, because {refusal.reason.cause}")
             return None
 
@@ -119,9 +133,7 @@ class ServerPackage:
                 f"server {name} is still being installed: {self.step}",
                 Remedy("wait_for_install", name),
             )
-        if self._stored.record.lock and is_write_to_store(
-            failure.cause, str(self._installer.store.root)
-        ):
+        if self._stored.record.lock and is_write_to_store(failure.cause):
             return type(failure)(failure.cause, Remedy("write_elsewhere", name))
         return None
 
@@ -177,12 +189,6 @@ class ServerPackage:
 def describe(resolved: Resolved) -> str:
     lock, note = resolved
     return "; ".join(filter(None, (f"{lock.name} {lock.version}", note)))
-
-
-def is_write_to_store(text: str, store: str) -> bool:
-    """Whether a server's error message says that it could not write to a path in the store."""
-    refusal = r"EACCES|EROFS|EPERM|Permission denied|Read-only file system"
-    return bool(re.search(rf"({refusal}).{{0,80}}{re.escape(store)}/", text))
 
 
 def _subject(record: ServerRecord) -> object:

@@ -96,10 +96,9 @@ class Users:
         ids = Ids(uid, uid, [])
         return Account("private", _name_of(uid), self.homes.of_uid(uid), ids, True, True)
 
-    def usual_home_of(self, account: Account) -> str:
-        """The HOME that a server of this account has while it has no file limit."""
-        shared = (each for each in (self.agent, self.shared) if each and each.uid == account.uid)
-        return next(shared, account).home
+    def usual_account_of(self, account: Account) -> Account:
+        """The account that a server would have without a key or a file limit."""
+        return self.shared if account.uid == self.shared.uid else self.agent or self.shared
 
     def known_account_of(self, record: ServerRecord) -> Account | None:
         """Like `account_of`, but None for a remote server or one that would need a new uid."""

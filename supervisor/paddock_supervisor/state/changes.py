@@ -148,6 +148,7 @@ def _record_of(document: ConfiguredServer, old: ServerRecord | None) -> ServerRe
     settings = (document.settings or Settings()).without_defaults()
     material = (document.material or Material()).normalized()
     names = materials.union(document.material_names or MaterialNames())
+    earlier_lock = old and (old.previous_lock if old.lock in (None, document.lock) else old.lock)
     return replace(
         old or replace(ServerRecord.new(spec), rules_version=1 if document.rules else 0),
         spec=spec,
@@ -158,5 +159,5 @@ def _record_of(document: ConfiguredServer, old: ServerRecord | None) -> ServerRe
         pins=document.pins if settings.pin_tools else None,
         rules=tuple(document.rules or ()),
         lock=lock_in_force(document, document.lock),
-        previous_lock=lock_in_force(document, old.previous_lock) if old else None,
+        previous_lock=lock_in_force(document, earlier_lock),
     )

@@ -8,6 +8,7 @@ import trio
 
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.completers import allowed_tool_names, server_argument
+from paddock_agent.cli.support.installing import check_when_installed, showing_steps
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.client import PaddockError, gateway
 from paddock_agent.client.errors import UNREACHABLE
@@ -26,8 +27,8 @@ Tool = dict[str, Any]
 def check(cli: Invocation, server: str) -> int:
     """If that fails, it says why and exits with 1. It works on a disabled server too."""
     found = cli.server(server)
-    with output.spinner(_waiting_for(found.name)):
-        result = cli.client.check_server(found.id)
+    with showing_steps(cli, found, _waiting_for(found.name)):
+        result = check_when_installed(cli, found)
     connected = result.status == "connected"
     if cli.as_json:
         output.say_json(result)

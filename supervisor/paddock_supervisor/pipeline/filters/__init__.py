@@ -3,6 +3,7 @@
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.file_denials import FileDenials
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.packages.store_writes import StoreWrites
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
@@ -26,7 +27,6 @@ def filters_for(
 ) -> list[Filter]:
     """Every step runs the filters in this order, so those that refuse precede those that log."""
     record = stored.record
-    files = stored.confinement.files
     return [
         *_spans(record, monitor),
         calls,
@@ -35,7 +35,7 @@ def filters_for(
         PinnedTools(record, listings),
         ArgumentHeaders(),
         *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
-        *([LimitRemarks(FileDenials(record.spec.name, files))] if files else []),
+        *_file_remarks(stored),
         Masking(record, monitor),
         # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),
@@ -44,6 +44,14 @@ def filters_for(
         MayHaveRun(),
         Audit(record, monitor),
     ]
+
+
+def _file_remarks(stored: StoredServer) -> list[Filter]:
+    name, files = stored.record.spec.name, stored.confinement.files
+    denials = FileDenials(name, files) if files else None
+    if stored.record.package_request:
+        return [LimitRemarks(StoreWrites(name, denials))]
+    return [LimitRemarks(denials)] if denials else []
 
 
 def _spans(record: ServerRecord, monitor: Monitor) -> list[Filter]:
