@@ -93,8 +93,10 @@ class Installer:
         """
         request = manager.request_of(record)
         asked_at, subject = trio.current_time(), (request.digest, manager.origin_of(record))
-        progress("waiting for another install")
-        async with self._turns.setdefault(subject, trio.Lock()):
+        turn = self._turns.setdefault(subject, trio.Lock())
+        is_queued = turn.locked() or not self._free_slots
+        progress("waiting for another install" if is_queued else "starting its installer")
+        async with turn:
             # Servers that ask for the same thing at the same time get the same answer.
             ended_at, last = self._last_resolved.get(subject, (0.0, None))
             resolved = Resolved(lock) if lock else None

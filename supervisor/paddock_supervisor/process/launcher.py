@@ -236,6 +236,7 @@ class Launcher:
                 options["file_limits"] = {
                     "limits": [{"read": [], "write": [], "hide": []}],
                     "has_mounts": not self.no_mounts,
+                    "project": "/",
                     "home": account.home,
                     "workspace": self._workdir,
                     "provided": [*readable, *files_named_by(variables)],
