@@ -221,7 +221,7 @@ UPGRADE_PACKAGE: Final = Operation(
     packages.Upgrade,
     body=packages.UpgradeRequest,
     query=config.ChangeQuery,
-    errors=(*_CONFLICT, "package_not_found", "package_failed"),
+    errors=(*_CONFLICT, "baseline_violation", "package_not_found", "package_failed"),
     dry_run_reply=packages.Upgrade,
 )
 GET_PINS: Final = Operation(

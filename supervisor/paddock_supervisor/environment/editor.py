@@ -23,8 +23,8 @@ from paddock_protocol.config import (
 )
 from paddock_protocol.confinement import Confinement, ConfinementAtRevision
 from paddock_protocol.errors import ControlError
-from paddock_protocol.remedies import Remedy
 from paddock_protocol.packages import PackageLock
+from paddock_protocol.remedies import Remedy
 from paddock_protocol.rules import RuleSet, bad_rule
 from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision

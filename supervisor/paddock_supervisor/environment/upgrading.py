@@ -19,6 +19,7 @@ from paddock_protocol.packages import PackageLock, Upgrade, UpgradeRequest, Vers
 from paddock_protocol.pins import Pin, PinChange
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.shapes import InvalidField
+from paddock_protocol.status import FeedQuery
 from paddock_supervisor.environment.editor import Editor
 from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.lifecycle import LifecycleLock
@@ -46,6 +47,7 @@ class Upgrader:
 
     async def upgrade(self, request: UpgradeRequest) -> Upgrade:
         old, package, installer = self._old, self._server.package, self._installer
+        self._server.require_baseline()
         earlier = self._validate(request)
         if not request.dry_run:
             await self._lifecycle.require_free()
@@ -140,7 +142,11 @@ class Upgrader:
             finally:
                 trial.retire(Fenced("the trial has ended"))
         if tools is None:
-            raise CannotStart(f"{lock.version} does not start: {outcome.cause}")
+            async for page in trial.monitor.log.read(FeedQuery()):
+                for line in page:
+                    self._server.monitor.log.add_redacted(line.stream, [line.text])
+            remedy = outcome.remedy or Remedy("read_logs", candidate.spec.name)
+            raise CannotStart(f"{lock.version} does not start: {outcome.cause}", remedy)
         return tools
 
     def _reply(self, resolved: Resolved, tools: list[PinChange]) -> Upgrade:
