@@ -47,6 +47,7 @@ WITH_NEW_KEYS = [
     ASKING | {"tools": ["*"], "when": "destructive", "askSeconds": 600},
     ON_A_PATH | {"except": ["**/.env", "**/.git"], "after": [{"server": "*", "tools": ["ec*"]}]},
 ]
+UNSEEN = "The ten, with a new file's name in each call"
 NINE = "The nine that are not on a path"
 ONE_PATH, NEW_KEYS = "One rule, on a path", "The ten, with `when`, `except` and `after`"
 NO_TRAIL, TRAIL, TEN = "No events of calls", "The trail", "Ten rules, of which four apply"
@@ -56,6 +57,7 @@ RULES = {
     ONE_PATH: [ON_A_PATH],
     TEN: TEN_RULES,
     NEW_KEYS: WITH_NEW_KEYS,
+    UNSEEN: TEN_RULES,
     NINE: [rule for rule in TEN_RULES if rule != ON_A_PATH],
     "The ten, and `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
 }
@@ -105,7 +107,9 @@ def _started(stack, name):
     subject.settle()
     (server,) = data(subject.daemon.api.get("mcp-servers"))
     set_rules(subject.daemon, server, *RULES[name])
-    return subject, _WithPath(subject.client("echo").initialize())
+    # A name that the kernel has not cached is looked up in a thread.
+    numbers = itertools.count(time.time_ns()) if name == UNSEEN else itertools.cycle(range(1000))
+    return subject, _WithPath(subject.client("echo").initialize(), numbers)
 
 
 def _turn(started):
@@ -123,9 +127,9 @@ def _turn(started):
 class _WithPath:
     """A client whose calls each have a path, as of a file to be made."""
 
-    def __init__(self, client):
+    def __init__(self, client, numbers):
         self.ids, self.receive, self._send = client.ids, client.receive, client.send
-        self._numbers = itertools.cycle(range(1000))
+        self._numbers = numbers
 
     def send(self, message):
         path = b'"path":"/usr/share/doc/notes-%d.txt"' % next(self._numbers)

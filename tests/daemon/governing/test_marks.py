@@ -266,3 +266,14 @@ def test_the_commands_make_such_rules_and_show_their_marks(daemon, server, web, 
         paddock(*add, *words, status=2)
     assert marks(daemon)[0]["callId"] in paddock("marks").stdout
     assert json.loads(paddock("marks", "--clear", "--json").stdout) == []
+
+
+def test_a_rule_of_the_baseline_names_calls_and_guards_other_methods(start_daemon, scratch):
+    (scratch / "baseline.json").write_text(json.dumps({"rules": [DENY]}))
+    daemon = start_daemon("--baseline", str(scratch / "baseline.json"))
+    server = daemon.add_scripted()
+    daemon.add_scripted("web")
+    fetch(daemon)
+    set_rules(daemon, server, {"tools": ["danger"], "deny": True})
+    assert (post(daemon), len(marks(daemon))) == (DENIED, 1)
+    assert refusal_of(daemon.harness("web").request("events/list")) == "mcp_method_denied"

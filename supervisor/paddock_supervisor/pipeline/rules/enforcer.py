@@ -40,7 +40,7 @@ from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Attempt
 from paddock_supervisor.pipeline.rules.compiled import CompiledRules
 from paddock_supervisor.pipeline.rules.excerpts import excerpt
-from paddock_supervisor.pipeline.rules.paths import PathChecks
+from paddock_supervisor.pipeline.rules.paths import PathChecks, surely_pass
 from paddock_supervisor.pipeline.rules.tool_rules import ToolRules
 from paddock_supervisor.pipeline.rules.worker import CheckWorker
 from paddock_supervisor.pipeline.waiting import Wait
@@ -192,7 +192,7 @@ class RuleEnforcer:
         paths = None if ruling.batched == stage else rules.check_quickly(bytes(arguments))
         if paths is None:
             return Wait(partial(self._check_alone, arguments, rules, ruling, stage))
-        if not paths:
+        if surely_pass(paths):
             return None
         ruling.batched = stage
         return self._paths.check_in_batch(paths, partial(setattr, ruling, "checked", stage))

@@ -13,6 +13,7 @@ import stat
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Final, NamedTuple
 
 import trio
@@ -23,6 +24,7 @@ from paddock_supervisor.pipeline.rules.arguments import (
     PathsToCheck,
     Violation,
 )
+from paddock_supervisor.pipeline.rules.cached_lookup import is_surely_without_links
 from paddock_supervisor.pipeline.rules.path_globs import compile_globs
 from paddock_supervisor.pipeline.waiting import Wait
 
@@ -30,10 +32,37 @@ _BATCH_SECONDS: Final = 0.5
 _THREADS: Final = 4
 _MOST_LINKS: Final = 40
 _REMEMBERED: Final = 256
+_MOST_AT_ONCE: Final = 16
 # A path that every server reads in the same way: it has no empty name, `.` or `..`, and nothing
-# that `_readings` would tidy or refuse.
-_PLAIN_PATH: Final = re.compile(r"(?:/\.?[\w@+-][\w@+. -]*+)++(?<! )", re.ASCII)
+# that `_readings` would tidy or refuse. Nor does it lead through /proc.
+_PLAIN_PATH: Final = re.compile(r"(?!/proc\b)(?:/\.?[\w@+-][\w@+. -]*+)++(?<! )", re.ASCII)
 _LITERAL_START: Final = re.compile(r"(?:/[^/*?\[]+(?=/|\Z))+")
+
+
+def surely_pass(checks: list[PathsToCheck]) -> bool:
+    """Whether the paths pass as they are written, and have no links. This never blocks."""
+    for check in checks:
+        if len(check.paths) > _MOST_AT_ONCE:
+            return False
+        roots, pattern, starts = _as_written(check.folders, check.excepted)
+        for path in check.paths:
+            if not (_PLAIN_PATH.fullmatch(path) and (inner := f"{path}/").startswith(roots)):
+                return False
+            if (pattern and pattern.match(inner)) or not is_surely_without_links(path):
+                return False
+        if starts and not all(map(is_surely_without_links, starts)):
+            return False
+    return True
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _as_written(
+    folders: tuple[str, ...], globs: tuple[str, ...]
+) -> tuple[tuple[str, ...], re.Pattern[str] | None, list[str]]:
+    """Returns the folders as prefixes, the globs' pattern, and the paths that globs begin with."""
+    starts = [start[0] for start in map(_LITERAL_START.match, globs) if start]
+    roots = tuple(f"{folder.rstrip('/')}/" for folder in folders)
+    return roots, compile_globs(globs) if globs else None, starts
 
 
 class PathChecks:

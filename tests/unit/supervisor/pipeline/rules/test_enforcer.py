@@ -45,6 +45,12 @@ CAUTIOUS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_cached(monkeypatch):
+    """Every path then goes to a thread, whatever the kernel has seen."""
+    monkeypatch.setattr(paths, "is_surely_without_links", lambda path: False)
+
+
 class Bench:
     """The rules of one server. `sent` are the exchanges that passed their last look."""
 
@@ -67,8 +73,8 @@ class Bench:
         old, rules = self.stored.record, shapes.convert(rules, tuple[Rule, ...])
         self.stored.record = replace(old, rules=rules, rules_version=old.rules_version + 1)
 
-    def call(self, tool, **params):
-        message = {"id": 1, "method": "tools/call", "params": {"name": tool, **params}}
+    def call(self, tool, method="tools/call", **params):
+        message = {"id": 1, "method": method, "params": {"name": tool, **params}}
         request = jsonrpc.parse(json.dumps(message).encode())
         session = SimpleNamespace(caller=Caller("session"), stateless=False)
         queue = SendQueue(self.spawn)
@@ -333,3 +339,11 @@ def test_an_excerpt_is_small_has_no_secret_and_keeps_a_short_argument(others, es
     assert kept["path"] == "/work/a"
     assert SECRET[:8] not in str(kept)
     assert len(json.dumps(kept, ensure_ascii=False).encode()) < 8192
+
+
+async def test_a_stream_ends_with_an_error_rather_than_lose_an_event(nursery):
+    bench = Bench(nursery)
+    bench.offer = lambda data: False
+    stream = bench.call("", method="events/stream")
+    stream.notify("notifications/events/event", {})
+    assert stream.record.outcome == "mcp_limit_exceeded"

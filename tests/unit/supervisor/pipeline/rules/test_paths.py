@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddock_supervisor.pipeline.rules.arguments import CannotCheck, PathsToCheck
+from paddock_supervisor.pipeline.rules.cached_lookup import is_surely_without_links
 from paddock_supervisor.pipeline.rules.path_globs import compile_globs
-from paddock_supervisor.pipeline.rules.paths import PathResolver
+from paddock_supervisor.pipeline.rules.paths import PathResolver, surely_pass
 from tests.support.properties import seeded
 from tests.support.terminal import UNPRIVILEGED
 
@@ -30,7 +31,13 @@ def root(scratch):
 
 def passes(path, folder, *excepted):
     check = PathsToCheck(1, "path", [str(path)], (str(folder),), excepted)
-    return not PathResolver().violations_in([check])
+    is_passing = False
+    try:
+        is_passing = not PathResolver().violations_in([check])
+        return is_passing
+    finally:
+        # The resolver has just brought the names into the kernel's cache.
+        assert is_passing or not surely_pass([check])
 
 
 @settings(seeded, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -117,3 +124,17 @@ def test_no_path_makes_a_glob_try_every_way_to_match():
     pattern = compile_globs(("**/a/" * 20 + "b", "*a" * 20 + "b"))
     assert not pattern.match("/a" * 2000 + "/")
     assert not pattern.match("/" + "a" * 4000 + "/")
+
+
+def test_a_cached_name_passes_at_once_only_until_it_becomes_a_link(root):
+    check = PathsToCheck(1, "path", [f"{root}/in/a/file"], (f"{root}/in",), (f"{root}/in/key",))
+    (root / "in/a/file").touch()
+    (root / "in/key").touch()
+    for link, target in (("in/key", "a"), ("in/a/file", "/")):
+        assert surely_pass([check]) == is_surely_without_links("/")  # The call may be missing.
+        (root / link).unlink()
+        (root / link).symlink_to(target)
+        assert not surely_pass([check])
+        (root / link).unlink()
+        (root / link).touch()
+    assert not surely_pass([PathsToCheck(1, "path", ["/proc/cpuinfo"], ("/",))])
