@@ -1,5 +1,6 @@
 """What confinement adds to a server's start."""
 
+import compileall
 import statistics
 import time
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import report, usage
+from paddock_supervisor.process import keeper
 from tests.support.users import confine, open_sandbox
 from tests.support.waiting import eventually
 
@@ -42,6 +44,8 @@ def _start(daemon, server):
 
 def _median_starts(starts):
     """The median start of each kind. They take turns, so that a change of pace hits all alike."""
+    # An installation has bytecode, and the daemon's user cannot write that into a checkout.
+    compileall.compile_dir(keeper.__path__[0], quiet=1)
     with open_sandbox() as sandbox, sandbox.daemon() as daemon:
         sandbox.as_agent("git init -q; mkdir .claude; touch .env .mcp.json")
         servers = {}

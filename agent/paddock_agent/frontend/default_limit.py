@@ -25,7 +25,6 @@ from paddock_protocol.status import Status
 _Access = Literal["read", "write"]
 
 _MOST_PATHS: Final = 64
-# Every server reads these already, or has its own.
 _SYSTEM: Final = ("/bin", "/sbin", "/lib", "/lib64", "/usr", "/etc", "/proc", "/sys", "/dev")
 _FILE_URL: Final = re.compile(r"(?:file|unix|sqlite[\w+]*|duckdb):/*(/[^?]*).*")
 
@@ -74,11 +73,7 @@ def with_default_limit(
 
 
 def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit:
-    """The limit for a stdio server, from its arguments and its plain variables.
-
-    The caller decides whether the server should have one. Secret variables are not looked at,
-    since a limit is shown and exported.
-    """
+    """The limit for a stdio server, from its arguments and variables, and its package's preset."""
     agent_home, homes = _homes(status.agent_user)
     cwd = (server.settings and server.settings.cwd) or ""
     listed: dict[str, _Access] = {}
@@ -89,7 +84,7 @@ def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit
         for place, access in _needs(name, path, homes):
             if _is_socket(place) or any(lies_in(home, place) for home in homes):
                 closed.append(place)
-            elif not any(lies_in(place, each) for each in _SYSTEM) or _is_usr_src(place):
+            elif not _is_system(place):
                 listed[place] = "read" if listed.get(place) == "read" else access
     paths = list(listed)[: _MOST_PATHS - 1]
     write = [PROJECT, *(path for path in paths if listed[path] == "write")]
@@ -116,6 +111,11 @@ def _homes(agent_user: str | None) -> tuple[str, set[str]]:
 def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
     """Each word that may be a path, with the name of its flag or variable, if it has one."""
     pairs = list(((server.settings and server.settings.env) or {}).items())
+    # A limit is shown and exported, so a secret counts only if it leads to a folder that exists.
+    for name, value in ((server.material and server.material.env) or {}).items():
+        folder = os.path.dirname(_without_scheme(value))
+        if value.startswith("~/") or (folder.strip("/") and os.path.isdir(folder)):
+            pairs.append((name, value))
     args = server.args or []
     if request := _request_of(server):
         args = [args[index] for index in request.argument_indexes]
@@ -129,11 +129,15 @@ def _named_words(server: ConfiguredServer) -> Iterator[tuple[str, str]]:
         else:
             pairs.append((before if re.fullmatch(r"-[\w-]+", before) else "", word))
     for name, value in pairs:
-        text = url[1] if (url := _FILE_URL.fullmatch(value)) else value
+        text = _without_scheme(value)
         # A variable named PATH is a search path, and a flag named --path is not.
         plain = "" if name == "--path" else name.lstrip("-").replace("-", "_").lower()
         if "://" not in text and not _NAMES_NO_FILE.search(plain):
             yield from ((plain, word) for word in re.split(r"[:,;](?=~?/)", text))
+
+
+def _without_scheme(value: str) -> str:
+    return url[1] if (url := _FILE_URL.fullmatch(value)) else value
 
 
 def _absolute(word: str, cwd: str, agent_home: str) -> str | None:
@@ -143,6 +147,9 @@ def _absolute(word: str, cwd: str, agent_home: str) -> str | None:
     elif lies_in(word, ".."):
         word = os.path.join(cwd, word)
     is_path = word.startswith("/") and word.isprintable() and "${" not in word and len(word) < 4096
+    if _is_system(os.path.normpath(word)):
+        # Links such as /dev/stdout would lead somewhere else in each process.
+        return None
     # A word such as /api/v1 is no path, which shows in that not even its first folder exists.
     if is_path and os.path.exists("/".join(word.split("/")[:2]) or "/"):
         return os.path.realpath(word)
@@ -181,9 +188,10 @@ def _is_hidden_in(path: str, homes: set[str]) -> bool:
     return bool(inside) and not _DATA_IN_HOME.fullmatch(min(inside, key=len))
 
 
-def _is_usr_src(path: str) -> bool:
-    """Images often keep their workspace there."""
-    return lies_in(path, "/usr/src")
+def _is_system(path: str) -> bool:
+    """Every server reads these already, or has its own. Images keep workspaces in /usr/src."""
+    is_exception = path.startswith(("/usr/src/", "/dev/shm/"))
+    return not is_exception and any(lies_in(path, folder) for folder in _SYSTEM)
 
 
 def _is_socket(path: str) -> bool:

@@ -189,6 +189,19 @@ def test_a_confined_server_uses_a_key_that_it_never_holds(guest):
     assert "memory limit" in guest.reply("confined", "run", code=hog)["error"]["message"]
 
 
+def test_a_file_limit_has_its_mounts(guest):
+    assert "mounts" not in guest.paddock("status")["confinementGaps"]
+    guest.run("mkdir -p /workspace/app/.claude; echo secret > /workspace/app/.env", "agent")
+    add(guest, "mounted", PRYING, "--cwd /workspace/app")
+    limits = "--write '${project}' --hide '${project}/.env'"
+    guest.run(f"paddock confine mounted {limits}", "operator-user")
+    own = "import multiprocessing; multiprocessing.Lock(); os.openpty(); open('/tmp/own', 'w')"
+    assert pry(guest, "mounted", f"{own}; open('made', 'w')") == "done"
+    assert "Read-only" in pry(guest, "mounted", "open('.claude/settings.json', 'w')")
+    guest.run("sed -i s/secret/new/ /workspace/app/.env", "agent")
+    assert "Permission denied" in pry(guest, "mounted", "open('.env')")
+
+
 def test_a_jit_compiles(guest):
     program = (
         "const f = x => x + 1; %PrepareFunctionForOptimization(f); f(1); "

@@ -21,7 +21,7 @@ KEY = "glpat-kT9x2LmQ7vB4nR8sW1zY"
 
 @pytest.fixture
 def sandbox():
-    with open_sandbox(warm.mounts()) as sandbox:
+    with open_sandbox(warm.mounts(), "/var/tmp") as sandbox:
         yield sandbox
 
 

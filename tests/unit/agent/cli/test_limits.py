@@ -28,6 +28,8 @@ def changed(*words):
     [
         ("", {}),
         ("--write /out", {"files": "reads /data; writes /out"}),
+        ("--write /data", {"files": "writes /data"}),
+        ("--hide ${project}/.env", {"files": "reads /data; hides ${project}/.env"}),
         ("--no-files", {"files": "only its own"}),
         ("--drop /data --drop b.test", {"files": "only its own", "network": "a.test"}),
         ("--drop /data/ --drop B.test.", {"files": "only its own", "network": "a.test"}),
