@@ -162,7 +162,7 @@ def test_a_first_start_that_is_refused_its_registry_says_what_to_allow(confined,
         args = ["-y", "in-house"] if command == "npx" else ["in-house"]
         server = confined.add({"network": {"allow": []}}, command=command, args=args)
         daemon.put_settings(server, env=settings)
-        cure = ["confine", server["name"], "--host", f"127.0.0.1:{registry.server_port}"]
+        cure = ["confine", server["name"], "--host", f"localhost:{registry.server_port}"]
         assert f"`paddock {' '.join(cure)}`" in daemon.cli("tools", server["name"]).stderr
         assert daemon.cli(*cure).returncode == 0
         assert (check := daemon.check(server))["status"] == "connected", check
