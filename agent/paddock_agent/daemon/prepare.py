@@ -40,6 +40,10 @@ def run(options: Options, configuration: Configuration, progress: Progress) -> l
             outcome = trio.run(_prepare, options, configuration, progress)
     except (CannotStart, OSError, sqlite3.Error) as error:
         raise CannotServe(str(error)) from None
+    except BaseExceptionGroup as group:
+        if group.subgroup(KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
     if isinstance(outcome, ControlError):
         raise CannotServe(outcome.message)
     return outcome

@@ -10,7 +10,7 @@ way out, so a snapshot may contain a credential, and is deleted in the same step
 
 A locked server's program does not change by itself, so its snapshots last much longer. That assumes
 that each start gives the same lists. The store therefore keeps a digest of each list, also when it
-drops the snapshot, and once two starts differ it notes that the server `varies`.
+drops the snapshot. Once two starts differ, in whatever folders, the server `varies`.
 """
 
 import hashlib
@@ -127,7 +127,7 @@ class ListingStore:
         folder = folder or self._files.workdir
         entries = [entry for entry in self._contents.entries if entry.key == key]
         entry = next((entry for entry in entries if folder in entry.folders), None)
-        if entry is None and len(entries) == 1 and len(entries[0].folders) > 1:
+        if entry is None and len(entries) == 1 and len(entries[0].folders) > 1 and not self.varies:
             entry = entries[0]
         return entry.snapshot if entry and self._is_valid(entry, self._stamps.get(folder)) else None
 
@@ -202,7 +202,7 @@ class ListingStore:
     def _note_digests(self, version: ProgramVersion, key: bytes, snapshot: Snapshot) -> None:
         contents = self._contents
         for method, result in snapshot.lists.items():
-            asked = _digest((method, key, os.fsencode(version.folder), version.stamp.portable))
+            asked = _digest((method, key, version.stamp.portable))
             digest = _digest(result)
             contents.varies |= contents.digests.get(asked, digest) != digest
             _insert_newest(contents.digests, asked, digest, _MOST_DIGESTS)

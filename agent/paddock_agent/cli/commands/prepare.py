@@ -1,5 +1,6 @@
 """`prepare`."""
 
+import os
 import sys
 from typing import Any, BinaryIO
 
@@ -36,6 +37,8 @@ def prepare(file: BinaryIO, as_json: bool, **flags: Any) -> None:
     except ControlError as error:
         advice = "it takes what `paddock export` prints"
         raise click.ClickException(f"cannot prepare the file: {error.cause}; {advice}") from None
+    if os.path.exists(database := options.state_dir / "paddock.db"):
+        output.warn(f"a daemon ignores the mirror while it has the database {database}")
     try:
         servers = run(options, configuration, lambda name, step: output.note(f"{name}: {step}"))
     except CannotServe as error:

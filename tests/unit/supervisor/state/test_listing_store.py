@@ -79,7 +79,7 @@ async def test_a_new_folder_is_answered_only_while_all_folders_agree(sizes, in_n
     await store.check_program("/new")
     assert store.get(b"key", "/new") == (in_new_folder and snapshot(in_new_folder))
     assert [store.get(b"key", f"/{n}") for n in range(len(sizes))] == list(map(snapshot, sizes))
-    assert not store.varies
+    assert store.varies == (11 in sizes)
 
 
 async def test_a_folder_with_a_program_of_its_own_gets_no_other_folders_lists(tmp_path):
