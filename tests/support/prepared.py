@@ -38,8 +38,10 @@ def verify(converse, run, workspace):
 
     call("ready-files", "write_file", path=f"{workspace}/first", content="from the image")
     assert run(f"cat {workspace}/first; stat -c ' %U' {workspace}/first") == "from the image agent"
+    run("paddock confine ready-time --no-network && paddock confine ready-keyed --no-network")
     assert "UTC" in call("ready-time", "get_current_time", timezone="UTC")
     run(f"API_KEY={KEY} paddock rotate ready-keyed --env API_KEY")
     assert json.loads(call("ready-keyed", "get-env"))["API_KEY"] == "[redacted:API_KEY]"
+    assert statuses()["ready-time"]["confinement"]["network"] == {"allow": []}
     for status in statuses().values():
         assert "/paddock-packages/" in run(f"cat /proc/{status['pid']}/cmdline")

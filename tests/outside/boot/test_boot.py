@@ -99,7 +99,7 @@ def test_a_published_server_runs_with_its_key_and_does_not_show_it(guest):
 
 
 def test_another_server_cannot_read_that_key(guest):
-    add(guest, "files", f"npx --yes {FILESYSTEM} /workspace /proc")
+    add(guest, "files", f"npx --yes {FILESYSTEM} /workspace /proc", "--unconfined")
     environ = f"/proc/{status_of(guest, 'everything')['pid']}/environ"
     assert KEY in guest.run(f"cat {environ}")
     assert "EACCES" in text_of(guest.reply("files", "read_text_file", path=environ))
@@ -245,7 +245,8 @@ def test_a_stop_is_clean_and_a_client_starts_it_again(guest):
 
 
 def test_a_reboot_keeps_the_servers_and_no_token(guest):
-    add(guest, "memory", f"npx --yes {MEMORY}", "--set MEMORY_FILE_PATH=/workspace/graph")
+    options = "--unconfined --set MEMORY_FILE_PATH=/workspace/graph"
+    add(guest, "memory", f"npx --yes {MEMORY}", options)
     add(guest, "forgetful", f"npx --yes {MEMORY}", MEMORY_FILE_PATH="/workspace/graph")
     entity = {"name": "remembered", "entityType": "thing", "observations": []}
     guest.call("memory", "create_entities", entities=[entity])
