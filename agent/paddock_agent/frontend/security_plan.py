@@ -33,6 +33,10 @@ from paddock_protocol.status import ServerStatus, Status
 Part = Literal["lock", "files", "network", "broker", "pins", "ask"]
 
 ASK_DESTRUCTIVE: Final = Rule(tools=["*"], when="destructive", ask=True, ask_seconds=600)
+# A check would not show this, since it calls no tool.
+NEEDS_NETWORK_LIMIT: Final = (
+    "without a network limit, the server may send its stand-in past the broker"
+)
 
 _PATH_WORDS: Final = re.compile(r"path|file|dir|directory|folder|root|config|kubeconfig")
 
@@ -151,6 +155,8 @@ class SecurityPlan:
                 yield Gap("broker", f"{name}: no preset says where and how it is sent", mend)
             elif isinstance(self._hosts, str):
                 yield Gap("broker", f"{name}: {self._hosts}", mend)
+            elif any(isinstance(step, Gap) for step in self._network()):
+                yield Gap("broker", f"{name}: {NEEDS_NETWORK_LIMIT}", mend)
             elif hosts := [h for h in self._hosts.api if _may_reach(limits, h)]:
                 brokered[name] = hosts
             else:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import ssl
 import subprocess
@@ -20,7 +21,7 @@ from tests.support.internet import ADDRESS, Internet, loopback_only
 from tests.support.node import node_bin
 from tests.support.postgres import postgres
 from tests.support.proxy import ForwardProxy
-from tests.support.users import AGENT, SYSTEM_PATH, Sandbox
+from tests.support.users import AGENT, DAEMON, SYSTEM_PATH, Sandbox
 
 NPM = [
     "@modelcontextprotocol/server-filesystem@2026.8.31",
@@ -57,6 +58,9 @@ class Machine:
         self.sandbox = Sandbox(root, _mounts(root / "system", authority, programs, names))
         self.home, self.project = self.sandbox.agent_home, self.sandbox.workspace / "app"
         self.daemon = None
+        # The unit and the image recipe make this folder beside the homes.
+        (root / "paddock-packages").mkdir(0o755, exist_ok=True)
+        os.chown(root / "paddock-packages", DAEMON.uid, DAEMON.uid)
 
     def as_agent(self, *command):
         # The capability only lets it read a checkout or a Python that is in root's home.

@@ -10,7 +10,7 @@ import msgspec
 from paddock_agent.client import Client, PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.draft import patch_between
-from paddock_agent.frontend.security_plan import Measure
+from paddock_agent.frontend.security_plan import NEEDS_NETWORK_LIMIT, Measure
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.servers import CheckedTool
 from paddock_protocol.shapes import now
@@ -45,7 +45,9 @@ class Tightening:
             return {measures[0].part: cause}
         causes: dict[str, str] = {}
         for measure in measures:
-            if cause := self._attempt(self._current(self._expected), [measure]):
+            if measure.part == "broker" and "network" in causes:
+                causes["broker"] = NEEDS_NETWORK_LIMIT
+            elif cause := self._attempt(self._current(self._expected), [measure]):
                 causes[measure.part] = cause
         return causes
 

@@ -112,6 +112,11 @@ def test_a_key_that_no_preset_knows_or_that_signs_is_left_and_named():
     assert other.mend == "paddock confine it --broker OTHER_TOKEN=HOST"
 
 
+def test_a_key_is_brokered_only_under_a_network_limit():
+    steps = plan(GITHUB, secrets=[TOKEN], cannot_enforce={"network": "no namespaces"})
+    assert left_open(steps) == ["network", "broker"]
+
+
 def test_a_limit_that_is_there_is_never_widened():
     steps = plan(GITHUB, secrets=[TOKEN], limits={"files": {}, "network": {"allow": []}})
     assert new_limits(steps) == {}
