@@ -20,6 +20,7 @@ from tests.manual.markdown import GENERATED, anchor, document, flat, table
 
 ENVIRONMENT = "/v1/environments/{environmentId}"
 SERVER = "E/mcp-servers/{serverId}"
+ROUTE_HEADINGS = ["Route", "What it does", "Role", "Takes", "Gives", "Python client"]
 FIELD_HEADINGS = ["Field", "Type", "Default", "Meaning"]
 SETTING_HEADINGS = ["Setting", "Option", "Default", "If a PUT omits it", "A change fences"]
 BOUNDS = (
@@ -40,7 +41,7 @@ def page():
         "[The control API](api.md) explains how these behave, and `GET /openapi.json` gives the\n"
         f"same to programs. `E` is `{ENVIRONMENT}`, and `S` is `{SERVER}`.",
         "## Routes",
-        table(["Route", "What it does", "Takes", "Gives", "Python client"], map(_route, CATALOG)),
+        table(ROUTE_HEADINGS, map(_route, CATALOG)),
         "## Error codes",
         table(["Status", "Codes"], ((str(each), _codes(each)) for each in statuses)),
         "## Remedies",
@@ -53,7 +54,8 @@ def page():
     ]
     for name, schema in sorted((shapes | queries).items()):
         description = textwrap.fill(flat(schema.get("description", "")), 100)
-        blocks += [f"### {name}", description, table(FIELD_HEADINGS, _fields(schema))]
+        body = _type(schema) if "enum" in schema else table(FIELD_HEADINGS, _fields(schema))
+        blocks += [f"### {name}", description, body]
         if name == "Settings":
             blocks.append(table(SETTING_HEADINGS, map(_setting, SETTINGS)))
     return document(*blocks)
@@ -68,7 +70,14 @@ def _route(operation):
     signature = inspect.signature(getattr(Client(), operation.name))
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     method = f"`{operation.name}{inspect.Signature(parameters)}`"
-    return f"`{route}`", operation.summary, takes, f"{operation.status} {gives}", method
+    return (
+        f"`{route}`",
+        operation.summary,
+        operation.access,
+        takes,
+        f"{operation.status} {gives}",
+        method,
+    )
 
 
 def _remedy(action):
@@ -103,11 +112,8 @@ def _codes(status):
 
 def _fields(schema):
     for name, field in schema.get("properties", {}).items():
-        default = (
-            f"`{json.dumps(field['default'])}`"
-            if field.get("default") not in ([], {}, None)
-            else ""
-        )
+        value = field.get("x-default", field.get("default"))
+        default = "" if value in ([], {}, None) else f"`{json.dumps(value)}`"
         default = "required" if name in schema.get("required", ()) else default
         yield f"`{name}`", _type(field), default, field.get("description", "")
 
@@ -127,4 +133,4 @@ def _type(schema):
             limits.append(f"{start} {schema[most]:,}{unit}")
     kind = {"array": "list"}.get(kind, kind) + (f" ({', '.join(limits)})" if limits else "")
     inner = schema.get("items") or schema.get("additionalProperties")
-    return f"{kind} of {_type(inner)}" if inner else kind
+    return f"{kind} of {_type(inner)}" if isinstance(inner, dict) and inner else kind

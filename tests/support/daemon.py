@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 
+from paddock_protocol.event_types import EVENT_TYPES
 from tests.support.harness import LEGACY, BridgeHarness, HttpHarness
 from tests.support.waiting import eventually
 
@@ -77,6 +79,8 @@ class Daemon:
         if (token := self.runtime_dir / "control.token").is_symlink():
             shutil.rmtree(token.resolve().parent, ignore_errors=True)
         assert self.expects_traceback or "Traceback" not in self.log, self.log
+        unlisted = set(re.findall(r'"event": "(.*?)"', self.log)).difference(EVENT_TYPES)
+        assert not unlisted, f"add {unlisted} to paddock_protocol/event_types.py"
 
     @contextlib.contextmanager
     def borrowed(self):

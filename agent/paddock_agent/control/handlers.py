@@ -13,7 +13,6 @@ from msgspec import structs
 from msgspec.structs import asdict
 
 from paddock_agent import runtime
-from paddock_agent.control import openapi
 from paddock_protocol import __version__
 from paddock_protocol.baseline import Baseline
 from paddock_protocol.calls import Approval, CallInFlight, Decision, Mark
@@ -291,6 +290,8 @@ class Handlers:
         return metrics.render(by_name, memory, trail, budget.used, tasks, descriptors)
 
     async def get_openapi(self) -> str:
+        from paddock_agent.control import openapi  # It is loaded at the first request for it.
+
         return json.dumps(openapi.document())
 
     def granted(self, lease: LeaseRecord) -> Lease:

@@ -4,21 +4,28 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any, Final, get_args
+from typing import Annotated, Any, Final, get_args
+
+from msgspec import Meta
 
 from paddock_protocol import __version__
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.errors import STATUS_OF_CODE
+from paddock_protocol.event_types import EVENT_TYPES
 from paddock_protocol.operations import (
     CATALOG,
     IDEMPOTENCY_HEADER,
     IDEMPOTENCY_KEY_PATTERN,
+    Access,
     Operation,
 )
+from paddock_protocol.remedies import Remedy
 from paddock_protocol.schemas import Schema, patch_schema_of, schema_of, schemas_with_components
-from paddock_protocol.shapes import ErrorEnvelope
+from paddock_protocol.shapes import ErrorEnvelope, Shape
+from paddock_protocol.status import LockHolder
 
 _JSON: Final = "application/json"
+_COMPONENTS: Final = "#/components/schemas/"
 _NOT_FOUND: Final = {
     "environmentId": "environment_not_found",
     "serverId": "mcp_server_not_found",
@@ -36,14 +43,31 @@ _IDEMPOTENCY_KEY: Final[dict[str, Any]] = {
 }
 
 
+class ErrorDetails(Shape, frozen=True):
+    """What an error says as data. Which fields it has depends on its code."""
+
+    field: Annotated[str | None, Meta(description="The path of the value that is refused")] = None
+    server: str | None = None
+    cause: Annotated[str | None, Meta(description="The message without its remedy")] = None
+    remedy: Remedy | None = None
+    holders: list[LockHolder] | None = None
+    current_revision: int | None = None
+    current_version: int | None = None
+    current_etag: str | None = None
+    in_force: Annotated[bool, Meta(description="The change holds, but is not stored yet")] = False
+    role: Access | None = None
+    required_role: Access | None = None
+
+
 def document() -> dict[str, Any]:
     replies = [shape for operation in CATALOG for shape in _reply_shapes(operation)]
     entries = [entry for operation in CATALOG for entry in _streamed_shapes(operation)]
     bodies = [operation.body for operation in CATALOG if operation.body]
-    shapes = [ErrorEnvelope, *replies, *entries, *bodies]
-    listed, components = schemas_with_components(shapes, "#/components/schemas/")
+    shapes = [ErrorEnvelope, ErrorDetails, *replies, *entries, *bodies]
+    listed, components = schemas_with_components(shapes, _COMPONENTS)
     schemas = dict(zip(shapes, listed, strict=True))
-    schemas[MergePatch] = patch_schema_of(ServerConfig)
+    schemas[MergePatch] = _for_generators(patch_schema_of(ServerConfig))
+    _name_codes_and_types(components)
     paths: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for operation in CATALOG:
         paths[operation.path][operation.method.lower()] = _describe(operation, schemas)
@@ -53,10 +77,41 @@ def document() -> dict[str, Any]:
         "security": [{"controlToken": []}],
         "paths": paths,
         "components": {
-            "schemas": components,
+            "schemas": {name: _for_generators(each) for name, each in components.items()},
             "securitySchemes": {"controlToken": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _name_codes_and_types(components: dict[str, Schema]) -> None:
+    """In Python these are plain strings and dicts, so that a client can read a newer daemon."""
+    later = "Later releases may add more."
+    components["ErrorCode"] = {"description": later, "type": "string", "enum": [*STATUS_OF_CODE]}
+    components["EventType"] = {"description": later, "type": "string", "enum": [*EVENT_TYPES]}
+    components["ErrorBody"]["properties"] |= {
+        "code": {"$ref": _COMPONENTS + "ErrorCode"},
+        "details": {"$ref": _COMPONENTS + "ErrorDetails"},
+    }
+    components["Event"]["properties"]["type"] = {"$ref": _COMPONENTS + "EventType"}
+
+
+def _for_generators(schema: Schema) -> Schema:
+    """An equivalent schema, from which generators of code make usable types.
+
+    openapi-typescript makes a field with a `default` required, even in a request. It also takes an
+    object that says nothing about its members for one that can have none.
+    """
+    schema = {"x-default" if key == "default" else key: value for key, value in schema.items()}
+    if "properties" in schema:
+        schema["properties"] = {k: _for_generators(v) for k, v in schema["properties"].items()}
+    elif schema.get("type") == "object":
+        schema.setdefault("additionalProperties", True)
+    for key in "items", "additionalProperties":
+        if isinstance(schema.get(key), dict):
+            schema[key] = _for_generators(schema[key])
+    if "anyOf" in schema:
+        schema["anyOf"] = list(map(_for_generators, schema["anyOf"]))
+    return schema
 
 
 def _reply_shapes(operation: Operation[Any]) -> list[Any]:
@@ -106,7 +161,9 @@ def _success(operation: Operation[Any], schemas: Mapping[Any, Schema]) -> dict[s
     if operation.status == HTTPStatus.NO_CONTENT:
         return response
     if operation.document:
-        return {**response, "content": {operation.document.partition(";")[0]: {}}}
+        media_type = operation.document.partition(";")[0]
+        text = {} if media_type == _JSON else {"schema": {"type": "string"}}
+        return {**response, "content": {media_type: text}}
     replies = [schemas[shape] for shape in _reply_shapes(operation)]
     properties = {"data": {"anyOf": replies} if replies[1:] else replies[0]}
     content = {
