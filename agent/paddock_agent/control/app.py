@@ -114,7 +114,9 @@ def _view(
 
     async def view(**path: str) -> Response:
         sender = senders.get(request.headers.get(SENDER_HEADER, "")) or Sender(environment.tokens)
-        body = await _read_body(limit := large_bodies.limit_for(operation.body))
+        # No large body is kept for a sender who will be refused.
+        limit = large_bodies.limit_for(operation.body if sender.may_use(operation.access) else None)
+        body = await _read_body(limit)
         key = request.headers.get(IDEMPOTENCY_HEADER) if operation.method != "GET" else None
         if operation is FORK and key and body and (forked := _repeated_fork(sender, path, body)):
             return _success(operation, forked)

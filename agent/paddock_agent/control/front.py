@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, get_args
 
+import msgspec
 import trio
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ from paddock_agent.gateway.web import HttpRequest
 from paddock_protocol.errors import ControlError
 from paddock_protocol.lifecycle import ForkRequest
 from paddock_protocol.operations import Access
+from paddock_protocol.shapes import ErrorBody, ErrorEnvelope
 from paddock_protocol.status import Author
 from paddock_supervisor.base import http1
 from paddock_supervisor.base.http1 import BadMessage, ResponseReader
@@ -75,10 +77,13 @@ class Sender:
         """Whether the token was the control token until the last fork."""
         return self.digest in self.tokens.identity.ancestor_token_digests[-1:]
 
+    def may_use(self, access: Access) -> bool:
+        return _ROLES.index(self.role) >= _ROLES.index(access)
+
     def require(self, access: Access) -> None:
-        if _ROLES.index(role := self.role) >= _ROLES.index(access):
+        if self.may_use(access):
             return
-        if role == "open":
+        if (role := self.role) == "open":
             raise ControlError("unauthorized", "the token is missing, wrong or expired")
         cause = f"a token with the role {role} may not use this route"
         raise ControlError("forbidden", cause, {"role": role, "requiredRole": access})
@@ -107,6 +112,7 @@ class ControlFront:
         self._handlers = handlers
         self._path = runtime_dir / INNER_SOCKET
         self._nursery = nursery
+        self._limited_requests = 0
         self._serving: trio.Event | None = None
 
     async def handle(self, http: HttpRequest) -> None:
@@ -116,6 +122,21 @@ class ControlFront:
             http.slot.mark_busy()
         else:
             http.slot.mark_unauthenticated()
+        if role in ("open", "control"):
+            await self._pass_on(http, sender)
+        # A busy connection keeps its slot, so readers' streams could lock the control plane out.
+        elif self._limited_requests >= (most := http.slot.limiter.capacity // 2):
+            busy = ErrorBody("limit_exceeded", f"{most} requests with limited tokens are open", "")
+            await http.respond(503, msgspec.json.encode(ErrorEnvelope(busy)))
+        else:
+            self._limited_requests += 1
+            try:
+                await self._pass_on(http, sender)
+            finally:
+                self._limited_requests -= 1
+
+    async def _pass_on(self, http: HttpRequest, sender: Sender) -> None:
+        role = sender.role
         inner = await self._connect()
         self.senders[key := secrets.token_hex(16)] = sender
         is_stream, streaming = trio.Event(), trio.CancelScope()
@@ -133,7 +154,7 @@ class ControlFront:
         try:
             async with inner, trio.open_nursery() as nursery:
                 nursery.start_soon(pass_request)
-                if role not in ("open", "control"):
+                if role != "control":
                     nursery.start_soon(end_stream_with_token)
                 with streaming:
                     await _pass_response(http, inner, is_stream, sender)

@@ -187,7 +187,7 @@ class ManagedServer:
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
         failure = self._violation or self._missing_secrets or self.monitor.last_failure
-        account = self._services.launcher.users.known_account_of(record)
+        account = self._services.launcher.users.known_account_of(self.stored.under_baseline(record))
         return ServerStatus(
             id=record.id,
             name=record.spec.name,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.daemon import data, definition, error
+from tests.support.daemon import BIN, data, definition, error
 from tests.support.waiting import eventually
 
 CHILD = {"environmentId": "child", "controlToken": "the-token-of-the-child"}
@@ -146,6 +146,11 @@ def test_credentials_that_are_stored_already_can_be_sent_again(daemon):
     data(daemon.rotate(server, env=values | {"API_KEY": "another-secret-value"}))
     error(daemon.rotate(server, env={"REGION": "us"}), 400, "invalid_request")
     assert daemon.get(server)["revision"] == 1
+
+
+def test_the_cli_gives_a_run_a_label_and_shows_it(daemon):
+    shown = daemon.cli("run", "--label", "night\nly", "--", BIN / "paddock", "status")
+    assert "(night ly): held for" in shown.stdout
 
 
 @pytest.mark.parametrize("value", ["", "k" * 256, "é".encode()])

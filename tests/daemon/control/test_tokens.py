@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import sys
@@ -11,6 +12,7 @@ from paddock_protocol.operations import CATALOG
 from tests.support.daemon import SERVERS, data, error
 from tests.support.governing import held_call, set_rules
 from tests.support.shared_daemon import shared_daemon
+from tests.support.waiting import eventually
 
 KEY = "sk-a-key-that-no-reader-may-see"
 OPEN = {"GET /healthz", "GET /openapi.json"}
@@ -158,6 +160,19 @@ def test_a_token_that_ends_takes_its_streams_along(daemon, feed, end):
         assert any(later["id"] in line for line in other_stream.iter_lines())
     error(daemon.api.get("status", headers=bearer(issued)), 401, "unauthorized")
     error(daemon.api.delete(f"tokens/{issued['id']}"), 404, "token_not_found")
+
+
+def test_readers_cannot_take_every_connection(start_daemon):
+    daemon = start_daemon(launcher=["prlimit", "--nofile=128"])
+    headers = bearer(issue(daemon))
+    with contextlib.ExitStack() as held:
+        streams = [
+            daemon.api.stream("GET", "events?follow=true", headers=headers) for _ in range(6)
+        ]
+        statuses = [held.enter_context(each).status_code for each in streams]
+        assert statuses == [200] * 4 + [503] * 2
+        assert daemon.api.get("status").status_code == 200
+    eventually(lambda: daemon.api.get("status", headers=headers).is_success)
 
 
 def test_a_limited_token_does_not_open_the_mcp_face(daemon):
