@@ -101,6 +101,6 @@ class EnvironmentView:
 def describe_lock(lock: Lock) -> str:
     left = wording.duration(max(holder.expires_at for holder in lock.holders) - now())
     holder = "A Run (a stretch of agent work)" if lock.state == "run" else "A rollback"
-    if labels := [each.label for each in lock.holders if each.label]:
-        holder = f"A Run ({', '.join(labels)})"
+    if label := next((each.label for each in lock.holders if each.label), None):
+        holder = f"A Run ({label})"
     return f"{holder} locks the servers' definitions until it ends, or for {left} unless renewed."
