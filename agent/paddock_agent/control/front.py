@@ -14,9 +14,8 @@ import secrets
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final, get_args
+from typing import Any, Final, NamedTuple, get_args
 
 import msgspec
 import trio
@@ -51,8 +50,7 @@ _SWITCH_SECONDS_WHILE_LOADING: Final = 0.0005
 _log: Final = logging.getLogger("paddock")
 
 
-@dataclass(frozen=True)
-class Sender:
+class Sender(NamedTuple):
     """Who sent a request. `digest` is that of the token that it carried.
 
     The token is judged anew at each use, since it may be deleted or a fork may end it meanwhile.
