@@ -156,6 +156,9 @@ WORDINGS: Final = {
         "its package is read-only, so give it a path outside it by an argument or a variable, or "
         "set its settings.install to launcher",
     ),
+    "use_keyless_server": _Wording(
+        "work on the repository through a server without secrets, and do not set safe.directory"
+    ),
     "set_daemon_flag": _Wording("start the daemon with {values}"),
     "pass_env": _Wording(
         "start the daemon with {options} to let every server read it, or give it to this server "

@@ -49,6 +49,12 @@ def answer(method, params):
                 with open("tools") as file:
                     names += file.read().split()
             return {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in names]}
+        case "tools/call" if params["name"] == "git":
+            command = f"git -C {params['arguments']['repository']} status 2>&1"
+            return {
+                "content": [{"type": "text", "text": os.popen(command).read()}],
+                "isError": True,
+            }
         case "tools/call":
             return modern_call(params) if MODERN else report()
         case "ping":

@@ -35,7 +35,8 @@ HARNESSES = {
         "@anthropic-ai/claude-code@2.1.358",
         [
             *("--print", "Go.", "--permission-mode", "default", "--allowedTools"),
-            "mcp__scripted,mcp__paddock-runtime,mcp__paddock-management,mcp__paddock-observability",
+            "mcp__scripted,mcp__files,mcp__git,mcp__own,"
+            "mcp__paddock-runtime,mcp__paddock-management,mcp__paddock-observability",
         ],
         {
             "ANTHROPIC_BASE_URL": MODEL_URL,
@@ -77,7 +78,7 @@ def converse(name, home, plan, env=None, folder="project"):
     """Have the model make the calls of `plan`. Gives the tools and the results that it saw."""
     harness = HARNESSES[name]
     program = npm_install(harness.package) / ".bin" / name
-    transcript, project = home / "transcript.json", home / folder
+    transcript, project = home / f"{folder.replace('/', '-')}.json", home / folder
     transcript.unlink(missing_ok=True)
     (project / ".gemini").mkdir(parents=True, exist_ok=True)
     (project / ".gemini/settings.json").write_text(json.dumps(GEMINI_SIGN_IN))

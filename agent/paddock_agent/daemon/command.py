@@ -113,7 +113,7 @@ def _flag(
 @_flag("pass-env", "NAME", str, "A variable or pattern that every server gets.", multiple=True)
 @_flag("harness-group", "GROUP", _group, "Who may use mcp.sock and read harness.token.")
 @_flag("operator-group", "GROUP", _group, "Who else may use control.sock and read its token.")
-@_flag("workdir", "DIR", _absolute, "Where stdio commands start.")
+@_flag("workdir", "DIR", _absolute, "Where commands start if no session names a folder.")
 @_flag("connect-timeout", "SECONDS", _seconds, "The wait for a handshake or a listing.", "30")
 @_flag("audit-size", "MIB", click.IntRange(1, 4096), "The audit trail's room in --state-dir.", "32")
 @_flag("audit-log", "FILE", _absolute, "Also append every event here. SIGHUP reopens it.")

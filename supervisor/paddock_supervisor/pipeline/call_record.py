@@ -16,6 +16,7 @@ from paddock_supervisor.upstream.tasks import Task
 CANCELLED: Final = "cancelled"
 ERROR: Final = "error"
 INPUT_REQUIRED: Final = "input_required"
+OK: Final = "ok"
 INVALID: Final = "invalid_request"
 
 _TRUE: Final = rawjson.raw(True)
@@ -89,7 +90,7 @@ def outcome_of_reply(method: str, reply: Reply) -> str:
     result = rawjson.members_or_none(reply.result) if method in eras.SUBJECT_OF else {}
     if "resultType" in result and eras.needs_input(result):
         return INPUT_REQUIRED
-    return "tool_error" if result.get("isError") == _TRUE else "ok"
+    return "tool_error" if result.get("isError") == _TRUE else OK
 
 
 def outcome_of_error(error: RpcError, *, sent: bool) -> str:

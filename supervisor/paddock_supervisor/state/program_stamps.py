@@ -4,9 +4,12 @@ import hashlib
 import os
 import shutil
 import stat
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Final, NamedTuple
 
 from paddock_supervisor.state.records import ServerRecord
+
+_MOST_BYTES_READ: Final = 1024 * 1024
 
 
 class Stamp(NamedTuple):
@@ -31,10 +34,30 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
     for argument in record.spec.args or ():
         words += (argument, argument.partition("=")[2])
     files = [_regular_file(os.path.join(cwd, word)) for word in words]
+    # Each worktree has its own copy of a project's script, so only the contents can be compared.
+    contents = [
+        _contents_digest(os.path.join(cwd, word), file)
+        if file and record.may_follow and not os.path.isabs(word)
+        else None
+        for word, file in zip(words, files, strict=True)
+    ]
+    files = [None if digest else file for digest, file in zip(contents, files, strict=True)]
     # Package managers give files a fixed mtime, and nobody can set a ctime.
     exact = [f and (f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in files]
     portable = [f and (f.st_size, f.st_mtime_ns // 10**9) for f in files]
-    return Stamp(*(hashlib.sha256(repr(facts).encode()).digest() for facts in (exact, portable)))
+    return Stamp(
+        *(hashlib.sha256(repr([contents, facts]).encode()).digest() for facts in (exact, portable))
+    )
+
+
+def _contents_digest(path: str, found: os.stat_result) -> bytes | None:
+    """None if the file is large or cannot be read. It may have become a pipe since it was found."""
+    with suppress(OSError):
+        if found.st_size <= _MOST_BYTES_READ:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+                if os.path.samestat(os.fstat(file.fileno()), found):
+                    return hashlib.sha256(file.read(_MOST_BYTES_READ)).digest()
+    return None
 
 
 def _executable(record: ServerRecord, cwd: str) -> str:

@@ -143,6 +143,18 @@ def test_a_third_worktree_starts_nothing_if_two_have_agreed(daemon, app, feature
     assert ask(harness)["cwd"] == str(third)
 
 
+def test_a_projects_script_counts_as_the_same_program_only_with_the_same_contents(daemon, scratch):
+    daemon.add("own", command=sys.executable, args=["./server.py"])
+    source = (SERVERS / "resident.py").read_text()
+    listed = []
+    for number, text in enumerate([source] * 3 + [source.replace('"where"', '"other"')]):
+        (folder := scratch / str(number)).mkdir()
+        (folder / "server.py").write_text(text)
+        listed.append(daemon.harness("own", cwd=folder).tool_names()[0])
+    assert listed == ["where", "where", "where", "other"]
+    assert len(daemon.events("process.started")) == 3
+
+
 def test_a_suspension_and_a_fence_end_every_folders_process(daemon, app, feature):
     server = add_resident(daemon)
     harnesses = [daemon.harness("resident", cwd=folder) for folder in (app, feature)]

@@ -2,6 +2,7 @@
 
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.file_denials import FileDenials
+from paddock_supervisor.observe.git_refusals import GitRefusals
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.packages.store_writes import StoreWrites
 from paddock_supervisor.pipeline.calls import CallTable
@@ -36,6 +37,7 @@ def filters_for(
         ArgumentHeaders(),
         *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
         *_file_remarks(stored),
+        *([LimitRemarks(GitRefusals(record.spec.name))] if record.run_as == "private" else []),
         Masking(record, monitor),
         # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),

@@ -9,6 +9,7 @@ from paddock_protocol import rawjson
 from paddock_protocol.errors import remedy_fields
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.remedies import Remedy, explain
+from paddock_supervisor.pipeline.call_record import OK
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
 
@@ -22,6 +23,8 @@ class LimitRemarks(Filter):
         self._denials = denials
 
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
+        if exchange.record.outcome == OK:
+            return reply
         if reply.error:
             return self._explained_error(exchange, reply)
         result = rawjson.members_or_none(reply.result)

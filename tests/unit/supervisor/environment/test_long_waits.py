@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import os
 import sys
 
 import pytest
@@ -44,8 +45,8 @@ async def environment(scratch, mock_clock):
 
 
 class Peer:
-    def __init__(self, environment):
-        self.session = environment.sessions.open("s", SessionOptions())
+    def __init__(self, environment, **options):
+        self.session = environment.sessions.open("s", SessionOptions(**options))
         self.outbox = Outbox(environment.budget)
 
     def send(self, **message):
@@ -89,6 +90,39 @@ async def test_an_http_session_ends_after_an_hour_at_rest(environment, mock_cloc
     environment.sessions.mark_idle(revisited)
     await pass_time(mock_clock, 120)
     assert [session.closed for session in (abandoned, revisited, busy)] == [True, False, False]
+
+
+@pytest.mark.parametrize("keep_running", [False, True])
+async def test_a_projects_process_stops_ten_minutes_after_its_last_session(
+    environment, mock_clock, scratch, keep_running
+):
+    await environment.editor.patch("s", {"settings": {"keepRunning": keep_running}}, dry_run=False)
+    server, folders = environment.registry.find("s"), {}
+    for name in ("left", "revisited", "busy"):
+        folders[name] = str(scratch / name)
+        os.mkdir(folders[name])
+
+    async def visit(cwd):
+        peer = Peer(environment, cwd=cwd)
+        peer.send(id=1, method="tools/call", params={"name": "echo", "arguments": {"text": ""}})
+        assert "result" in await peer.receive()
+        return peer.session
+
+    def running():
+        return {each.folder for each in server.revision.links.connections if not each.ending}
+
+    workdir = environment.launcher.folders.workdir
+    await visit(folders["busy"])
+    for folder in (workdir, folders["left"], folders["revisited"]):
+        (await visit(folder)).close()
+    await pass_time(mock_clock, 540)
+    assert running() == {workdir, *folders.values()}
+    (await visit(folders["revisited"])).close()
+    await pass_time(mock_clock, 120)
+    assert {workdir, *folders.values()} - running() == (
+        set() if keep_running else {folders["left"]}
+    )
+    await visit(folders["left"])
 
 
 async def test_a_parked_call_expires(environment, mock_clock):
