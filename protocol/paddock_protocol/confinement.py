@@ -218,7 +218,9 @@ def describe(confinement: Confinement) -> dict[str, str]:
     if confinement.network:
         parts["network"] = ", ".join(confinement.network.allow) or "none"
     if broker := confinement.broker:
-        parts["broker"] = "; ".join(f"{name} to {', '.join(broker[name])}" for name in broker)
+        chosen = {name: f" (as {text})" for name, text in (confinement.stand_ins or {}).items()}
+        keys = (f"{name}{chosen.get(name, '')} to {', '.join(broker[name])}" for name in broker)
+        parts["broker"] = "; ".join(keys)
     if confinement.memory_mib:
         parts["memory"] = f"{confinement.memory_mib} MiB"
     if confinement.processes:

@@ -194,7 +194,8 @@ GET_CONFINEMENT: Final = Operation(
 UPDATE_CONFINEMENT: Final = Operation(
     "update_confinement",
     f"PUT {_S}/confinement",
-    "Replace a stdio server's limits, and fence its open sessions. A part left out does not limit.",
+    "Replace a stdio server's limits. A part left out does not limit. Unless only its hosts "
+    "change, this fences its open sessions.",
     confinement.ConfinementAtRevision,
     body=confinement.ConfinementAtRevision,
     errors=_CONFLICT,

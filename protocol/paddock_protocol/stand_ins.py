@@ -43,7 +43,7 @@ _DATABASE_NAME: Final = re.compile(
     r"_?(ROOT_)?(PASS|PASSWORD|PWD)"
 )
 _OTHER_PROTOCOL: Final = re.compile(
-    r"(?i)(?<![\w+.-])(?!https?://)[a-z][\w+.-]*+://[^\s\"@]*+@[^\s\"]*|@(tcp|unix)\("
+    r"(?i)(?<![\w+.-])(?!https?://)[a-z][\w+.-]*+://[^\s\"@]{0,512}+@[^\s\"]*|@(tcp|unix)\("
 )
 _DATABASE_PORTS: Final = frozenset({1433, 1521, 3306, 5432, 6379, 27017})
 
@@ -131,12 +131,12 @@ def validate_broker(
         if is_new and (cause := why_not_brokerable(name, values.get(name), hosts, arguments)):
             raise InvalidField(f"confinement.broker.{name}", f"cannot be brokered: {cause}")
     for name, text in chosen.items():
-        if text == (before.stand_ins or {}).get(name):
-            continue
-        others = [chosen[each] for each in chosen if each != name]
-        problem = "that variable is not brokered" if name not in brokered else None
-        if problem := problem or _problem_with(name, text, values.get(name), others):
-            raise InvalidField(f"confinement.standIns.{name}", problem)
+        field, others = f"confinement.standIns.{name}", [chosen[n] for n in chosen if n != name]
+        if name not in brokered and after != before:
+            raise InvalidField(field, "that variable is not brokered")
+        is_new = text != (before.stand_ins or {}).get(name)
+        if is_new and (problem := _problem_with(name, text, values.get(name), others)):
+            raise InvalidField(field, problem)
 
 
 def _problem_with(name: str, chosen: str, value: str | None, others: list[str]) -> str | None:
@@ -200,9 +200,12 @@ def _replace_in_text(text: str, replace: Callable[[str], str], *, is_key: bool) 
 
 def _is_json(value: str) -> bool:
     try:
-        return isinstance(json.loads(value), dict | list)
+        document = json.loads(value)
+        # An escape may spell half of a surrogate pair, which no request could carry.
+        json.dumps(document, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return False
+    return isinstance(document, dict | list)
 
 
 def _is_secret_number(item: re.Match[str]) -> bool:

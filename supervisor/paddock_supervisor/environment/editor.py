@@ -116,7 +116,11 @@ class Editor:
         async with self._editing(server) as old:
             document = replace(old.document(), confinement=given)
             with shapes.relative_to("confinement"):
-                new = await self._next_revision(old, document, given.revision)
+                new = await self._next_record(old, document)
+                # Only a change of hosts alone keeps the revision, as it does in a patch.
+                if new is old or new.revision != old.revision:
+                    new = await self._next_revision(old, document, given.revision)
+            old.require_revision(given.revision)
             return await self._save(old, new, "confinement.updated", "the limits were replaced")
 
     async def replace_rules(self, server: str, given: RuleSet) -> ServerRecord:

@@ -34,6 +34,26 @@ def test_a_put_replaces_the_limits_and_raises_the_revision(daemon):
     assert "confinement" not in daemon.status(server)
 
 
+def test_a_put_that_changes_only_the_hosts_keeps_the_revision_and_passes_during_a_run(daemon):
+    server, one, other = daemon.add("s", **KEYED), {"allow": ["a.test"]}, {"allow": ["*"]}
+    assert data(put(daemon, server, network=one))["revision"] == 2
+    data(daemon.api.post("runs"), 201)
+    error(put(daemon, server, 1, network=other), 409, "mcp_revision_conflict")
+    assert data(put(daemon, server, 2, network=other)) == {"revision": 2, "network": other}
+    for more in ({"network": one, "processes": 9}, {}):
+        error(put(daemon, server, 2, **more), 409, "environment_busy")
+
+
+def test_the_command_chooses_a_stand_in_and_drops_it_with_its_key(daemon):
+    server = daemon.add("s", **KEYED)
+    chosen = ["--broker", "TOKEN=api.example.test", "--stand-in", "TOKEN=MY-STAND-IN=="]
+    assert "MY-STAND-IN==" in daemon.cli("confine", "s", *chosen).stdout
+    daemon.cli("confine", "s", "--memory", "1G")
+    assert daemon.get(server, "confinement")["standIns"] == {"TOKEN": "MY-STAND-IN=="}
+    daemon.cli("confine", "s", "--drop", "TOKEN")
+    assert daemon.get(server, "confinement") == {"revision": 4, "memoryMiB": 1024}
+
+
 @pytest.mark.parametrize(
     ("parts", "complaint"),
     [

@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import psutil
 import pytest
 
 from tests.support.confined import answer
@@ -171,14 +172,16 @@ def test_a_start_that_was_refused_a_host_succeeds_once_that_is_allowed(confined,
 def test_dropping_a_host_closes_its_connections_and_no_others(confined, api, plain_api, scheme):
     server, harness = limited(confined, API, OTHER)
     mock, pid = (api if scheme == "https" else plain_api), answer(harness, "whoami")["pid"]
-    for host in (API, OTHER):
-        shell(harness, f"curl -s --http1.1 {scheme}://{host}/events >/dev/null 2>&1 &")
+    dropped, kept = (
+        psutil.Process(int(shell(harness, f"curl -s --http1.1 {url} >/dev/null 2>&1 & echo $!")))
+        for url in (f"{scheme}://{API}/events", f"{scheme}://{OTHER}/events")
+    )
     eventually(lambda: len(mock.seen) == 2)
     assert confined.daemon.cli("confine", server["name"], "--drop", API).returncode == 0
     assert mock.hung_up.wait(30)
-    still_open = [peer.getpeername() for peer in mock.peers if peer.fileno() >= 0]
-    assert next(each.peer for each in mock.seen if each.headers["host"] == OTHER) in still_open
+    eventually(lambda: not dropped.is_running())
     assert suggested_command(harness, f"{scheme}://{API}/")[-1] == API
+    assert kept.is_running()
     assert answer(harness, "whoami")["pid"] == pid
 
 

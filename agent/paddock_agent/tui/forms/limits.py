@@ -54,11 +54,13 @@ class LimitsForm(ConfigForm):
 
     async def save(self) -> str | None:
         files = {key: self.words(key) for key in FileLimits.__struct_fields__ if self.typed(key)}
+        broker = self.groups("broker", "NAME=HOST")
+        chosen = self.config.confinement.stand_ins or {}
         parts = {
             "files": files if self.is_on("files") else None,
             "network": {"allow": self.words("hosts")} if self.is_on("network") else None,
-            "broker": self.groups("broker", "NAME=HOST") or None,
-            "standIns": self._original.get("standIns"),
+            "broker": broker or None,
+            "standIns": {name: chosen[name] for name in chosen if name in broker} or None,
             "memoryMiB": self.number("memoryMiB"),
             "processes": self.number("processes"),
         }

@@ -71,6 +71,11 @@ def test_a_key_that_json_spells_with_escapes_is_replaced():
     assert re.fullmatch('{"token" : "[0-9a-f]{10}"}', given(value))
 
 
+def test_json_that_spells_no_valid_text_is_one_key():
+    value = r'{"token": "abcdefgh\ud800"}'
+    assert keys_in("KEY", value) == {"KEY": value}
+
+
 def test_a_web_address_keeps_its_host():
     assert re.fullmatch("https://a.test/hook/[0-9a-f]{24}", given(f"https://a.test/hook/{OTHER}"))
 
