@@ -95,6 +95,8 @@ def test_each_operation_of_the_catalog_has_a_method_that_performs_it(client, mon
     assert client.update_rules(server.id, rules).version == 1
     assert client.try_rules(server.id, "echo", {"text": "a"}).verdict == "ask"
     assert client.list_approvals() == client.list_calls() == []
+    client.clear_marks()
+    assert client.list_marks() == []
     with failure("approval_not_found"):
         client.decide_approval("call_0", "deny", "no")
     with failure("call_not_found"):

@@ -97,6 +97,7 @@ ANOTHER_VALUE = {
     "choice": lambda setting: setting.choices[-1],
     "number": lambda setting: setting.default + 1,
     "path": lambda setting: "/usr",
+    "list": lambda setting: ["events/*"],
     "variables": lambda setting: {"A": "b"},
     "object": lambda setting: {"assumePkce": True},
 }

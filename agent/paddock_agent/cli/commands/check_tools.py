@@ -98,7 +98,8 @@ def _all_tools(cli: Invocation, server: str) -> ToolListing:
 def _allowed_tools(cli: Invocation, server: str) -> list[Tool]:
     """List the tools as a harness would. Without harness access, use the control API."""
     try:
-        return trio.run(gateway.list_tools, cli.runtime_dir, server)
+        listed = trio.run(gateway.list_tools, cli.runtime_dir, server)
+        return [tool if cli.as_json else tool | {"effect": effect_of(tool)} for tool in listed]
     except PaddockError as as_harness:
         if as_harness.code != UNREACHABLE:
             raise
@@ -111,9 +112,7 @@ def _allowed_tools(cli: Invocation, server: str) -> list[Tool]:
 
 def _table(listed: list[Tool], *columns: str) -> None:
     def row(tool: Tool) -> list[Cell]:
-        # The control API gives the effect, and a harness gets the annotations.
-        facts = {"effect": effect_of(tool), **(tool if "verdict" in tool else {})}
-        states = [wording.state(facts[column]) for column in columns]
+        states = [wording.state(tool.get(column, "-")) for column in columns]
         return [tool["name"], *states, str(tool.get("description") or "")]
 
     if listed:
