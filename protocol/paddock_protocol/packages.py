@@ -57,6 +57,10 @@ class PackageLock(ClosedShape, frozen=True):
         ),
     ]
     packages: Annotated[tuple[LockedPackage, ...], Meta(min_length=1, max_length=5000)]
+    npm_packages: Annotated[
+        tuple[LockedPackage, ...],
+        Meta(max_length=5000, description="What a Python package would install with npm itself"),
+    ] = ()
     python: Annotated[str, _whole(r"3\.[0-9]{1,2}")] | None = None
 
 

@@ -20,8 +20,8 @@ class Preset(ClosedShape, frozen=True, kw_only=True):
     # relative value of the variable as a path beside it.
     data_files: dict[str, str] = {}  # noqa: RUF012
     # Folders under site-packages in which it runs `npm install` at first use, if npm is on its
-    # PATH. That would fail in the read-only store, so the installer has to do it.
-    npm_folders: list[str] = []  # noqa: RUF012
+    # PATH. That would fail in the read-only store, so each has its packages listed here.
+    npm_folders: dict[str, list[str]] = {}  # noqa: RUF012
     # What it reads in the user's HOME without being told to, as in `~/.aws/config`.
     reads: list[str] = []  # noqa: RUF012
     # The hosts that it needs besides the URLs in its configuration. None means they are not known.

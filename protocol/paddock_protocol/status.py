@@ -125,6 +125,9 @@ class Status(Shape, frozen=True, kw_only=True):
     servers_apart: bool | None = None
     agent_user: str | None = None
     cannot_enforce: dict[str, str] | None = None
+    cannot_lock: Annotated[
+        dict[str, str] | None, Meta(description="The cause, for `npm` or `pypi`")
+    ] = None
     confinement_gaps: Annotated[
         dict[str, str] | None,
         Meta(description="What limits leave open on this machine, for `mounts` and `sockets`"),

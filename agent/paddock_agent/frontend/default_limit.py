@@ -57,8 +57,10 @@ def with_default_limit(
     server: ConfiguredServer, status: Status
 ) -> tuple[ConfiguredServer, list[str]]:
     """A new server, with the default limit if it will be locked, and what to tell the user."""
-    if not _request_of(server):
+    if not (request := _request_of(server)):
         return server, []
+    if cause := (status.cannot_lock or {}).get(request.ecosystem):
+        return server, [f"it is not locked, and gets no file limit: {cause}"]
     if cause := (status.cannot_enforce or {}).get("files"):
         return server, [f"it gets no file limit: {cause}"]
     files, closed = default_file_limit(server, status)

@@ -21,7 +21,7 @@ def summary(status: ServerStatus) -> Cell:
     limits = status.confinement or Confinement()
     parts = _limited_parts(limits)
     words = [
-        "locked" if status.package else "",
+        f"{status.package.version} locked" if status.package else "",
         "confined" if len(parts) == 2 else "".join(f"{part} only" for part in parts),
         "brokered" if limits.broker else "",
     ]

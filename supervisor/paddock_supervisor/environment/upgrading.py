@@ -168,7 +168,7 @@ def version_changes(old: PackageLock | None, new: PackageLock) -> list[VersionCh
 
     def versions_in(lock: PackageLock | None) -> dict[str, str]:
         found = defaultdict(set)
-        for package in lock.packages if lock else ():
+        for package in (*lock.packages, *lock.npm_packages) if lock else ():
             found[package.name].add(package.version)
         return {name: ", ".join(sorted(versions)) for name, versions in found.items()}
 

@@ -37,6 +37,8 @@ _UV_SOURCES: Final = re.compile(
     rf"{registries.UV_REGISTRY.pattern}|UV_(OFFLINE|CONFIG_FILE|TOOL_DIR|CONSTRAINT|OVERRIDE|"
     r"PYTHON|PRERELEASE|EXCLUDE_NEWER)"
 )
+_UV_TOOLS: Final = ".local/share/uv/tools"
+_UV_PRIVATE_SOURCE: Final = re.compile(r"(?<![\w-])(directory|editable|git|url|path|index) =")
 _UV_INDEX: Final = re.compile(r"^[^#\n]*(index|find-links|offline)", re.MULTILINE)
 
 
@@ -54,11 +56,8 @@ def reason_in_variables(record: ServerRecord, request: PackageRequest) -> NotLoc
 
 def require_online(request: PackageRequest) -> None:
     """A daemon that is told to stay offline relies on its servers' caches, such as a template's."""
-    name, value = "UV_OFFLINE", os.environ.get("UV_OFFLINE", "")
-    if request.ecosystem == "npm":
-        name, value = "npm_config_offline", registries.daemons_npm_settings().get("offline", "")
-    if value.lower() not in ("", "0", "false"):
-        raise CannotLock("offline", f"the daemon has {name} set, so it installs nothing")
+    if cause := registries.why_offline().get(request.ecosystem):
+        raise CannotLock("offline", cause)
 
 
 async def require_no_other_source(
@@ -89,7 +88,12 @@ async def _consult_usual_home(
     """A server with a HOME of its own was probably written for a harness, which had the agent's."""
     owner = launcher.users.usual_account_of(account)
     path = f"{owner.home}/{'.npmrc' if request.ecosystem == 'npm' else registries.UV_CONFIG}"
-    text = (await _read_as(launcher, owner, [path])).get(path, "")
+    receipt = f"{owner.home}/{_UV_TOOLS}/{request.name}/uv-receipt.toml"
+    files = await _read_as(launcher, owner, [path, receipt])
+    if request.ecosystem == "pypi" and _UV_PRIVATE_SOURCE.search(files.get(receipt, "")):
+        cause = f"{receipt} says that {request.name} is not the package of the daemon's registry"
+        raise CannotStart(cause, Remedy("edit_server", record.spec.name, ("command",)))
+    text = files.get(path, "")
     cause = f"{path} names a registry for {request.name} that the daemon does not have"
     if request.ecosystem == "npm":
         settings = registries.npm_settings(text, {})
@@ -138,7 +142,7 @@ def _project_files(folder: Path, account: Account, request: PackageRequest) -> I
 def _personal_files(account: Account, request: PackageRequest, program: str) -> list[str]:
     """Both launchers prefer a copy that has been installed for good, which may be a private one."""
     if request.ecosystem == "pypi":
-        tool = f"{account.home}/.local/share/uv/tools/{request.name}"
+        tool = f"{account.home}/{_UV_TOOLS}/{request.name}"
         return [f"{account.home}/{registries.UV_CONFIG}", tool]
     prefix = registries.daemons_npm_settings().get("prefix") or Path(program).parents[1]
     return [f"{account.home}/.npmrc", f"{prefix}/lib/node_modules/{request.name}"]

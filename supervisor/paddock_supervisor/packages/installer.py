@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shutil
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -12,7 +13,9 @@ import msgspec
 import trio
 
 from paddock_protocol import shapes
+from paddock_protocol.package_commands import PackageRequest
 from paddock_protocol.packages import PackageLock
+from paddock_protocol.presets import preset_for
 from paddock_supervisor.packages import manager
 from paddock_supervisor.packages.manager import CannotLock, NoRelease, PackageManager, Resolved
 from paddock_supervisor.packages.store import Installed, PackageStore, entry_name
@@ -160,10 +163,8 @@ class Installer:
     async def _working(
         self, record: ServerRecord, progress: Progress
     ) -> AsyncIterator[tuple["Staging", PackageManager]]:
-        # Only a daemon that installs something pays for importing these.
-        from paddock_supervisor.packages.npm import Npm
+        # Only a daemon that installs something pays for importing this.
         from paddock_supervisor.packages.staging import open_staging
-        from paddock_supervisor.packages.uv import Uv
 
         request = manager.request_of(record)
         program, path = manager.find_manager(record, request), manager.search_path(record)
@@ -174,10 +175,7 @@ class Installer:
                     async with open_staging(
                         self.launcher, slot, program, path, progress
                     ) as staging:
-                        yield (
-                            staging,
-                            (Npm if request.ecosystem == "npm" else Uv)(program, staging, request),
-                        )
+                        yield staging, _manager_for(request, program, staging)
             except trio.TooSlowError:
                 raise CannotStart(f"it took more than {_LONGEST_SECONDS} s") from None
             except OSError as error:
@@ -192,6 +190,19 @@ class Installer:
                 ) from None
             finally:
                 self._free_slots.append(slot)
+
+
+def _manager_for(request: PackageRequest, program: str, staging: "Staging") -> PackageManager:
+    from paddock_supervisor.packages.npm import Npm
+    from paddock_supervisor.packages.uv import Uv
+    from paddock_supervisor.packages.uv_with_npm import UvWithNpm
+
+    if request.ecosystem == "npm":
+        return Npm(program, staging, request)
+    uv, preset = Uv(program, staging, request), preset_for(request.ecosystem, request.name)
+    if preset and preset.npm_folders and (npm := shutil.which("npm", path=staging.search_path)):
+        return UvWithNpm(uv, npm, staging, preset.npm_folders)
+    return uv
 
 
 def _is_older(version: str, other: str) -> bool:

@@ -82,7 +82,6 @@ class Npm:
         await staging.shell(
             "cd files && xargs -0 rm -rf --", stdin="\0".join([*leftovers, *tree.unused]).encode()
         )
-        await self._rebuild("--ignore-scripts")
         node = None
         if tree.required_scripts or tree.optional_scripts:
             staging.progress("running install scripts")
@@ -91,6 +90,8 @@ class Npm:
         return partial(self._finish, tree, node)
 
     async def _run_scripts(self, tree: npm_tree.Tree) -> None:
+        # This links the programs of all packages, which a script may need.
+        await self._rebuild("--ignore-scripts")
         if tree.required_scripts:
             await self._rebuild(*(f"./{place}" for place in tree.required_scripts))
         for place in tree.optional_scripts:
@@ -101,7 +102,6 @@ class Npm:
                 await self._staging.run("rm", "-rf", place)
 
     def _finish(self, tree: npm_tree.Tree, node: str | None, draft: Path, final: Path) -> Installed:
-        # A dependency may have a program of the same name, and npm links whichever sorts first.
         (folder := draft / "node_modules/.bin").mkdir(exist_ok=True)
         for name, place in tree.programs.items():
             if (draft / place).is_file():

@@ -30,7 +30,7 @@ class Tree(NamedTuple):
     unused: list[str]
     required_scripts: list[str]
     optional_scripts: list[str]
-    # The programs of the packages that the command names, each with its file.
+    # The programs for the server's PATH, each with its file.
     programs: dict[str, str]
     default_program: str | None
 
@@ -117,10 +117,11 @@ def inspect(files: Path, lock: PackageLock, request: PackageRequest) -> Tree:
     with_scripts = [place for place in manifests if _has_scripts(files / place, manifests[place])]
     optional = {place for place, package in locked.items() if package.optional}
     programs: dict[str, str] = {}
-    for requirement in reversed(request.requirements):
-        place = _place(requirement.name)
-        own = _programs(requirement.name, manifests.get(place, {}))
-        programs |= {name: f"{place}/{file}" for name, file in own.items()}
+    at_top = (p.removeprefix("node_modules/") for p in manifests if "/node_modules/" not in p)
+    # Where two packages have a program of one name, the one that the command names comes last.
+    for package in (*at_top, *(each.name for each in reversed(request.requirements))):
+        own = _programs(package, manifests.get(_place(package), {}))
+        programs |= {name: f"{_place(package)}/{file}" for name, file in own.items()}
     # As npx chooses: the package's only program, or else the one that has the package's name.
     default = next(iter(own)) if len(set(own.values())) == 1 else request.name.rpartition("/")[2]
     return Tree(

@@ -42,6 +42,19 @@ def daemons_uv_config() -> str:
     return _read(os.environ.get("UV_CONFIG_FILE") or f"{folder}/uv/uv.toml")
 
 
+def why_offline() -> dict[str, str]:
+    """The cause, for each ecosystem in which the daemon is told to stay offline."""
+    settings = {
+        "npm": ("npm_config_offline", daemons_npm_settings().get("offline", "")),
+        "pypi": ("UV_OFFLINE", os.environ.get("UV_OFFLINE", "")),
+    }
+    return {
+        ecosystem: f"the daemon has {name} set, so it installs nothing"
+        for ecosystem, (name, value) in settings.items()
+        if value.lower() not in ("", "0", "false")
+    }
+
+
 def _read(path: str) -> str:
     with suppress(OSError):
         return Path(os.path.expanduser(path)).read_text(errors="replace")

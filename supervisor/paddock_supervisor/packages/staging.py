@@ -20,6 +20,7 @@ from paddock_supervisor.process.keeper import TEMPORARY, landlock, program
 _CLEAN_UP_SECONDS: Final = 10
 # A script may have taken its own permissions away.
 _EMPTY_HOME: Final = 'chmod -R u+rwX "$HOME" && find "$HOME" -mindepth 1 -delete'
+_BEGIN: Final = f"{_EMPTY_HOME} && mkdir files"
 _SHOW_FILES: Final = 'chmod -R u+rwX,go=rX "$HOME/files" && chmod 711 "$HOME"'
 
 
@@ -86,17 +87,25 @@ async def open_staging(
     readable = None if landlock.why_unavailable() else _programs(manager, search_path)
     staging = Staging(launcher, launcher.users.installer(slot), search_path, readable, progress)
     try:
-        await staging.shell(f"{_EMPTY_HOME} && mkdir files")
+        await staging.shell(_BEGIN)
         try:
-            await staging.run(manager, "--version")
-        except CannotStart as failure:
-            # The shim of a version manager such as Volta works only in its user's own HOME.
-            cause = f"{manager} does not work outside the server's own account: {failure.cause}"
-            raise CannotLock("no_package_manager", cause) from None
-        yield staging
+            yield staging
+        except CannotStart:
+            await _require_working(staging, manager)
+            raise
     finally:
         with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(CannotStart):
             await staging.shell(_EMPTY_HOME)
+
+
+async def _require_working(staging: Staging, manager: str) -> None:
+    """The shim of a version manager such as Volta works only in its user's own HOME."""
+    await staging.shell(_BEGIN)
+    try:
+        await staging.run(manager, "--version")
+    except CannotStart as failure:
+        cause = f"{manager} does not work for the installer: {failure.cause}"
+        raise CannotLock("no_package_manager", cause) from None
 
 
 def _programs(manager: str, search_path: str) -> list[str]:
@@ -106,6 +115,6 @@ def _programs(manager: str, search_path: str) -> list[str]:
         above, name = os.path.split(folder.rstrip("/"))
         # The shims of a version manager such as pyenv run what is installed beside them.
         readable += [above] if name == "shims" else [folder, f"{above}/include"]
-    for name in manager, "node", "python3":
+    for name in manager, "node", "npm", "python3":
         readable += program.files_of([name], search_path, [])
     return readable

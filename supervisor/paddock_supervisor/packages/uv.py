@@ -22,6 +22,12 @@ _PASSED: Final = re.compile(
     rf"{UV_REGISTRY.pattern}|UV_(NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_\w+|"
     r"PYTHON_(DOWNLOADS|INSTALL_MIRROR|PREFERENCE))"
 )
+# No server could write bytecode into the store. It is not tied to the times of files, which an
+# image's layers may change. A file that does not compile is no reason to refuse a package.
+_COMPILE: Final = (
+    "{ find venv/lib -name '*.py' -print0 | xargs -0 -n 200 -P 4 venv/bin/python -I -S "
+    "-m compileall -qq --invalidation-mode unchecked-hash || true; }"
+)
 _ASK_PYTHON: Final = (
     "import os, sys; print('%d.%d' % sys.version_info[:2], os.path.realpath(sys.executable))"
 )
@@ -84,11 +90,14 @@ class Uv:
         )
         await self._uv(
             *("pip", "install", "-r", "../request.in", "-c", "../lock.txt", "--require-hashes"),
-            *("--compile-bytecode", *self._flags),
+            *self._flags,
         )
+        # From here on, Python could run a package's .pth file, so no login may be within reach.
+        await self._staging.shell(f"rm -rf .cache {UV_CONFIG} && cd files && {_COMPILE}")
         if any(each.range for each in requirements):
             # With no index, this succeeds only if what is installed is within the command's range.
-            await self._uv("pip", "install", "--dry-run", "--no-index", *self._flags, *self._wanted)
+            check = ("pip", "install", "--dry-run", "--no-index", "--python=venv", *self._wanted)
+            await self._staging.run(self._program, *check)
         return partial(self._finish, self._interpreter)
 
     def _finish(self, interpreter: str, draft: Path, final: Path) -> Installed:

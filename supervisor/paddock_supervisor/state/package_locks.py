@@ -2,7 +2,7 @@
 
 from paddock_protocol.config import ConfiguredServer
 from paddock_protocol.package_commands import PackageRequest, normalize_pypi_name, request_of
-from paddock_protocol.packages import LockedPackage, PackageLock
+from paddock_protocol.packages import Ecosystem, LockedPackage, PackageLock
 from paddock_protocol.shapes import InvalidField
 
 
@@ -22,8 +22,11 @@ def validate_lock(lock: PackageLock, request: PackageRequest) -> None:
     places: dict[tuple[str, ...], LockedPackage] = {}
     for index, package in enumerate(lock.packages):
         place = (*package.under, package.alias or package.name)
-        if places.setdefault(place, package) is not package or not _fits(package, lock):
+        if places.setdefault(place, package) is not package or not _fits(package, lock.ecosystem):
             raise InvalidField(f"lock.packages[{index}]", f"is not valid for {lock.ecosystem}")
+    for index, package in enumerate(lock.npm_packages):
+        if lock.ecosystem == "npm" or not _fits(package, "npm"):
+            raise InvalidField(f"lock.npmPackages[{index}]", "is not valid here")
     for requirement in request.requirements:
         if (found := places.get((requirement.name,))) is None or found.alias:
             raise InvalidField("lock.packages", f"lacks {requirement.name}")
@@ -31,8 +34,8 @@ def validate_lock(lock: PackageLock, request: PackageRequest) -> None:
         raise InvalidField("lock.version", "is not that of its entry in `packages`")
 
 
-def _fits(package: LockedPackage, lock: PackageLock) -> bool:
-    if lock.ecosystem == "npm":
+def _fits(package: LockedPackage, ecosystem: Ecosystem) -> bool:
+    if ecosystem == "npm":
         # npm would take such a version for the name of a file.
         is_file = package.version.lower().endswith((".tgz", ".tar", ".tar.gz"))
         return not is_file and not any(":" in each for each in package.hashes)

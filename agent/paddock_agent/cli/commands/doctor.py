@@ -9,6 +9,7 @@ from typing import Final
 import click
 
 from paddock_agent.cli.support import output
+from paddock_agent.cli.support.installing import check_when_installed, showing_steps
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.doctor import SEVERITIES, Finding, Severity, protections, sandbox
 from paddock_agent.doctor.agent import Agent
@@ -99,8 +100,8 @@ def _failed_checks(cli: Invocation) -> Iterator[Finding]:
         server = cli.client.get_server(status.id)
         if not server.enabled or lacks_credentials(server, status):
             continue
-        with output.spinner(f"Checking {server.name}"):
-            check = cli.client.check_server(server.id)
+        with showing_steps(cli, server, f"Checking {server.name}"):
+            check = check_when_installed(cli, server)
         if check.status != "connected":
             why = wording.check_message(check, cli.status_of(server.id))
             mend = f"paddock logs {server.name}"

@@ -9,6 +9,7 @@ from paddock_agent.cli.support.completers import server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.frontend import protection, wording
 from paddock_agent.frontend.text import Cell, Styled
+from paddock_agent.frontend.upgrades import package_state
 from paddock_protocol.config import ServerConfig
 from paddock_protocol.operations import GET_SERVER, LIST_SERVERS
 from paddock_protocol.servers import CredentialNames, Server
@@ -38,12 +39,15 @@ def show(cli: Invocation, server: str, whole: bool) -> None:
         return
     found = cli.server(server)
     config = cli.client.get_config(found.id)
+    status = cli.status_of(found.id)
+    package = status and package_state(status)
     rules = (
         f"{number}. {wording.rule_summary(rule)}" for number, rule in enumerate(config.rules, 1)
     )
     output.fields(
         [
             *_definition(found, cli.client.get_credentials(found.id)),
+            *([("Package", package)] if package else []),
             *_settings(config),
             *wording.limit_fields(config.confinement),
             *(("" if index else "Rules", rule) for index, rule in enumerate(rules)),

@@ -7,6 +7,7 @@ from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.frontend import protection, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
+from paddock_agent.frontend.upgrades import package_state
 from paddock_protocol.confinement import Confinement, describe
 from paddock_protocol.operations import GET_STATUS
 from paddock_protocol.servers import Server
@@ -147,6 +148,9 @@ def _show_gaps(report: Status) -> None:
 
 
 def _explain(server: ServerStatus) -> None:
+    if server.installing or (server.not_locked and server.not_locked.code != "launcher"):
+        output.say()
+        output.say(Styled(f"{server.name}: ", "bold"), package_state(server) or "")
     has_remedy = server.last_error_remedy and server.state != "suspended"
     next_step = None if has_remedy else _NEXT_STEP.get(server.state)
     if not (next_step or server.last_error):

@@ -6,7 +6,7 @@ from typing import ClassVar, Final
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 
-from paddock_agent.frontend import protection, wording
+from paddock_agent.frontend import protection, upgrades, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
 from paddock_agent.tui.forms.credentials import LoginForm, RotationForm
 from paddock_agent.tui.forms.server import ServerForm
@@ -40,6 +40,7 @@ class ServersPane(Pane):
         Binding("x", "enable", "Enable"),
         Binding("l", "log_in", "Log in"),
         Binding("k", "rotate", "Rotate secrets"),
+        Binding("u", "upgrade", "Upgrade"),
         Binding("d", "remove", "Remove"),
     ]
     tab_name = "Servers"
@@ -74,6 +75,7 @@ class ServersPane(Pane):
             "resume": suspended,
             "disable": view.server.enabled,
             "enable": not view.server.enabled,
+            "upgrade": view.status.package is not None,
             "log_in": view.server.authentication == "oauth",
         }
         return applies.get(action, True)
@@ -118,6 +120,19 @@ class ServersPane(Pane):
         self.app.show_progress(f"Restarting {server.name}…")
         status = await self.app.client.restart_server(server.id)
         return f"Restarted {server.name}. It is {status.state}."
+
+    @on_selected
+    async def action_upgrade(self, server: ServerView) -> str | None:
+        self.app.show_progress(f"Looking for newer releases of {server.name}…")
+        planned = await self.app.client.upgrade_package(server.id, dry_run=True)
+        outlook = upgrades.summary(server.name, planned, dry_run=True)
+        if not planned.packages:
+            return outlook
+        if not await confirm(self.app, f"{outlook} Upgrade it, and end its sessions?"):
+            return None
+        self.app.show_progress(f"Upgrading {server.name}…")
+        done = await self.app.client.upgrade_package(server.id)
+        return upgrades.summary(server.name, done, dry_run=False)
 
     @on_selected
     async def action_suspend(self, server: ServerView) -> str:
@@ -190,6 +205,8 @@ def _details(view: ServerView) -> Iterator[list[Cell]]:
         status.restarts and wording.count(status.restarts, "restart"),
     ]
     yield [dim(", ".join(str(fact) for fact in facts if fact))]
+    if package := upgrades.package_state(status):
+        yield [dim(one_line(package))]
     for each in status.projects or ():
         usage = f"{wording.memory(each.memory_bytes)}, {wording.count(each.sessions, 'session')}"
         yield [one_line(each.project), dim(f"  pid {each.pid}, {usage}")]
