@@ -85,18 +85,25 @@ def evaluate(harness, code):
     return json.loads(text_of(harness.call("run", {"code": code})))
 
 
+def entries(daemon):
+    """All that is in a test daemon's store."""
+    return sorted(daemon.home.glob("paddock-packages/*"))
+
+
 class PackageRegistry:
     """`requests` has the paths that were asked for. With a `token`, it demands that as the login.
 
     While `flowing` is cleared, a download waits, and sets `stalled`.
     """
 
-    def __init__(self, token=None, *, dates=True):
+    def __init__(self, token=None):
         self.requests = []
         self.files = {}
         self.flowing, self.stalled = threading.Event(), threading.Event()
         self.flowing.set()
-        self._token, self._dates = token, dates
+        self._token = token
+        self.has_dates = True
+        self._originals = {}
         self._releases = {}
         handler = type("Handler", (BaseHTTPRequestHandler,), {"log_message": lambda *_: None})
         handler.do_GET = handler.do_HEAD = lambda request: self._answer(request)  # noqa: PLW0108
@@ -154,9 +161,23 @@ class PackageRegistry:
         build = _npm_release if launcher == "npx" else _pypi_release
         path, archive, release = build(facts, needs, **more)
         self.files[path] = archive
+        self._originals.setdefault(path, (archive, release, launcher, name, version))
         time = (datetime.now(UTC) - timedelta(days=days_old)).strftime("%Y-%m-%dT%H:%M:%S.000Z")
         self._releases.setdefault((launcher, name), {})[version] = path, release, time
         return path
+
+    def restore(self, path):
+        """Undo a second `publish` of one release."""
+        self.files[path], release, launcher, name, version = self._originals[path]
+        releases = self._releases[launcher, name]
+        releases[version] = path, release, releases[version][2]
+
+    def hash_of(self, launcher, name):
+        """That of the last release, as a lock writes it."""
+        _, release, _ = list(self._releases[launcher, name].values())[-1]
+        if launcher == "npx":
+            return release["dist"]["integrity"]
+        return f"sha256:{release['hashes']['sha256']}"
 
     def _answer(self, request):
         path = unquote(request.path)
@@ -188,13 +209,13 @@ class PackageRegistry:
         for version, (path, manifest, time) in releases.items():
             dist = {"tarball": self.url + path, **manifest["dist"]}
             document["versions"][version] = manifest | {"dist": dist}
-            if self._dates:
+            if self.has_dates:
                 document.setdefault("time", {})[version] = time
         return json.dumps(document).encode()
 
     def _project(self, releases):
         files = [
-            {"url": self.url + path, **file, **({"upload-time": time} if self._dates else {})}
+            {"url": self.url + path, **file, **({"upload-time": time} if self.has_dates else {})}
             for path, file, time in releases.values()
         ]
         return json.dumps({"meta": {"api-version": "1.1"}, "files": files}).encode()
@@ -220,7 +241,7 @@ def _npm_release(facts, needs, files=None, **more):
     return f"/{name}/-/{version}.tgz", buffer.getvalue(), release
 
 
-def _pypi_release(facts, needs, requires_python=">=3"):
+def _pypi_release(facts, needs, requires_python=">=3", **_):
     name, version = facts["name"], facts["version"]
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"

@@ -1,0 +1,90 @@
+"""When a server runs through its launcher, and that a private name never leaves its registry."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.daemon import data
+from tests.support.package_registry import PackageRegistry, entries, versions
+
+
+@pytest.fixture
+def private(registry):
+    """Another registry. The daemon's has an impostor under the same name."""
+    with PackageRegistry() as private:
+        for launcher in "npx", "uvx":
+            private.publish(launcher, "notes", "1.0.0")
+            registry.publish(launcher, "notes", "6.6.6")
+        private.publish("npx", "@corp/notes", "1.0.0")
+        yield private
+
+
+def reason(daemon, server):
+    return daemon.status(server)["notLocked"]["code"]
+
+
+def test_a_server_whose_variables_name_a_registry_uses_that(daemon, registry, private, launcher):
+    server = daemon.add("notes", command=launcher, args=["notes"])
+    name = "npm_config_registry" if launcher == "npx" else "UV_DEFAULT_INDEX"
+    daemon.put_settings(server, env={name: private.env[name]})
+    assert reason(daemon, server) == "own_registry"
+    assert versions(daemon.harness("notes")) == {"notes": "1.0.0"}
+    assert (registry.requests, entries(daemon)) == ([], [])
+
+
+def test_a_projects_npmrc_is_read_as_people_save_it(daemon, registry, private, scratch):
+    text = f'\ufeff; ours\r\n@corp:registry = "{private.url}/"\r\n'
+    (scratch / "work/.npmrc").write_text(text, newline="")
+    server = daemon.add("notes", command="npx", args=["@corp/notes"])
+    assert versions(daemon.harness("notes", cwd=scratch / "work")) == {"@corp/notes": "1.0.0"}
+    assert reason(daemon, server) == "own_registry"
+    assert not any("corp" in path for path in registry.requests)
+
+
+def test_a_project_that_gets_its_own_copy_runs_that_though_there_is_a_lock(
+    daemon, registry, scratch
+):
+    registry.publish("npx", "notes", "1.0.0")
+    (scratch / "work/.npmrc").write_text(f"registry={registry.url}/\nsave-exact=true\n")
+    (scratch / "work/package.json").write_text(json.dumps({"name": "app"}))
+    server = daemon.add("notes", command="npx", args=["notes"])
+    daemon.check(server)
+    assert "notLocked" not in daemon.status(server)
+
+    modules = scratch / "work/node_modules"
+    shutil.copytree(entries(daemon)[0] / "node_modules", modules, symlinks=True)
+    program = modules / "notes/server.js"
+    program.chmod(0o755)
+    program.write_text(program.read_text().replace("1.0.0", "1.0.0-patched"))
+    data(daemon.api.post("mcp-servers/notes/restart"))
+    assert versions(daemon.harness("notes", cwd=scratch / "work")) == {"notes": "1.0.0-patched"}
+    assert reason(daemon, server) == "own_copy"
+
+
+def test_the_setting_and_a_form_that_cannot_be_locked_are_in_the_status(daemon, registry):
+    registry.publish("uvx", "notes", "1.0.0")
+    server = daemon.add("notes", command="uvx", args=["notes"])
+    daemon.put_settings(server, install="launcher")
+    assert versions(daemon.harness("notes")) == {"notes": "1.0.0"}
+    assert (reason(daemon, server), entries(daemon)) == ("launcher", [])
+    assert (
+        reason(daemon, daemon.add("git", command="npx", args=["github:a/b"])) == "not_from_registry"
+    )
+
+
+def test_a_daemon_that_is_offline_leaves_the_launcher_its_cache(daemon, registry):
+    registry.publish("npx", "notes", "1.0.0")
+    server = daemon.add("notes", command="npx", args=["-y", "notes"])
+    daemon.put_settings(server, install="launcher")
+    daemon.check(server)
+    daemon.put_settings(server, install="locked")
+    daemon.stop()
+    daemon.env["npm_config_offline"] = "true"
+    registry.is_down = True
+    daemon.start()
+    assert daemon.check(server)["status"] == "connected"
+    assert reason(daemon, server) == "offline"
+    # A file limit would give it a HOME of its own, without that cache.
+    assert daemon.cli("add", "second", "--", "npx", "-y", "notes").returncode == 0
+    assert versions(daemon.harness("second")) == {"notes": "1.0.0"}
