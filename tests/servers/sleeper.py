@@ -80,7 +80,9 @@ for line in sys.stdin:
     if "id" in request:
         note(request["method"])
         result = answer(request["method"], request.get("params", {}))
-        if result is None:
+        if request["method"] == plan.get("fails"):
+            send(id=request["id"], error={"code": -32603, "message": "not now"})
+        elif result is None:
             send(id=request["id"], error={"code": -32601, "message": "no such method"})
         else:
             send(id=request["id"], result=result)

@@ -53,7 +53,8 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
 def _contents_digest(path: str, found: os.stat_result) -> bytes | None:
     """None if the file is large or cannot be read. It may have become a pipe since it was found."""
     with suppress(OSError):
-        if found.st_size <= _MOST_BYTES_READ:
+        # The kernel's files have a size of 0, and reading one may change it.
+        if 0 < found.st_size <= _MOST_BYTES_READ:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
                 if os.path.samestat(os.fstat(file.fileno()), found):
                     return hashlib.sha256(file.read(_MOST_BYTES_READ)).digest()

@@ -74,6 +74,16 @@ def test_resources_that_a_call_has_changed_are_forgotten_and_the_tools_are_not(s
     assert (resource_names(harness), server.starts) == (["first"], 2)
 
 
+def test_a_failure_to_list_them_is_not_remembered(sleeper):
+    server = sleeper(**PLAN, fails="resources/list").check().put_to_sleep()
+    server.plan(**PLAN)
+    assert resource_names(server.harness()) == ["first"]
+    assert (resource_names(server.check().put_to_sleep().harness()), server.starts) == (
+        ["first"],
+        2,
+    )
+
+
 def test_very_many_resources_do_not_cost_a_server_its_remembered_tools(sleeper):
     server = sleeper(**PLAN | {"resources": [f"{number:0480}" for number in range(2100)]})
     harness = server.check().put_to_sleep().harness()

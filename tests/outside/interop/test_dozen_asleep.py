@@ -17,7 +17,6 @@ FROM_NPM = {
     "@modelcontextprotocol/server-filesystem@2026.8.31": "mcp-server-filesystem .",
     "@modelcontextprotocol/server-github@2025.4.8": "mcp-server-github",
     "@modelcontextprotocol/server-memory@2026.8.31": "mcp-server-memory",
-    "@modelcontextprotocol/server-postgres@0.6.2": "mcp-server-postgres postgres://127.0.0.1/none",
     "@modelcontextprotocol/server-sequential-thinking@2026.8.31": "mcp-server-sequential-thinking",
     "@notionhq/notion-mcp-server@2.5.2": "notion-mcp-server",
     "@playwright/mcp@0.0.88": "playwright-mcp",
@@ -36,17 +35,17 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def tool_counts(daemon, home):
+def all_tools(daemon, home):
     """Adds and checks each, as `paddock add` would."""
     programs = npm_install(*FROM_NPM) / ".bin"
     commands = [(programs, *each.split()) for each in FROM_NPM.values()]
-    counts = {}
+    tools = set()
     for folder, program, *args in (*commands, *((BIN, each) for each in FROM_PYPI)):
         name = program.replace("mcp", "").replace("server", "").strip("-")
         check = daemon.check(daemon.add(name, command=str(folder / program), args=args))
         assert check["status"] == "connected", check
-        counts[name] = len(check["tools"])
-    return counts
+        tools |= {f"mcp_{name}_{tool['name']}" for tool in check["tools"]}
+    return tools
 
 
 @pytest.fixture(scope="module")
@@ -65,9 +64,7 @@ def running(daemon):
 
 
 @pytest.mark.parametrize("name", ["claude", "gemini"])
-def test_the_first_turn_has_every_tool_and_healthy_servers_stay_asleep(
-    daemon, tool_counts, home, name
-):
+def test_the_first_turn_has_every_tool_and_no_server_starts(daemon, all_tools, home, name):
     registered = daemon.cli("harness", name, env={"HOME": str(home)})
     assert registered.returncode == 0, registered.stderr
     daemon.stop()
@@ -75,6 +72,5 @@ def test_the_first_turn_has_every_tool_and_healthy_servers_stay_asleep(
 
     tools, _ = converse(name, home, [])
 
-    # It has no database here, so it fails to list its resources, and a failure is not remembered.
-    assert running(daemon) == ["postgres"]
-    assert len([tool for tool in tools if tool.startswith("mcp_")]) == sum(tool_counts.values())
+    assert running(daemon) == []
+    assert all_tools - {tool.replace("__", "_") for tool in tools} == set()

@@ -16,8 +16,13 @@ def test_a_harness_has_all_tools_and_wakes_only_the_server_that_it_calls(daemon,
     plan = {"capabilities": {"tools": {}, "logging": {}}}
     called = Sleeper(Tenant(daemon), scratch / "a", fields={"name": "scripted"}, **plan)
     spared = Sleeper(Tenant(daemon), scratch / "b", tools=["spared"], **plan)
-    called.check(), spared.check()
     home = set_up(daemon, scratch / "home", name)
+    # A check works in this folder, and so is remembered for the harness that starts there.
+    (home / "project").mkdir()
+    daemon.flags += ["--workdir", str(home / "project")]
+    daemon.stop()
+    daemon.start()
+    called.check(), spared.check()
     daemon.stop()
     daemon.start()
 
