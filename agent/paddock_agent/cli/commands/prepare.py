@@ -37,12 +37,12 @@ def prepare(file: BinaryIO, as_json: bool, **flags: Any) -> None:
     except ControlError as error:
         advice = "it takes what `paddock export` prints"
         raise click.ClickException(f"cannot prepare the file: {error.cause}; {advice}") from None
-    if os.path.exists(database := options.state_dir / "paddock.db"):
-        output.warn(f"a daemon ignores the mirror while it has the database {database}")
     try:
         servers = run(options, configuration, lambda name, step: output.note(f"{name}: {step}"))
     except CannotServe as error:
         raise click.ClickException(f"cannot prepare: {error}") from None
+    if os.path.exists(database := options.state_dir / "paddock.db"):
+        output.warn(f"a daemon ignores the mirror while it has the database {database}")
     if as_json:
         output.say_json(servers)
     else:
