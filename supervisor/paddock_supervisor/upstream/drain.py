@@ -97,7 +97,7 @@ class Drain:
                     await self._fetch_if_ended(task)
             # A call that was in flight may have become a task.
             self._unfinished |= connection.tasks.unfetched - self._replies.keys()
-            if not self._unfinished and not connection.usage.has_requests():
+            if not self._unfinished and not connection.usage.has_requests_that_end():
                 return
             await trio.sleep(_TASK_POLL_SECONDS if self._unfinished else _CALL_POLL_SECONDS)
 

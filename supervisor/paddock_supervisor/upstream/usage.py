@@ -56,6 +56,11 @@ class Usage:
         """Whether a session's request is in flight, or about to be."""
         return self.holders > 0 or self.has_calls()
 
+    def has_requests_that_end(self) -> bool:
+        """Like `has_requests`, but a stream of events never ends, and so does not count."""
+        calls = (call for each in self._router.calls.by_session.values() for call in each.values())
+        return self.holders > 0 or any(call.method != eras.EVENT_STREAM for call in calls)
+
     def is_in_use(self) -> bool:
         return self.has_requests() or self._router.tasks.has_results_to_fetch()
 

@@ -423,6 +423,7 @@ def test_each_declared_setting_has_an_option_and_a_line_in_show(daemon, paddock,
         "choice": ([setting.flag, *setting.choices[-1:]], "".join(setting.choices[-1:])),
         "number": ([setting.flag, 7], 7),
         "path": ([setting.flag, "/usr"], "/usr"),
+        "list": ([setting.flag, "a/*", setting.flag, "b"], ["a/*", "b"]),
         "variables": ([setting.flag, "A=1"], {"A": "1"}),
         "object": ([setting.flag, "assumePkce=true"], {"assumePkce": True}),
     }[setting.kind]

@@ -20,7 +20,7 @@ WITH_A_NAME = """show logs enable disable remove login logout check tools restar
 LINES = [
     *("list", "status", "events", "events -f", "logs x -f", "export", "pins x", "release x"),
     *(f"{name} x" for name in WITH_A_NAME.split()),
-    *("doctor", "secure", "approvals", "approvals -f", "calls"),
+    *("doctor", "secure", "approvals", "approvals -f", "calls", "marks"),
     *("add x -- true", "edit x --name y", "allow x t", "deny x t", "call x t a=1", "run -- true"),
     *("apply {home}/exported.json", "import {home}/mcp.json", "harness claude"),
 ]

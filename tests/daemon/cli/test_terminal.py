@@ -80,13 +80,13 @@ def test_a_table_fits_a_terminal_and_is_whole_in_a_pipe(daemon, paddock, offer):
         {"name": "東京", "description": "word " * 40 + "\nend"}, {"name": "b", "description": "x"}
     )
     assert paddock("tools", "scripted").stdout.splitlines() == [
-        "TOOL  DESCRIPTION",
-        "東京  " + "word " * 40 + "end",
-        "b     x",
+        "TOOL  EFFECT       DESCRIPTION",
+        "東京  destructive  " + "word " * 40 + "end",
+        "b     destructive  x",
     ]
-    with Terminal(daemon, "tools", "scripted", columns=30) as terminal:
+    with Terminal(daemon, "tools", "scripted", columns=43) as terminal:
         assert terminal.finish() == 0
-    assert "東京  word word word word wor…\r\n" in terminal.screen
+    assert "destructive  \x1b[0mword word word word wor…\r\n" in terminal.screen
 
 
 @pytest.mark.parametrize(("env", "styled"), [({}, True), ({"NO_COLOR": "1"}, False)])

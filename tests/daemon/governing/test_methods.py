@@ -108,3 +108,13 @@ def test_a_stream_keeps_its_process_awake(daemon):
     assert "pid" in daemon.status(streaming)
     harness.cancel(stream)
     eventually(lambda: "pid" not in daemon.status(streaming))
+
+
+def test_a_rotation_ends_a_stream_and_does_not_wait_for_it(daemon):
+    server = add(daemon, material={"env": {"API_KEY": KEY}})
+    harness = daemon.harness("ext")
+    stream = open_stream(harness, "one")
+    daemon.rotate(server, env={"API_KEY": KEY[::-1]})
+    # A replaced process would get 30 s to finish a call.
+    assert refusal_of(harness.response(stream, timeout=20)) == "mcp_unavailable"
+    open_stream(harness, "again")
