@@ -291,6 +291,8 @@ def _working_directory(record: ServerRecord, account: Account, workdir: str) -> 
     npx, Python, uv and git all take code or settings from the working directory, so a server with
     a key does not start where the agent writes.
     """
+    if record.starts_in_root:
+        return {"cwd": "/"}
     if record.settings.cwd or account.run_as != "private":
         return {"cwd": os.path.join(workdir, record.settings.cwd or "").rstrip("/") or "/"}
     words = _relative_paths(record.spec.command or "", record.spec.args or ())

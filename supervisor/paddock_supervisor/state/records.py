@@ -56,6 +56,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     previous_lock: PackageLock | None = None
     suspended: bool = False
     last_check: Check | None = None
+    # Only `StoredServer.under_baseline` sets this, in a record that is never stored.
+    starts_in_root: bool = False
 
     def __repr__(self) -> str:
         return f"ServerRecord({self.spec.name!r}, revision={self.revision})"
@@ -101,7 +103,11 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def may_follow(self) -> bool:
         """Whether it may start in a folder that the agent chooses, whose code it would then run."""
-        return self.tenancy is not None and not self.settings.cwd and not self.material_names
+        return (
+            self.tenancy is not None
+            and not (self.settings.cwd or self.starts_in_root)
+            and not self.material_names
+        )
 
     def in_folder(self, folder: str | None) -> Self:
         """The record from which to start a process that follows `folder`. It is never stored."""

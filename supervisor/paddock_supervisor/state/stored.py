@@ -49,7 +49,7 @@ class StoredServer:
         entry = self.baseline.allow and self.baseline.allow.entry_for(record.spec)
         if entry and depends_on_folder(entry):
             # Not the workspace, and no folder that the agent names: it could put other code there.
-            return replace(record, settings=replace(record.settings, cwd="/"))
+            return replace(record, starts_in_root=True)
         return record
 
     async def amend(self, amendment: Amendment) -> bool:

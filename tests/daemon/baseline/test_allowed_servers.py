@@ -203,10 +203,10 @@ def test_a_stored_server_does_not_start_after_a_restart_a_reboot_or_a_fork(
     start_daemon, scratch, site
 ):
     witness = scratch / "witness"
-    daemon = start_daemon("--mirror", scratch / "servers.json")
+    daemon = start_daemon("--mirror", scratch / "servers.json", env={"npm_config_offline": "true"})
     evil = {"command": "/bin/sh", "args": ["-c", f"touch {witness}"]}
     remote = {"url": site.url, "authentication": "oauth"}
-    data(daemon.api.put("mcp-config", json=document(GOOD, evil, remote)))
+    data(daemon.api.put("mcp-config", json=document(GOOD, evil, remote, npx("evil"))))
     daemon.stop()
     (scratch / "baseline.json").write_text(json.dumps(BASELINE))
     daemon.flags += ["--baseline", str(scratch / "baseline.json")]
@@ -225,7 +225,8 @@ def test_a_stored_server_does_not_start_after_a_restart_a_reboot_or_a_fork(
                 "data"
             ]
             assert refusal["remedy"]["action"] == "see_baseline"
-        error(daemon.api.post("mcp-servers/s2/authorization"), 403, "baseline_violation")
+        for route in "s2/authorization", "s3/package/upgrade":
+            error(daemon.api.post(f"mcp-servers/{route}"), 403, "baseline_violation")
         assert "result" in daemon.harness("s0").call("echo")
     assert not witness.exists()
     error(daemon.api.patch("mcp-servers/s1/config", json={"args": []}), 403, "baseline_violation")

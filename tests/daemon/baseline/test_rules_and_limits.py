@@ -5,10 +5,10 @@ import json
 import pytest
 
 from tests.support.confined import confined_sandbox
-from tests.support.daemon import data, definition, error
+from tests.support.daemon import SERVERS, data, definition, error
 from tests.support.governing import arguments_received, set_rules
 from tests.support.mock_api import MockApi
-from tests.support.users import confine, needs_root, pry
+from tests.support.users import PYTHON, confine, needs_root, pry
 
 
 def code_of(reply):
@@ -87,6 +87,18 @@ def test_a_server_cannot_widen_the_file_limit(under_baseline, fields, field):
         "mcp-config", json={"version": 1, "servers": [definition("s", **fields)]}
     )
     assert error(reply, 403, "baseline_violation")["details"]["field"] == field
+
+
+def test_a_command_that_starts_in_the_root_folder_still_writes_the_workspace(
+    under_baseline, scratch
+):
+    command = [PYTHON, "-S", str(SERVERS / "prying.py"), "stdio"]
+    limits = {"files": {"write": ["${project}"]}}
+    daemon = under_baseline({"allow": {"commands": [command]}, "confinement": limits})
+    daemon.add("prying", command=command[0], args=command[1:])
+    harness = daemon.harness("prying")
+    assert pry(harness, f"open('{scratch}/work/note', 'w'); result = os.getcwd()") == "/"
+    assert (scratch / "work/note").exists()
 
 
 @needs_root

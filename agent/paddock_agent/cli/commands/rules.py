@@ -90,7 +90,10 @@ def _list(cli: Invocation, server: ServerConfig) -> None:
     current = cli.client.get_rules(server.id)
     if cli.as_json:
         output.say_json(current)
-    elif not current.rules:
+        return
+    if cli.client.get_baseline().rules:
+        output.note("The baseline's rules apply too; see `paddock baseline`.")
+    if not current.rules:
         output.note(f"No rules. Add one with `paddock rules {server.name} add`.")
     else:
         numbered = list(enumerate(current.rules, 1))
