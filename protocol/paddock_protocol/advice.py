@@ -93,7 +93,7 @@ WORDINGS: Final = {
         "replace the server's rules with corrected ones",
     ),
     "allow_method": _Wording(
-        "to allow that, run `paddock edit {server} {options}`, with any methods that it has already",
+        "to allow that, run `paddock edit {server} {options}`, with its present methods too",
         "to allow that, add {values} to its settings.methods",
         option="--method",
     ),
