@@ -92,6 +92,16 @@ def test_a_listed_path_in_the_agents_home_is_in_its_own_home_too(sandbox, daemon
     assert shell(free, "cat ~/.aws/config") == "keys"
 
 
+def test_each_project_in_the_agents_home_is_in_its_own_home_too(sandbox, daemon):
+    sandbox.as_agent("cd; mkdir -p code/a code/b; echo a > code/a/file; echo b > code/b/file")
+    confined = prying(sandbox, daemon, sandbox.agent_home / "code/a", files=FILES)
+    assert shell(confined, "cat ~/code/a/file") == "a"
+    daemon.put_settings(confined.server, cwd=f"{sandbox.agent_home}/code/b")
+    moved = daemon.harness(confined.server["name"], "http")
+    assert shell(moved, "test -L ~/code/a; cat ~/code/b/file") == "b"
+    assert fails(moved, "cat ~/code/a/file")
+
+
 @pytest.mark.parametrize("network", [{}, {"network": NO_NETWORK}], ids=["files", "both"])
 def test_pools_terminals_and_temporary_files_work(sandbox, daemon, free, network):
     confined = prying(sandbox, daemon, files={}, **network)

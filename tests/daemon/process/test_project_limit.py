@@ -174,6 +174,14 @@ def test_a_listed_path_that_is_created_or_replaced_is_reached_at_the_next_call(s
         assert shell(confined, script) == shell(free, script)
 
 
+def test_a_path_that_it_may_write_anyway_is_no_reason_for_a_restart(sandbox, daemon):
+    project = new_project(sandbox)
+    confined = prying(sandbox, daemon, project, files={"write": [PROJECT, f"{project}/out"]})
+    first = pid_of(confined)
+    assert not fails(confined, "mkdir out")
+    assert pid_of(confined) == first
+
+
 def test_a_folder_that_is_listed_with_a_slash_is_made(sandbox, daemon):
     folder = sandbox.workspace / new_name("data") / "deep"
     assert not fails(prying(sandbox, daemon, files={"write": [f"{folder}/"]}), f"touch {folder}/f")

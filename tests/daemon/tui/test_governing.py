@@ -95,19 +95,21 @@ async def test_a_conflict_over_limits_keeps_the_fields_that_were_not_edited(daem
     def confine(**limits):
         data(daemon.api.patch(f"mcp-servers/{server['id']}/config", json={"confinement": limits}))
 
-    confine(files={"read": ["/old"], "write": ["/out"]}, processes=4)
+    confine(files={"read": ["/old"], "write": [str(daemon.home)]}, processes=4)
     async with operating(daemon) as user:
         await user.open("enter", "1 Tools")
         await user.open("4", "reads /old")
         await user.open("e", "Confine scripted")
         await user.fill("It reads", "/mine")
+        await user.fill("Hidden", "${project}/.env")
         await user.fill("Processes", "nan")
         await user.open("enter", "Processes: give a number")
         await user.fill("Processes", "8")
         confine(files={"write": None}, memoryMiB=64)
         await user.open("enter", "someone else changed this")
         await user.open("enter", "Saved the limits")
-    expected = {"files": {"read": ["/mine"]}, "memoryMiB": 64, "processes": 8}
+    files = {"read": ["/mine"], "hide": ["${project}/.env"]}
+    expected = {"files": files, "memoryMiB": 64, "processes": 8}
     assert daemon.get(server, "config")["confinement"] == expected
 
 

@@ -31,6 +31,7 @@ def results_of(machine, name, *flags):
     machine.paddock("add", added, *flags, "--", *command.split())
     machine.paddock("check", added)
     assert ("files" in json.loads(machine.paddock("confine", added, "--json"))) == (not flags)
+    machine.paddock("harness", "claude")
     with contextlib.closing(machine.connect(added)) as harness:
         replies = [harness.call(tool, arguments) for tool, arguments, _ in work]
     for reply, (_, _, expected) in zip(replies, work, strict=True):

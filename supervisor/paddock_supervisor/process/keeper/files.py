@@ -55,6 +55,7 @@ class FileLimit:
         self._memory_mib = memory_mib
         self._agent_home = agent_home
         self._home = os.path.realpath(home)
+        self._absolute = [p for each in limits for p in each["read"] + each["write"] if p[0] == "/"]
         self._identity = None
         self._inodes: dict[str, tuple[int, int]] = {}
         self._rulesets = [landlock.Ruleset() for _ in limits]
@@ -96,16 +97,21 @@ class FileLimit:
                 self._grant_to_all("/proc", landlock.OVERWRITE)
 
     def enforce(self) -> Inodes:
-        spellings = {path: real for each in self._layers for path, real in each.spellings.items()}
-        granted = {path for layer in self._layers for path in layer.granted if self._access(path)}
+        """Returns the paths whose creation or replacement would put the limit out of date."""
         with _AsLaunchError():
             for rules in self._rulesets:
                 rules.enforce()
             if self._agent_home:
-                shown = [path for path, real in spellings.items() if real in granted]
-                self._furnish(self._agent_home, [path for path in shown if os.path.exists(path)])
-        bound = (path for path in spellings if self.has_mounts or spellings[path] in granted)
-        return {path: self._inodes.get(spellings[path]) for path in bound}
+                listed = [path for path in self._absolute if self._access(os.path.realpath(path))]
+                homes = self._home, self._agent_home
+                furnishing.furnish(*homes, listed, self._project, self._identity)
+        return {
+            path: self._inodes.get(real)
+            for layer in self._layers
+            for path, real in layer.spellings.items()
+            if (self.has_mounts or real in layer.granted)
+            and not self._access(real) == self._access(os.path.dirname(real)) == WRITE
+        }
 
     def _list(self, limits: list[dict[str, list[str]]], folder: str) -> list[str]:
         """Resolve the listed paths. Returns the folders that the server may be able to write."""
@@ -118,6 +124,7 @@ class FileLimit:
                 cause = f"{PROJECT} would be {project}, through a link that the server can change"
                 raise LaunchError("bad_file_limit", cause)
             writable.append(project)
+        self._project = project if project and PROJECT in write else None
         self._layers = [
             ListedPaths(**each, project=project, writable=writable, agent_home=self._agent_home)
             for each in limits
@@ -184,18 +191,6 @@ class FileLimit:
         # The working directory still refers to what the mounts have covered.
         os.chdir(self._cwd)
         return [*own, *_TERMINALS]
-
-    def _furnish(self, agent_home: str, paths: list[str]) -> None:
-        homes = {agent_home.rstrip("/"), os.path.realpath(agent_home)}
-        names = {
-            path.removeprefix(f"{home}/")
-            for path in map(os.path.normpath, paths)
-            for home in homes
-            if path.startswith(f"{home}/") and "\n" not in path
-        }
-        furnishing.link_paths(self._home, agent_home, sorted(names))
-        if self._identity:
-            furnishing.write_git_identity(self._home, self._identity)
 
 
 class _AsLaunchError:
