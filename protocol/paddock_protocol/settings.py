@@ -241,8 +241,14 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
         return Settings(**{each.name: each.value_in(self) for each in changed})
 
     def fill_omitted(self, old: "Settings") -> "Settings":
-        """These settings, with the value from `old` for each kept setting that they omit."""
-        omitted = (each for each in SETTINGS if each.kept and getattr(self, each.name) is UNSET)
+        """These settings, with the value from `old` for each kept setting that they omit.
+
+        Settings that give every kept default are those of an export, and so are complete. An export
+        can only leave out a setting such as `project`, which has no value that means "none".
+        """
+        omitted = [each for each in SETTINGS if each.kept and getattr(self, each.name) is UNSET]
+        if all(each.default is UNSET for each in omitted):
+            return self
         return structs.replace(self, **{each.name: getattr(old, each.name) for each in omitted})
 
 

@@ -106,6 +106,15 @@ def test_a_projects_server_with_a_key_is_offered_in_its_worktrees(daemon, app, f
     assert daemon.harness("resident", cwd=other).tool_names() == []
 
 
+def test_a_project_outlasts_a_put_that_omits_it_and_an_export_restores_it(daemon, app):
+    server = add_resident(daemon)
+    export = data(daemon.api.get("mcp-config"))
+    change(daemon, server, settings={"project": str(app)})
+    assert daemon.put_settings(server)["project"] == str(app)
+    data(daemon.api.put("mcp-config", json=export))
+    assert "project" not in daemon.get(server, "settings")
+
+
 def test_a_check_runs_the_projects_own_file(daemon, app):
     shutil.copy(SERVERS / "resident.py", app / "server.py")
     server = daemon.add("own", command=sys.executable, args=["./server.py"])

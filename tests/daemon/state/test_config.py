@@ -61,7 +61,7 @@ def test_the_document_is_the_servers_entry_in_the_export(daemon):
     assert [document] == exported(daemon)["servers"]
     assert document["materialNames"] == {"env": ["API_KEY"]}
     assert (document["rules"], document["confinement"]) == ([], {})
-    assert {each.key for each in SETTINGS if each.kept} <= document["settings"].keys()
+    assert {each.key for each in SETTINGS if each.kept} - document["settings"].keys() == {"project"}
 
 
 def test_a_name_works_wherever_an_id_does(daemon):
@@ -366,7 +366,7 @@ def test_a_keyed_server_with_rules_and_limits_takes_one_request(daemon, method):
     deleted = ["other"] if method == "PUT" else []
     lists = {"created": ["s"], "updated": [], "deleted": deleted, "unchanged": []}
     assert applied == lists | {"ids": {"s": document["id"]}}
-    assert [each["server"] for each in foreseen.pop("consequences")] == deleted
+    assert [each["server"] for each in foreseen.pop("consequences")] == ["s", *deleted]
     assert foreseen == lists | {"ids": {}}
     assert (document["revision"], document["confinement"]) == (1, {"memoryMiB": 512})
     assert [event["type"] for event in daemon.events() if event["server"] == "s"] == [
