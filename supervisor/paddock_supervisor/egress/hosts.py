@@ -76,6 +76,7 @@ class Hosts:
             raise Denied.unlisted(destination)
 
     def allows(self, route: Route) -> bool:
+        """Whether the destination is listed, and may lead to every one of the route's addresses."""
         destination, addresses = route
         usable = (self._is_usable(Destination(each, destination.port)) for each in addresses or ())
         return destination in self and all(usable)

@@ -40,11 +40,15 @@ class Resolver:
         settings = list(_lines_of(RESOLV_CONF))
         domains = (each for key, *rest in settings if key in ("search", "domain") for each in rest)
         self._suffixes = sorted((f".{each.lower().strip('.')}" for each in domains), key=len)
-        self.needs_ipv6 = any(key == "nameserver" and ":" in "".join(v) for key, *v in settings)
+        # A resolver passes over a name server that it has no route to, if there is another.
+        name_servers = ["".join(rest) for key, *rest in settings if key == "nameserver"]
+        self.needs_ipv6 = bool(name_servers) and all(":" in each for each in name_servers)
 
     def is_listed(self, name: str) -> bool:
-        """Raises `Denied` for an unlisted name, unless it is only a resolver's guess at a listed
-        one: a resolver also tries each name with every search domain appended.
+        """Raises `Denied` for an unlisted name, except for a listed one with a search domain.
+
+        A resolver tries each name with every search domain appended, which is no attempt of the
+        server's own.
         """
         if self.hosts.ports_of(name):
             return True
