@@ -18,7 +18,9 @@ _FINDINGS: Final = {
 def of_server(plan: SecurityPlan) -> Iterator[Finding]:
     name = plan.config.name
     for step in plan.steps():
-        if step.part not in _FINDINGS:
+        # The limits in the status include those of the baseline.
+        is_limited = step.part != "broker" and getattr(plan.status.confinement, step.part, None)
+        if is_limited or step.part not in _FINDINGS:
             continue
         code, problem = _FINDINGS[step.part]
         if isinstance(step, Gap):

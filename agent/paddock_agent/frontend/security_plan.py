@@ -37,7 +37,10 @@ ASK_DESTRUCTIVE: Final = Rule(tools=["*"], when="destructive", ask=True, ask_sec
 NEEDS_NETWORK_LIMIT: Final = (
     "without a network limit, the server may send its stand-in past the broker"
 )
-
+_NEW_HOME: Final = (
+    "It gets a HOME of its own. Files that it keeps in the old one have to be listed."
+)
+_FROM_URLS: Final = "These are from its URLs. If it needs another host, the failed call names it."
 _PATH_WORDS: Final = re.compile(r"path|file|dir|directory|folder|root|config|kubeconfig")
 
 
@@ -94,7 +97,12 @@ class SecurityPlan:
         request = read_command(self.config.command, self.config.args)
         if isinstance(request, PackageRequest) and self.config.settings.install == "launcher":
             summary = f"installs {request.name} once, and no longer starts its launcher"
-            yield Measure("lock", summary, {"settings": {"install": "locked"}})
+            # The migration of an earlier release's server gives it this `cwd`.
+            stays = self.config.settings.cwd == "."
+            note = f"`paddock edit {self.config.name} --cwd=` also lets it follow the project."
+            yield Measure(
+                "lock", summary, {"settings": {"install": "locked"}}, note if stays else None
+            )
         elif self.status.not_locked:
             yield Gap("lock", self.status.not_locked.cause)
         elif isinstance(request, PackageRequest) and not self.status.package:
@@ -121,7 +129,8 @@ class SecurityPlan:
         elif secret_paths:
             yield Gap("files", f"the path in {secret_paths[0]} is kept secret", mend)
         else:
-            yield _limit("files", Confinement(files=files))
+            gets_new_home = self.status.run_as != "private" and not self.preset
+            yield _limit("files", Confinement(files=files), _NEW_HOME if gets_new_home else None)
 
     def _network(self) -> Iterator[Measure | Gap]:
         if self.config.confinement.network:
@@ -136,7 +145,7 @@ class SecurityPlan:
         else:
             brokered = (self.config.confinement.broker or {}).values()
             allow = dict.fromkeys([*self._hosts.allow, *(h for hosts in brokered for h in hosts)])
-            note = self.preset.note if self.preset else "These come from its configuration."
+            note = self.preset.note if self.preset else _FROM_URLS
             yield _limit("network", Confinement(network=NetworkLimits(list(allow))), note)
 
     def _broker(self) -> Iterator[Measure | Gap]:

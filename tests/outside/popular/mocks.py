@@ -47,7 +47,7 @@ def _aws_reference(request):
 _gitlab = _keyed("gitlab", {"/api/v4/projects": lambda request: []})
 _translation = {"detected_source_language": "EN", "text": "Guten Morgen", "billed_characters": 12}
 _deepl = {
-    "/v2/languages": lambda request: [{"language": "DE", "name": "German"}],
+    "/v3/languages": lambda request: [{"lang": "de", "name": "German", "usable_as_target": True}],
     "/v2/translate": lambda request: {"translations": [_translation]},
 }
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 from typing import Final, Literal
 
 import click
@@ -11,13 +12,15 @@ from paddock_agent.cli.support import output
 from paddock_agent.cli.support.changing import change_options
 from paddock_agent.cli.support.completers import server_names
 from paddock_agent.cli.support.invocation import Invocation, command
-from paddock_agent.cli.support.tightening import CheckFailed, Tightening
+from paddock_agent.cli.support.tightening import Tightening
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.protection import lacks_credentials
 from paddock_agent.frontend.security_plan import Gap, Measure, Part, SecurityPlan
 from paddock_agent.frontend.text import Styled, one_line
 from paddock_protocol.shapes import Shape
 from paddock_protocol.status import Status
+
+_CHECKS_AT_ONCE: Final = 3
 
 _State = Literal["proposed", "applied", "undone", "open"]
 _STYLES: Final[dict[_State, str]] = {
@@ -68,8 +71,8 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     never changes a limit that a server has. It exits with 1 if a server fails before any change.
     """
     daemon = cli.client.get_status()
-    named = [cli.config(name).id for name in servers]
-    plans = [_plan(cli, each, daemon) for each in dict.fromkeys(named or _all_ids(daemon))]
+    named = list(dict.fromkeys(cli.config(name).id for name in servers))
+    plans = [_plan(cli, each, daemon) for each in named or [each.id for each in daemon.servers]]
     reports = [_proposal(cli, plan, ask_destructive, is_named=bool(named)) for plan in plans]
     pending = [index for index, report in enumerate(reports) if _has(report, "proposed")]
     applies = bool(pending) and not cli.dry_run
@@ -80,17 +83,16 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     if applies:
         changed = wording.count(len(pending), "server")
         cli.confirm(f"this restarts {changed}, and ends their open sessions")
-        for index in pending:
-            with output.spinner(f"Checking {reports[index].name}"):
-                reports[index] = _apply(cli, plans[index], ask_destructive)
+        # The first checks are mostly installs, which wait for a registry, so several run at once.
+        with output.spinner(f"Checking {changed}"), ThreadPool(_CHECKS_AT_ONCE) as pool:
+            checked = pool.map(lambda index: Tightening(cli, plans[index]), pending, chunksize=1)
+        for index, tightening in zip(pending, checked, strict=True):
+            with output.spinner(f"Securing {reports[index].name}"):
+                reports[index] = _apply(cli, plans[index], tightening, ask_destructive)
             if not cli.as_json:
                 _say(reports[index])
     cli.report({"servers": reports}, _summary(reports))
     return int(any(report.failed for report in reports))
-
-
-def _all_ids(daemon: Status) -> list[str]:
-    return [server.id for server in daemon.servers]
 
 
 def _plan(cli: Invocation, server_id: str, daemon: Status | None = None) -> SecurityPlan:
@@ -111,17 +113,17 @@ def _proposal(cli: Invocation, plan: SecurityPlan, ask: bool, *, is_named: bool)
     return ServerReport(name, [_report(step, "proposed") for step in steps])
 
 
-def _apply(cli: Invocation, agreed: SecurityPlan, ask: bool) -> ServerReport:
+def _apply(
+    cli: Invocation, agreed: SecurityPlan, tightening: Tightening, ask: bool
+) -> ServerReport:
     """The lock comes first, since only a start shows whether a package can be locked.
 
     The plan is then made again. Of the new one, only the measures that were shown are applied.
     """
     server_id, name = agreed.config.id, agreed.config.name
     shown = [step for step in agreed.steps(ask_destructive=ask) if isinstance(step, Measure)]
-    try:
-        tightening = Tightening(cli.client, server_id, hosts_are_known=bool(agreed.preset))
-    except CheckFailed as failure:
-        return ServerReport(name, [], failed=str(failure))
+    if tightening.failure:
+        return ServerReport(name, [], failed=tightening.failure)
     lock = [step for step in shown if step.part == "lock"]
     causes = tightening.apply(cli.config(server_id), [step for step in lock if step.patch])
     plan = replace(_plan(cli, server_id), lock_failed=bool(causes))

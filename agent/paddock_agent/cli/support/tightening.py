@@ -1,21 +1,21 @@
 """Applies a `SecurityPlan` to one server, and takes back each measure that breaks the server."""
 
-import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, Final
 
 import msgspec
 
-from paddock_agent.client import Client, PaddockError
+from paddock_agent.cli.support.installing import check_when_installed
+from paddock_agent.cli.support.invocation import Invocation
+from paddock_agent.client import PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.draft import patch_between
-from paddock_agent.frontend.security_plan import NEEDS_NETWORK_LIMIT, Measure
+from paddock_agent.frontend.security_plan import NEEDS_NETWORK_LIMIT, Measure, SecurityPlan
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.servers import CheckedTool
 from paddock_protocol.shapes import now
 
-_POLL_SECONDS: Final = 0.2
 # The daemon reports a refused host only once in this time.
 _DENIAL_WINDOW: Final = timedelta(minutes=1)
 
@@ -25,14 +25,23 @@ class CheckFailed(Exception):
 
 
 class Tightening:
-    """Making one checks the server as it is, which also locks its package, or raises `CheckFailed`.
+    """Making one checks the server as it is, which also locks its package if that is still due.
 
-    `hosts_are_known` is false if the hosts are only a guess from the server's configuration.
+    If that check fails, `failure` says how, and nothing may be applied.
     """
 
-    def __init__(self, client: Client, server_id: str, *, hosts_are_known: bool) -> None:
-        self._client, self._id, self._hosts_are_known = client, server_id, hosts_are_known
-        self._tools = self._check()
+    def __init__(self, cli: Invocation, plan: SecurityPlan) -> None:
+        self._cli, self._client, self._id = cli, cli.client, plan.config.id
+        self._server = cli.server(self._id)
+        self._has_preset = bool(plan.preset)
+        # The configuration and the tools as of the last change that was kept.
+        self._expected = plan.config
+        self._tools: dict[str, CheckedTool] = {}
+        self.failure: str | None = None
+        try:
+            self._tools = self._check()
+        except CheckFailed as failure:
+            self.failure = str(failure)
 
     def apply(self, config: ServerConfig, measures: Sequence[Measure]) -> dict[str, str]:
         """Gives the cause of each measure that is not in force afterwards, by its part.
@@ -89,12 +98,14 @@ class Tightening:
         return current
 
     def _check(self) -> dict[str, CheckedTool]:
-        while (check := self._client.check_server(self._id)).status != "connected":
-            (status,) = (each for each in self._client.get_status().servers if each.id == self._id)
-            # An install goes on after a check has given up waiting for it.
-            if not status.installing:
-                raise CheckFailed(wording.check_message(check, status) or check.status)
-            time.sleep(_POLL_SECONDS)
+        cli, server = self._cli, self._server
+        check = check_when_installed(cli, server)
+        status = cli.status_of(server.id)
+        if check.status != "connected" and status and status.state in ("starting", "running"):
+            # A download may have used up most of the time that a check waits.
+            check, status = cli.client.check_server(server.id), cli.status_of(server.id)
+        if check.status != "connected":
+            raise CheckFailed(wording.check_message(check, status) or check.status)
         return {tool.name: tool for tool in check.tools}
 
     def _compare(self, tools: dict[str, CheckedTool], parts: set[str], began: datetime) -> None:
@@ -102,7 +113,7 @@ class Tightening:
             raise CheckFailed(f"it no longer offers {', '.join(lost)}")
         if "pins" in parts and tools != self._tools:
             raise CheckFailed("its tools differ from one start to the next")
-        if "network" in parts and not self._hosts_are_known:
+        if "network" in parts and not self._has_preset:
             since = began - _DENIAL_WINDOW
             denials = self._client.get_events(since=since, server=self._id, type="egress.denied")
             if denials:
