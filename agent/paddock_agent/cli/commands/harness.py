@@ -1,7 +1,6 @@
 """`paddock harness`: write Paddock's entries into a harness's configuration."""
 
 import os
-from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -83,17 +82,20 @@ def harness(
     target = HARNESSES[name]
     _require_access(cli.runtime_dir, tool_sets)
     servers = trio.run(gateway.list_destinations, cli.runtime_dir)
-    names = [server.name for server in servers if server.enabled and not only_sets]
-    bridge = partial(bridge_command, runtime_dir=cli.runtime_dir, text=target.needs_text)
+    bridges = [
+        bridge_command(server.name, cli.runtime_dir, text=target.needs_text)
+        for server in servers
+        if server.enabled and not only_sets
+    ]
     sets = [tool_set_command(each, cli.runtime_dir) for each in dict.fromkeys(tool_sets)]
     place = Place(Path.home(), (project or Path.cwd()).resolve(), os.environ)
     mcp_url = _mcp_url(cli.runtime_dir)
     try:
         with files.acting_as_owner(place.home):
             move = Move(target, place, file, replace)
-            bridges = [
-                bridge(n, follow=move.follows(n) if follow is None else follow) for n in names
-            ]
+            for server, argv in bridges:
+                if move.follows(server) if follow is None else follow:
+                    argv.append("--follow")
             move.run(bridges + sets, servers, cli.runtime_dir, mcp_url)
             if not only_print:
                 files.replace_texts({each.path: each.text for each in move.changed})

@@ -16,10 +16,10 @@ class LaunchCommand(NamedTuple):
     argv: list[str]
 
 
-def bridge_command(server: str, runtime_dir: str, *, text: bool, follow: bool) -> LaunchCommand:
+def bridge_command(server: str, runtime_dir: str, *, text: bool) -> LaunchCommand:
     """All that it needs is in its arguments, since Codex passes on almost no environment."""
     argv = [runtime.program_path(BRIDGE), server, "--runtime-dir", runtime_dir]
-    return LaunchCommand(server, argv + ["--text"] * text + ["--follow"] * follow)
+    return LaunchCommand(server, argv + ["--text"] * text)
 
 
 def tool_set_command(tool_set: str, runtime_dir: str) -> LaunchCommand:
