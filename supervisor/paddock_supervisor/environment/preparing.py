@@ -98,6 +98,8 @@ async def _list(
     name, revision = server.record.spec.name, server.revision
     if not revision.traits.runs_process:
         return PreparedServer(name, "not-listed", cause="a remote server is always asked")
+    if names := ", ".join(server.record.material_names.flat()):
+        return PreparedServer(name, "not-listed", cause=f"it starts only with {names}")
     if refusal := server.why_unavailable():
         return PreparedServer(name, "not-listed", cause=refusal.cause)
     progress(name, "listing its tools")
@@ -112,6 +114,8 @@ async def _list(
             outcome: _Outcome = "not-listed" if is_excused else "failed"
             cause = listing.cause or listing.message
             return PreparedServer(name, outcome, cause=cause, remedy=listing.remedy)
-        if await revision.links.cached(SHARED_CLIENT, None):
+        if known := await revision.links.cached(SHARED_CLIENT, None):
+            if known.peer.era == "modern" or server.record.settings.isolation == "session":
+                return PreparedServer(name, "not-listed", cause="its lists depend on the harness")
             return PreparedServer(name, "listed", tools=len(listing.tools))
     return PreparedServer(name, "not-listed", cause="its lists cannot be remembered")

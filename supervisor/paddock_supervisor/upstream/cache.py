@@ -286,7 +286,7 @@ class ListingCache:
         resources = hash(lists.get(RESOURCES))
         if live.when_fresh is None and is_fresh:
             live.when_fresh, live.resources_when_fresh = listed, resources
-        if live.resources_when_fresh != resources:
+        if live.resources_when_fresh not in (None, resources):
             lists.pop(RESOURCES, None)
         if live.when_fresh not in (None, listed) and not process.connection.usage.has_served:
             process.changes_by_itself = True

@@ -50,10 +50,11 @@ def test_a_sandbox_lists_what_was_prepared_and_has_no_secret_of_the_build(daemon
         sleeper(scratch, "plain", settings={"pinTools": True}),
         sleeper(scratch, "keyed", **WITH_TOKEN),
         sleeper(scratch, "off", enabled=False),
+        sleeper(scratch, "own", settings={"isolation": "session"}),
         definition("remote", url="http://127.0.0.1:9/"),
     )
     assert done.returncode == 0, done.stderr
-    unlisted = dict.fromkeys(("keyed", "off", "remote"), "not-listed")
+    unlisted = dict.fromkeys(("keyed", "off", "own", "remote"), "not-listed")
     assert outcomes(done) == {"plain": "listed", **unlisted}
     assert "plain" in done.stderr
     assert not daemon.state_dir.exists()
