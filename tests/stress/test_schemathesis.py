@@ -153,6 +153,9 @@ def test_generated_requests(world, operation):
             if operation is operations.UPDATE_RULES and isinstance(case.body, dict):
                 case.body["version"] = world.daemon.get(server, "rules")["version"]
         never_keep_running(case.body)
+        # Generated keys repeat, and a request with a used key would never reach its handler.
+        if case.headers:
+            case.headers.pop("Idempotency-Key", None)
         # A stream has no end at which to judge it.
         if isinstance(case.query, dict):
             case.query.pop("follow", None)
