@@ -16,11 +16,11 @@ from tests.support.terminal import environment, unprivileged_shell
 
 NAMES = root.list_commands(click.Context(root))
 WITH_A_NAME = """show logs enable disable remove login logout check tools restart suspend resume
-    rotate rules confine approve reject cancel"""
+    rotate rules confine approve reject cancel upgrade"""
 LINES = [
     *("list", "status", "events", "events -f", "logs x -f", "export", "pins x", "release x"),
     *(f"{name} x" for name in WITH_A_NAME.split()),
-    *("doctor", "secure", "approvals", "approvals -f", "calls", "marks"),
+    *("doctor", "secure", "approvals", "approvals -f", "calls", "marks", "tokens", "baseline"),
     *("add x -- true", "edit x --name y", "allow x t", "deny x t", "call x t a=1", "run -- true"),
     *("apply {home}/exported.json", "import {home}/mcp.json", "harness claude"),
 ]
@@ -30,7 +30,7 @@ LINES = [
 def lines(scratch):
     (scratch / "exported.json").write_text('{"version": 1, "servers": []}')
     (scratch / "mcp.json").write_text('{"mcpServers": {"x": {"command": "true"}}}')
-    left_out = {"serve", "shell", "completion", "tui"}
+    left_out = {"serve", "prepare", "dial-stdio", "shell", "completion", "tui"}
     assert {line.split()[0] for line in LINES} == set(NAMES) - left_out
     return [line.format(home=scratch) for line in LINES]
 

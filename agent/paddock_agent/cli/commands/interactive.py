@@ -51,7 +51,7 @@ def _execute(root: click.Command, shared: list[str], line: str) -> int:
     # Error messages suggest whole commands, which people paste here.
     if words[0] == "paddock":
         words = words[1:] or ["help"]
-    if words[0] in ("serve", "shell"):
+    if words[0] in ("serve", "shell", "dial-stdio"):
         output.error(f"cannot run `{words[0]}` in the shell; leave it with `exit` first")
         return _BAD_USAGE
     if words[0] == "help":

@@ -56,7 +56,7 @@ class _Completer(Completer):
             if item.type != "plain":
                 paths = PathCompleter(only_directories=item.type == "dir")
                 yield from paths.get_completions(Document(replaced), complete_event)
-            elif words or item.value not in ("serve", "shell"):
+            elif words or item.value not in ("serve", "shell", "dial-stdio"):
                 text = shlex.quote(item.value) + ("" if item.value.endswith("=") else " ")
                 yield Completion(text, -len(replaced), item.value, item.help or "")
 
