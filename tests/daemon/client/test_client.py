@@ -94,6 +94,9 @@ def test_each_operation_of_the_catalog_has_a_method_that_performs_it(client, mon
     rules = replace(client.get_rules(server.id), rules=[Rule(["echo"], ask=True)])
     assert client.update_rules(server.id, rules).version == 1
     assert client.try_rules(server.id, "echo", {"text": "a"}).verdict == "ask"
+    for method in client.get_package, client.upgrade_package:
+        with failure("package_not_found"):
+            method(server.id)
     assert client.list_approvals() == client.list_calls() == []
     client.clear_marks()
     assert client.list_marks() == []
