@@ -5,6 +5,7 @@ from typing import Final
 
 from paddock_agent.doctor import Finding
 from paddock_agent.frontend.security_plan import Gap, SecurityPlan
+from paddock_agent.frontend.wording import sentence
 from paddock_protocol.status import Status
 
 _FINDINGS: Final = {
@@ -25,7 +26,7 @@ def of_server(plan: SecurityPlan) -> Iterator[Finding]:
         code, problem = _FINDINGS[step.part]
         if isinstance(step, Gap):
             mend = step.mend or f"paddock doctor --ignore {code}:{name}  # to accept it"
-            yield Finding(code, f"{problem}: {step.cause}.", mend, name)
+            yield Finding(code, f"{problem}. {sentence(step.cause)}", mend, name)
             continue
         if step.part == "lock":
             why = plan.status.not_locked

@@ -167,7 +167,7 @@ def _say(report: ServerReport) -> None:
         state = Styled(step.state.ljust(10), _STYLES[step.state])
         output.say("  ", state, step.part.ljust(9), one_line(step.text))
         if step.note or step.mend:
-            output.say(" " * 21, Styled(step.note or f"If you know better: {step.mend}", "dim"))
+            output.say(" " * 21, Styled(step.note or f"To limit it yourself: {step.mend}", "dim"))
 
 
 def _summary(reports: list[ServerReport]) -> str:
