@@ -156,6 +156,7 @@ WORDINGS: Final = {
         "its package is read-only, so give it a path outside it by an argument or a variable, or "
         "set its settings.install to launcher",
     ),
+    "change_folder": _Wording("start the harness in a folder that exists"),
     "use_keyless_server": _Wording(
         "work on the repository through a server without secrets, and do not set safe.directory"
     ),

@@ -61,6 +61,10 @@ class Route:
             await self.locate()
 
     @property
+    def folder(self) -> str | None:
+        return self._project.path if self._project else None
+
+    @property
     def owner(self) -> Owner | None:
         return self._session if self.revision.record.settings.isolation == "session" else None
 

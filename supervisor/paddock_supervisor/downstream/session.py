@@ -100,6 +100,10 @@ class Session:
         return self._route.revision
 
     @property
+    def folder(self) -> str | None:
+        return self._route.folder
+
+    @property
     def client(self) -> McpClient:
         return self._setup.client
 

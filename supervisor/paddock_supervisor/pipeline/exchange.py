@@ -53,6 +53,10 @@ class CallingSession(Recipient, Protocol):
     def caller(self) -> Caller: ...
 
     @property
+    def folder(self) -> str | None:
+        """Where its process works, if that follows the session's project."""
+
+    @property
     def wants_text(self) -> bool:
         """Whether its harness ignores `structuredContent`."""
 

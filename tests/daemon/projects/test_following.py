@@ -230,6 +230,15 @@ def test_a_deleted_folder_is_named_in_the_error(daemon, app):
     assert "result" in answers[1]
 
 
+def test_a_call_that_fails_after_the_deletion_of_its_folder_says_so(daemon, app):
+    add_resident(daemon)
+    harness, failing = daemon.harness("resident", cwd=app), {"repository": "missing"}
+    assert len(harness.call("git", failing)["result"]["content"]) == 1
+    shutil.rmtree(app)
+    _, remark = harness.call("git", failing)["result"]["content"]
+    assert str(app) in remark["text"]
+
+
 def test_a_folder_that_is_made_again_gets_a_new_process(daemon, app):
     add_resident(daemon)
     old = daemon.harness("resident", cwd=app)

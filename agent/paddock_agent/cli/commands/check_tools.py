@@ -72,7 +72,8 @@ def tools(cli: Invocation, server: str, tool: str | None, every: bool) -> None:
     else:
         _table(listed, *(["verdict"] if every else []), "effect")
         if not listed:
-            output.note("No tools." if every else "No tools are allowed; --all shows denied ones.")
+            others = "--all shows those that are denied, or offered only in another project"
+            output.note("No tools." if every else f"No tools are allowed here; {others}.")
         if listing and listing.message:
             output.warn(wording.message_of(listing))
 

@@ -9,6 +9,7 @@ from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.filters.argument_headers import ArgumentHeaders
 from paddock_supervisor.pipeline.filters.audit import Audit
+from paddock_supervisor.pipeline.filters.deleted_folder import DeletedFolder
 from paddock_supervisor.pipeline.filters.limit_remarks import LimitRemarks
 from paddock_supervisor.pipeline.filters.marks import Marking
 from paddock_supervisor.pipeline.filters.masking import Masking
@@ -38,6 +39,7 @@ def filters_for(
         *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
         *_file_remarks(stored),
         *([LimitRemarks(GitRefusals(record.spec.name))] if record.run_as == "private" else []),
+        *([DeletedFolder()] if record.may_follow else []),
         Masking(record, monitor),
         # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),
