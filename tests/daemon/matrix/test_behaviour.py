@@ -145,9 +145,9 @@ def test_a_harness_is_not_asked_what_it_cannot_answer(paddock, back, front):
     assert "error" in response
 
 
-def test_a_shared_process_is_offered_no_roots(harness, back):
+def test_a_shared_process_is_offered_the_daemons_capabilities(harness, back):
     if back.transport == "stdio":
-        assert whoami(harness)["can"] == ["elicitation", "sampling"]
+        assert whoami(harness)["can"] == ["elicitation", "roots", "sampling"]
     else:
         assert {"elicitation", "sampling"} <= set(whoami(harness)["can"])
 
