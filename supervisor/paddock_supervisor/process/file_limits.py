@@ -29,6 +29,8 @@ def keeper_options(limits: Sequence[FileLimits], account: Account, users: Users)
     return {
         "limits": [asdict(each) for each in limits],
         "home": account.home,
+        # The server's own PATH is not used, since that would let its owner widen a baseline.
+        "tool_folders": list(filter(os.path.isabs, os.environ.get("PATH", "").split(":"))),
         "agent_home": agent and agent.home,
         "as_agent": bool(agent and agent.uid == account.uid),
     }

@@ -121,6 +121,21 @@ def test_it_can_make_a_sandbox_of_its_own_as_a_browser_does(sandbox, daemon, fre
     assert shell(prying(sandbox, daemon, files={}), script) == shell(free, script) == "0"
 
 
+def test_it_runs_the_programs_on_the_daemons_path_wherever_they_are_installed():
+    with open_sandbox() as sandbox:
+        home = sandbox.agent_home
+        sandbox.as_agent(
+            "cd; mkdir -p .nvm/bin .nvm/lib; echo library > .nvm/lib/code;"
+            "touch .nvm/login .bashrc;"
+            f"echo cat {home}/.nvm/lib/code > .nvm/bin/tool; chmod +x .nvm/bin/tool"
+        )
+        with sandbox.daemon(env={"PATH": f"{home}/.nvm/bin:{home}:/usr/bin:/bin"}) as daemon:
+            free, confined = prying(sandbox, daemon), prying(sandbox, daemon, files={})
+            assert shell(confined, "tool") == shell(free, "tool") == "library"
+            for script in "cat {}/.nvm/login", "cat {}/.bashrc", "touch {}/.nvm/bin/other":
+                assert fails(confined, script.format(home)), script
+
+
 @pytest.mark.parametrize("shared", ["/tmp", "/dev/shm"])
 def test_it_never_gets_the_shared_temporary_folders(sandbox, daemon, shared):
     with tempfile.TemporaryDirectory(dir=shared) as folder:

@@ -34,8 +34,9 @@ def results_of(machine, name, *flags):
     machine.paddock("harness", "claude")
     with contextlib.closing(machine.connect(added)) as harness:
         replies = [harness.call(tool, arguments) for tool, arguments, _ in work]
+    logs = machine.paddock("logs", added)
     for reply, (_, _, expected) in zip(replies, work, strict=True):
-        assert not reply["result"].get("isError") and expected in json.dumps(reply), reply
+        assert not reply["result"].get("isError") and expected in json.dumps(reply), logs
     machine.paddock("remove", added)
     return list(map(text_of, replies)), in_project(machine, COMMIT)
 

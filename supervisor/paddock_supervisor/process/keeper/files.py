@@ -29,7 +29,8 @@ class FileLimit:
     """Make this as the server's user, in its working directory, and before any namespace.
 
     Then call `bind` in the new namespaces, and `enforce` when the capabilities are dropped.
-    `provided` paths are readable if they exist. `as_agent` is whether it has the agent's uid.
+    `provided` paths are readable if they exist, and so are the programs in `tool_folders`, which
+    a server may run. `as_agent` is whether it has the agent's uid.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class FileLimit:
         home: str,
         workspace: str,
         provided: list[str],
+        tool_folders: list[str] | None = None,
         project: str = "/",
         agent_home: str | None = None,
         as_agent: bool = False,
@@ -67,6 +69,8 @@ class FileLimit:
                 provided = [*provided, *self._identity.ignored]
             unlisted = os.path.realpath(workspace)
             system = [part for each in _SYSTEM for part in _without(each, unlisted)]
+            closed = [unlisted, os.path.realpath(agent_home or "/")]
+            provided = [*provided, *program.tools_in(tool_folders or [], closed)]
             self._links += resolve_links(home)[0]
             self._provided: list[str] = []
             for place in (*system, *provided, *program.files_of(argv, search_path, writable)):

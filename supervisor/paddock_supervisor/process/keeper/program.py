@@ -40,6 +40,16 @@ def files_of(argv: list[str], path: str, untrusted: list[str]) -> list[str]:
     return found
 
 
+def tools_in(search_path: list[str], closed: list[str]) -> list[str]:
+    """The folders of a search path and what is installed along with each, such as nvm's Node.
+
+    The system's are readable anyway. Any that contains a `closed` folder is left out.
+    """
+    others = (each for each in search_path if not is_within(each, ["/usr", "/bin", "/sbin"]))
+    found = (place for each in others for place in (each, *_installed_with(f"{each}/tool")))
+    return [at for at in found if not any(is_within(c, [os.path.realpath(at)]) for c in closed)]
+
+
 def resolve_links(path: str) -> tuple[list[str], str]:
     """The links that are followed on the way to `path`, and the real path that they lead to.
 
