@@ -68,7 +68,9 @@ async def require_no_other_source(
         raise CannotLock(reason.code, reason.cause)
     account = launcher.users.account_of(record)
     folder = Path(launcher.folder_of(record, account))
-    paths = list(_project_files(folder, account, request))
+    # What a server puts into a HOME of its own must not free it from its lock.
+    is_own_folder = record.lock and account.has_own_home and folder == Path(account.home)
+    paths = [] if is_own_folder else list(_project_files(folder, account, request))
     if record.lock:
         # This is on the way of every start, so it runs no process, and sees what the daemon can.
         files = await trio.to_thread.run_sync(_read_each, paths) if paths else {}
@@ -78,23 +80,25 @@ async def require_no_other_source(
         files = await _read_as(launcher, account, paths)
     for path, text in files.items():
         _judge(path, text, record, request)
-    if account.has_own_home and not record.lock:
-        await _consult_usual_home(launcher, account, record, request)
+    if (account.has_own_home or record.settings.project) and not record.lock:
+        await _consult_harness_files(launcher, account, record, request)
 
 
-async def _consult_usual_home(
+async def _consult_harness_files(
     launcher: Launcher, account: Account, record: ServerRecord, request: PackageRequest
 ) -> None:
-    """A server with a HOME of its own was probably written for a harness, which had the agent's."""
+    """Read the settings that a harness would give it, in the agent's HOME and in its project."""
     owner = launcher.users.usual_account_of(account)
     path = f"{owner.home}/{'.npmrc' if request.ecosystem == 'npm' else registries.UV_CONFIG}"
     receipt = f"{owner.home}/{_UV_TOOLS}/{request.name}/uv-receipt.toml"
-    files = await _read_as(launcher, owner, [path, receipt])
+    in_project = [f"{record.settings.project}/.npmrc"] if record.settings.project else []
+    files = await _read_as(launcher, owner, [path, receipt, *in_project])
     if request.ecosystem == "pypi" and _UV_PRIVATE_SOURCE.search(files.get(receipt, "")):
         cause = f"{receipt} says that {request.name} is not the package of the daemon's registry"
         raise CannotStart(cause, Remedy("edit_server", record.spec.name, ("command",)))
-    text = files.get(path, "")
-    cause = f"{path} names a registry for {request.name} that the daemon does not have"
+    read = [each for each in (path, *in_project * (request.ecosystem == "npm")) if each in files]
+    text = "\n".join(files[each].removeprefix("\ufeff") for each in read)
+    cause = f"{' or '.join(read)} names a registry for {request.name} that the daemon does not have"
     if request.ecosystem == "npm":
         settings = registries.npm_settings(text, {})
         keys = {

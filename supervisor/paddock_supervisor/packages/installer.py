@@ -1,6 +1,7 @@
 """Resolves and installs the packages of all of a daemon's servers, a few at a time."""
 
 import errno
+import glob
 import os
 import re
 import shutil
@@ -15,7 +16,6 @@ import trio
 from paddock_protocol import shapes
 from paddock_protocol.package_commands import PackageRequest
 from paddock_protocol.packages import PackageLock
-from paddock_protocol.presets import preset_for
 from paddock_supervisor.packages import manager
 from paddock_supervisor.packages.manager import CannotLock, NoRelease, PackageManager, Resolved
 from paddock_supervisor.packages.store import Installed, PackageStore, entry_name
@@ -118,6 +118,18 @@ class Installer:
                 self._last_resolved[subject] = trio.current_time(), resolved
             return resolved
 
+    def _python_folders(self, request: PackageRequest) -> list[str]:
+        """The Pythons that uvx would find without the PATH, and the installer otherwise not."""
+        own = "" if self.launcher.users.are_separate else "~/.local/share/uv/python"
+        managed = os.path.expanduser(os.environ.get("UV_PYTHON_INSTALL_DIR") or own)
+        folders = glob.glob(f"{glob.escape(managed)}/cpython-*/bin") if managed else []
+        python = request.python or ""
+        named = [os.path.dirname(python)] if os.path.isabs(python) else []
+        newest_first = sorted(
+            folders, key=lambda each: _numbers(each.rpartition("cpython-")[2]), reverse=True
+        )
+        return named + newest_first
+
     def _open_store(self) -> None:
         try:
             self.store.open()
@@ -155,9 +167,8 @@ class Installer:
             return (await tool.resolve(version, None))._replace(note=note)
         # The minimum age must not make an upgrade take back a release that the operator chose.
         current = record.lock
-        if current and before and not version and _is_older(resolved.lock.version, current.version):
-            return Resolved(current)
-        return resolved
+        is_older = current and _numbers(resolved.lock.version) < _numbers(current.version)
+        return Resolved(current) if current and is_older and before and not version else resolved
 
     @asynccontextmanager
     async def _working(
@@ -168,6 +179,8 @@ class Installer:
 
         request = manager.request_of(record)
         program, path = manager.find_manager(record, request), manager.search_path(record)
+        if request.ecosystem == "pypi":
+            path = ":".join([*self._python_folders(request), path])
         async with self._slots:
             slot = self._free_slots.pop()
             try:
@@ -193,6 +206,7 @@ class Installer:
 
 
 def _manager_for(request: PackageRequest, program: str, staging: "Staging") -> PackageManager:
+    from paddock_protocol.presets import preset_for
     from paddock_supervisor.packages.npm import Npm
     from paddock_supervisor.packages.uv import Uv
     from paddock_supervisor.packages.uv_with_npm import UvWithNpm
@@ -205,8 +219,6 @@ def _manager_for(request: PackageRequest, program: str, staging: "Staging") -> P
     return uv
 
 
-def _is_older(version: str, other: str) -> bool:
-    def release(text: str) -> list[int]:
-        return [int(number) for number in re.split(r"[^0-9.]", text)[0].split(".") if number]
-
-    return release(version) < release(other)
+def _numbers(version: str) -> list[int]:
+    """The numbers that a version begins with, for comparing it with another."""
+    return [int(number) for number in re.split(r"[^0-9.]", version)[0].split(".") if number]

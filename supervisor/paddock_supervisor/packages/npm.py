@@ -131,7 +131,8 @@ class Npm:
             return "the registry gives no dates, so the newest releases were taken"
         with suppress(KeyError, ValueError, TypeError):
             latest = facts["dist-tags"]["latest"]
-            if datetime.fromisoformat(times[latest]) > before:
+            is_wanted = not self._request.requirements[0].range
+            if is_wanted and datetime.fromisoformat(times[latest]) > before:
                 return f"{latest} is younger than --min-release-age"
         return None
 

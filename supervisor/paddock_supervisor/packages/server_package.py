@@ -1,4 +1,7 @@
-"""One server's package: it is locked and installed at first need, and then run directly."""
+"""One server's package: it is locked and installed at first need, and then run directly.
+
+Every server has a `ServerPackage`, so this imports the rest only once a command names a package.
+"""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -9,12 +12,12 @@ import trio
 from msgspec.structs import replace
 
 from paddock_protocol.errors import ControlError, Refusal, Unavailable
-from paddock_protocol.package_commands import read_command
+from paddock_protocol.package_commands import read_command, request_of
 from paddock_protocol.packages import NotLocked, Package, PackageLock
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.observe.monitor import Monitor
-from paddock_supervisor.packages import as_written, data_files, manager
+from paddock_supervisor.packages import manager
 from paddock_supervisor.packages.command import Command, run_directly, with_variables
 from paddock_supervisor.packages.installer import Installer
 from paddock_supervisor.packages.manager import CannotLock, Resolved
@@ -79,11 +82,18 @@ class ServerPackage:
             return NotLocked("launcher", "its `install` setting is `launcher`")
         if self._last_reason and self._last_reason[0] == record.revision:
             return self._last_reason[1]
+        from paddock_supervisor.packages import as_written
+
         return as_written.reason_in_variables(record, request)
 
     @asynccontextmanager
     async def to_start(self, record: ServerRecord) -> AsyncIterator[Command]:
         """Yields what to start a process from. Its files stay until the block is left."""
+        if request_of(record.spec.command, record.spec.args) is None:
+            yield Command(record)
+            return
+        from paddock_supervisor.packages import data_files
+
         launcher, store = self._installer.launcher, self._installer.store
         request, lock = record.package_request, await self.ensure_installed(record)
         if not (request and lock):
@@ -105,6 +115,8 @@ class ServerPackage:
         """The server's lock, once its files are in the store. None if it runs as written."""
         if (request := record.package_request) is None:
             return None
+        from paddock_supervisor.packages import as_written
+
         self._installer.launcher.users.require_server_user()
         try:
             await as_written.require_no_other_source(self._installer.launcher, record, request)
@@ -144,7 +156,7 @@ class ServerPackage:
     def set_step(self, step: str | None) -> None:
         self.step = step
 
-    def report_failure(
+    def _report_failure(
         self, record: ServerRecord, error: CannotStart | ControlError
     ) -> CannotStart:
         request = manager.request_of(record)
@@ -171,12 +183,14 @@ class ServerPackage:
                 resolved = await self._installer.install(record, self.set_step, record.lock)
                 with self._installer.store.using(self._installer.entry_of(record, resolved.lock)):
                     await self._stored.amend(_recording(resolved.lock))
-                self._monitor.report("package.installed", describe(resolved))
+                self._monitor.report("package.installed", _event_message(resolved))
                 install.outcome = resolved.lock
         except CannotLock as refusal:
-            install.outcome = refusal
-        except (CannotStart, ControlError) as error:
-            install.outcome = self.report_failure(record, error)
+            # Its launcher would run the newest release, which a lock is there to prevent.
+            error = CannotStart(refusal.reason.cause)
+            install.outcome = self._report_failure(record, error) if record.lock else refusal
+        except (CannotStart, ControlError) as failure:
+            install.outcome = self._report_failure(record, failure)
         except Exception:
             _log.exception("an install failed", extra={"server": record.spec.name})
         finally:
@@ -186,7 +200,7 @@ class ServerPackage:
             self._installer.drop_unneeded()
 
 
-def describe(resolved: Resolved) -> str:
+def _event_message(resolved: Resolved) -> str:
     lock, note = resolved
     return "; ".join(filter(None, (f"{lock.name} {lock.version}", note)))
 

@@ -4,6 +4,7 @@ Package managers run code from the packages. So they run under a uid that no ser
 of the daemon's variables but those given here, and where the machine allows it, with a file limit.
 """
 
+import fcntl
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -18,6 +19,7 @@ from paddock_supervisor.process.helpers import run_helper
 from paddock_supervisor.process.keeper import TEMPORARY, landlock, program
 
 _CLEAN_UP_SECONDS: Final = 10
+_POLL_SECONDS: Final = 0.2
 # A script may have taken its own permissions away.
 _EMPTY_HOME: Final = 'chmod -R u+rwX "$HOME" && find "$HOME" -mindepth 1 -delete'
 _BEGIN: Final = f"{_EMPTY_HOME} && mkdir files"
@@ -85,17 +87,35 @@ async def open_staging(
 ) -> AsyncIterator[Staging]:
     """Only one task at a time may use a `slot`. `manager` is the program that is to run."""
     readable = None if landlock.why_unavailable() else _programs(manager, search_path)
-    staging = Staging(launcher, launcher.users.installer(slot), search_path, readable, progress)
-    try:
-        await staging.shell(_BEGIN)
+    account = launcher.users.installer(slot)
+    staging = Staging(launcher, account, search_path, readable, progress)
+    async with _alone_in(launcher, account):
         try:
-            yield staging
-        except CannotStart:
-            await _require_working(staging, manager)
-            raise
-    finally:
-        with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(CannotStart):
-            await staging.shell(_EMPTY_HOME)
+            await staging.shell(_BEGIN)
+            try:
+                yield staging
+            except CannotStart:
+                await _require_working(staging, manager)
+                raise
+        finally:
+            with trio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(CannotStart):
+                await staging.shell(_EMPTY_HOME)
+
+
+@asynccontextmanager
+async def _alone_in(launcher: Launcher, account: Account) -> AsyncIterator[None]:
+    """Wait for any other daemon that has the same folder of homes, and so the same installers."""
+    with launcher.users.homes.occupy(account.home, from_template=False):
+        descriptor = os.open(f"{account.home}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                await trio.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            os.close(descriptor)
 
 
 async def _require_working(staging: Staging, manager: str) -> None:
@@ -115,6 +135,7 @@ def _programs(manager: str, search_path: str) -> list[str]:
         above, name = os.path.split(folder.rstrip("/"))
         # The shims of a version manager such as pyenv run what is installed beside them.
         readable += [above] if name == "shims" else [folder, f"{above}/include"]
-    for name in manager, "node", "npm", "python3":
+        readable += program.files_of([f"{folder}/python3"], search_path, [])
+    for name in manager, "node", "npm":
         readable += program.files_of([name], search_path, [])
     return readable

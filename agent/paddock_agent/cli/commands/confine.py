@@ -28,6 +28,7 @@ from paddock_protocol.confinement import (
     NetworkLimits,
     is_allowed,
 )
+from paddock_protocol.package_commands import request_of
 
 _PARTS: Final = ("files", "network", "broker", "memory", "processes")
 
@@ -236,7 +237,8 @@ class LimitOptions:
 def registry_advice(server: ServerConfig) -> str | None:
     """A warning, if the command is a package runner that may not reach its registry."""
     network, arguments = server.confinement.network, server.args or []
-    if not network or "--offline" in arguments:
+    is_locked = request_of(server.command, arguments, server.settings.install)
+    if not network or is_locked or "--offline" in arguments:
         return None
     program = PurePath(server.command or "").name
     program = _LONG_FORMS.get((program, "".join(arguments[:1])), program)

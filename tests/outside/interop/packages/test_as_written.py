@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.daemon import data
-from tests.support.package_registry import PackageRegistry, entries, versions
+from tests.support.package_registry import UV_BIN, PackageRegistry, entries, versions
 
 
 @pytest.fixture
@@ -88,3 +88,33 @@ def test_a_daemon_that_is_offline_leaves_the_launcher_its_cache(daemon, registry
     # A file limit would give it a HOME of its own, without that cache.
     assert daemon.cli("add", "second", "--", "npx", "-y", "notes").returncode == 0
     assert versions(daemon.harness("second")) == {"notes": "1.0.0"}
+
+
+def test_a_check_heeds_the_registry_of_the_project_that_a_server_is_for(
+    daemon, registry, private, scratch
+):
+    (scratch / "app").mkdir()
+    (scratch / "app/.npmrc").write_text(f"@corp:registry={private.url}\n")
+    server = daemon.add("notes", command="npx", args=["-y", "@corp/notes"])
+    daemon.put_settings(server, project=str(scratch / "app"))
+    assert daemon.check(server)["status"] == "connected"
+    assert not any("corp" in path for path in registry.requests)
+
+
+def test_a_shim_that_needs_its_users_home_runs_as_written_but_never_past_a_lock(
+    daemon, registry, scratch
+):
+    registry.publish("uvx", "notes", "1.0.0")
+    (shims := scratch / "bin").mkdir()
+    (scratch / "home/.tool-versions").touch()
+    for name in "uv", "uvx":
+        (shims / name).write_text(
+            f'#!/bin/sh -e\ncat ~/.tool-versions\nexec {UV_BIN / name} "$@"\n'
+        )
+        (shims / name).chmod(0o755)
+    server = daemon.add("notes", command=str(shims / "uvx"), args=["notes"])
+    assert daemon.check(server)["status"] == "connected"
+    assert reason(daemon, server) == "no_package_manager"
+
+    daemon.check(server := daemon.put(server, command="uvx"))
+    assert daemon.check(daemon.put(server, command=str(shims / "uvx")))["status"] == "unavailable"

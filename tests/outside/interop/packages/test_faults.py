@@ -126,3 +126,21 @@ def test_a_server_that_writes_into_its_package_is_told_the_way_round(daemon, reg
     assert daemon.status(servers[1])["lastErrorRemedy"]["action"] == "write_elsewhere"
     data(daemon.api.patch("mcp-servers/eager/config", json={"settings": {"install": "launcher"}}))
     assert "1.0.0" in text_of(daemon.harness("eager").call("versions"))
+
+
+def test_two_daemons_with_one_folder_of_homes_install_at_once_and_keep_each_others_packages(
+    daemon, start_daemon, registry
+):
+    second = start_daemon("--server-homes", daemon.home / "homes", home="second", env=daemon.env)
+    for name in "notes", "other":
+        registry.publish("uvx", name, "1.0.0")
+    pairs = [(daemon, "notes"), (second, "other"), (second, "notes")]
+    servers = [(each, each.add(name, command="uvx", args=[name])) for each, name in pairs]
+    with ThreadPoolExecutor() as pool:
+        checks = list(pool.map(lambda pair: pair[0].check(pair[1]), servers))
+    assert [check["status"] for check in checks] == ["connected"] * 3
+
+    second.api.delete("mcp-servers/notes")
+    second.api.delete("mcp-servers/other")
+    eventually(lambda: len(entries(daemon)) == 1)
+    assert daemon.get(servers[0][1], "package")["installed"]

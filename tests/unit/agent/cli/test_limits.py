@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from paddock_agent.cli.commands.confine import LimitOptions, confine, registry_advice
 from paddock_protocol.confinement import Confinement, FileLimits, NetworkLimits, describe
+from paddock_protocol.settings import Settings
 
 BEFORE = Confinement(
     files=FileLimits(["/data"]),
@@ -77,8 +78,9 @@ def test_sizes():
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("/usr/bin/uvx server", "--host pypi.org --host files.pythonhosted.org"),
-        ("npm exec server", "--host registry.npmjs.org"),
+        ("/usr/bin/uvx --no-config server", "--host pypi.org --host files.pythonhosted.org"),
+        ("npm exec --no server", "--host registry.npmjs.org"),
+        ("npx -y locked-server", None),
         ("npx --offline server", None),
         ("node server.js", None),
     ],
@@ -86,5 +88,6 @@ def test_sizes():
 def test_a_package_runner_is_told_of_its_registry(command, expected):
     program, *args = command.split()
     server = SimpleNamespace(name="s", command=program, args=args, confinement=BEFORE)
+    server.settings = Settings()
     warning = registry_advice(server)
     assert expected in warning if expected else warning is None
