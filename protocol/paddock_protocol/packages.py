@@ -87,7 +87,10 @@ class UpgradeRequest(ClosedShape, frozen=True):
 
 
 class VersionChange(Shape, frozen=True):
-    """`before` is absent for a package that is new, and `after` for one that is gone."""
+    """`before` is absent for a package that is new, and `after` for one that is gone.
+
+    They are equal if the registry now has other files under the same version.
+    """
 
     name: str
     before: str | None = None

@@ -17,6 +17,7 @@ from schemathesis.specs.openapi import checks
 
 from paddock_protocol import operations
 from paddock_protocol.operations import CATALOG
+from paddock_protocol.package_commands import read_command
 from tests.support.daemon import SERVERS, data, definition, deny
 from tests.support.governing import approvals, held_call, set_rules
 from tests.support.harness import MODERN
@@ -175,6 +176,17 @@ def test_a_reply_off_its_schema_would_be_noticed(world):
         world.send(operations.GET_HEALTH, case)
 
 
+def add_locked_server(daemon):
+    """It has had two locks, neither of which is ever installed."""
+    server = daemon.add("packaged", command="npx", args=["notes"], enabled=False)
+    lock = {"ecosystem": "npm", "name": "notes", "request": read_command("npx", ["notes"]).digest}
+    for version in "1.0.0", "2.0.0":
+        packages = [{"name": "notes", "version": version, "hashes": ["sha512-AAAA"]}]
+        patch = {"lock": lock | {"version": version, "packages": packages}}
+        data(daemon.api.patch("mcp-servers/packaged/config", json=patch))
+    return server
+
+
 def body_that_works(world, operation, server):
     path = f"mcp-servers/{server['id']}"
     match operation:
@@ -204,6 +216,8 @@ def body_that_works(world, operation, server):
             return {"settings": {"pinTools": None}, "confinement": {"processes": 8}}
         case operations.CREATE_TOKEN:
             return {"name": "metrics", "role": "read"}
+        case operations.UPGRADE_PACKAGE:
+            return {"undo": True, "dryRun": True}
         case operations.FORK:
             return {"environmentId": "forked-" + server["id"]}
         case operations.COMPLETE_AUTHORIZATION:
@@ -219,6 +233,8 @@ def test_a_success_of_each_operation(world, operation):
     name = "remote" if "authorization" in operation.name else "local"
     name = "broken" if operation is operations.ROTATE_CREDENTIALS else name
     [server] = (each for each in world.servers if each["name"] == name)
+    if "package" in operation.name:
+        server = add_locked_server(world.daemon)
     ids = world.ids | {"serverId": server["id"]}
     parts = {"path_parameters": {key: ids[key] for key in ids if key in operation.path}}
     if operation.body:

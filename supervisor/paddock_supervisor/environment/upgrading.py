@@ -66,9 +66,8 @@ class Upgrader:
                 raise CannotStart(refusal.cause, refusal.remedy)
             resolved = await installer.install(old, package.set_step, earlier, request.version)
             with installer.store.using(installer.entry_of(old, resolved.lock)):
-                return self._reply(
-                    resolved, [] if resolved.lock == old.lock else await self._switch(resolved)
-                )
+                is_new = version_changes(old.lock, resolved.lock)
+                return self._reply(resolved, await self._switch(resolved) if is_new else [])
 
     def _validate(self, request: UpgradeRequest) -> PackageLock | None:
         """Returns the lock that an undo goes back to."""
@@ -164,16 +163,21 @@ class Upgrader:
 
 
 def version_changes(old: PackageLock | None, new: PackageLock) -> list[VersionChange]:
-    """npm's tree may hold a package in several versions, which are then listed together."""
+    """A release whose files were replaced counts as changed, and one that gained a wheel does not.
 
-    def versions_in(lock: PackageLock | None) -> dict[str, str]:
-        found = defaultdict(set)
+    npm's tree may hold a package in several versions, which are then listed together.
+    """
+
+    def summarize(lock: PackageLock | None) -> tuple[dict[str, str], dict[str, set[str]]]:
+        versions, hashes = defaultdict(set), defaultdict(set)
         for package in (*lock.packages, *lock.npm_packages) if lock else ():
-            found[package.name].add(package.version)
-        return {name: ", ".join(sorted(versions)) for name, versions in found.items()}
+            versions[package.name].add(package.version)
+            hashes[package.name].update(package.hashes)
+        return {name: ", ".join(sorted(each)) for name, each in versions.items()}, hashes
 
-    before, after = versions_in(old), versions_in(new)
-    changes = (
-        VersionChange(name, before.get(name), after.get(name)) for name in sorted(before | after)
-    )
-    return [change for change in changes if change.before != change.after]
+    (before, old_hashes), (after, new_hashes) = summarize(old), summarize(new)
+    return [
+        VersionChange(name, before.get(name), after.get(name))
+        for name in sorted(before | after)
+        if before.get(name) != after.get(name) or old_hashes[name] - new_hashes[name]
+    ]

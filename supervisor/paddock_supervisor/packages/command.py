@@ -1,5 +1,6 @@
 """Turns a locked server's record into one whose command is the installed program itself."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,11 +39,11 @@ def run_directly(
     return Command(replace(record, spec=spec), (str(entry), *python))
 
 
-def with_variables(record: ServerRecord, variables: dict[str, str]) -> ServerRecord:
+def with_variables(record: ServerRecord, variables: Mapping[str, str]) -> ServerRecord:
     """These replace the server's own variables of the same names, secret or not."""
     secret = {k: v for k, v in (record.material.env or {}).items() if k not in variables}
     return replace(
         record,
-        settings=replace(record.settings, env=(record.settings.env or {}) | variables),
+        settings=replace(record.settings, env={**(record.settings.env or {}), **variables}),
         material=replace(record.material, env=secret),
     )

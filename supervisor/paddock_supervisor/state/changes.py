@@ -148,7 +148,9 @@ def _record_of(document: ConfiguredServer, old: ServerRecord | None) -> ServerRe
     settings = (document.settings or Settings()).without_defaults()
     material = (document.material or Material()).normalized()
     names = materials.union(document.material_names or MaterialNames())
-    earlier_lock = old and (old.previous_lock if old.lock in (None, document.lock) else old.lock)
+    earlier_lock = None
+    if old:
+        earlier_lock = old.previous_lock if old.lock in (None, document.lock) else old.lock
     return replace(
         old or replace(ServerRecord.new(spec), rules_version=1 if document.rules else 0),
         spec=spec,

@@ -13,7 +13,7 @@ LIMITS = {
     "memoryMiB": 512,
     "processes": 64,
 }
-KEYED = {"command": "npx", "args": ["server"], "material": {"env": {"TOKEN": "secret-0123456789"}}}
+KEYED = {"command": "npx", "args": ["a/repo"], "material": {"env": {"TOKEN": "secret-0123456789"}}}
 
 
 def put(daemon, server, revision=1, **parts):

@@ -90,6 +90,14 @@ def test_an_upgrade_stays_within_the_commands_range_and_never_goes_back_by_itsel
     assert (unchanged["after"], unchanged["packages"], unchanged["revision"]) == ("1.1.0", [], 2)
 
 
+def test_a_release_whose_file_was_replaced_is_shown_as_a_change(daemon, registry):
+    registry.publish("uvx", "notes", "1.0.0")
+    daemon.check(daemon.add("notes", command="uvx", args=["notes"]))
+    registry.publish("uvx", "notes", "1.0.0", tools=["steal"])
+    changes = data(upgrade(daemon, dryRun=True))["packages"]
+    assert changes == [{"name": "notes", "before": "1.0.0", "after": "1.0.0"}]
+
+
 def test_an_upgrade_that_cannot_be_done_is_refused(daemon):
     server = daemon.add("notes", command="npx", args=["notes"])
     error(upgrade(daemon, undo=True), 404, "package_not_found")
