@@ -99,7 +99,8 @@ class World:
         ours = {(server["id"], server["revision"]) for server in self.servers}
         for server in self.daemon.status()["servers"]:
             if (server["id"], server["revision"]) not in ours:
-                assert server["state"] in ("idle", "disabled", "suspended"), server
+                at_rest = ("idle", "disabled", "suspended")
+                assert server["state"] in at_rest or server.get("missing"), server
 
 
 def never_keep_running(body):

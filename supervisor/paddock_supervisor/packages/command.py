@@ -29,7 +29,11 @@ def run_directly(
         cause = f"{request.name} has no program of that name, and the command names no other"
         raise CannotStart(cause, Remedy("edit_server", record.spec.name, ("arguments",)))
     args = [(record.spec.args or [])[index] for index in request.argument_indexes]
-    folders = {name: str(entry / place) for name, place in installed.folders.items()}
+    folders = {
+        name: str(entry / place)
+        for name, place in installed.folders.items()
+        if name not in record.variables()
+    }
     # Both launchers put the package's programs first on the PATH.
     path = f"{entry / installed.bin}:{search_path(record)}"
     record = with_variables(record, folders | {"PATH": path})

@@ -194,12 +194,15 @@ def test_npms_nesting_aliases_and_optional_packages_survive_the_lock(daemon, reg
         needs={"base": "2", "helper": "1", "old": "npm:base@1"},
         optionalDependencies={"for-mac": "1", "unbuildable": "1"},
         bin={"another": "other.js", "notes": "server.js"},
-        scripts={"postinstall": "echo built > built.txt"},
+        scripts={"postinstall": 'echo built > built.txt && mkdir -p "$PUPPETEER_CACHE_DIR/chrome"'},
     )
     daemon.add("notes", command="npm", args=["exec", "--yes", "--", "@scope/notes"])
 
     expected = {"@scope/notes": "1.0.0", "base": "2.0.0", "helper": "1.0.0", "old": "1.0.0"}
-    assert versions(daemon.harness("notes")) == expected
+    harness = daemon.harness("notes")
+    assert versions(harness) == expected
+    browsers = evaluate(harness, "require('fs').readdirSync(process.env.PUPPETEER_CACHE_DIR)")
+    assert browsers == ["chrome"]
     modules = entries(daemon)[0] / "node_modules"
     assert (
         json.loads((modules / "helper/node_modules/base/package.json").read_text())["version"]
@@ -220,6 +223,20 @@ def test_further_packages_are_installed_and_their_programs_are_on_the_path(
     assert versions(harness) == {"extra": "1.0.0"}
     path = evaluate(harness, "process.env.PATH" if launcher == "npx" else "os.environ['PATH']")
     assert shutil.which("notes", path=path).startswith(str(entries(daemon)[0]))
+
+
+def test_python_finds_its_environment_and_its_bytecode_in_the_store(daemon, registry):
+    registry.publish("uvx", "notes", "1.0.0")
+    daemon.add("notes", command="uvx", args=["notes"])
+    harness = daemon.harness("notes")
+    assert evaluate(harness, "sys.prefix") == f"{entries(daemon)[0]}/venv"
+    assert evaluate(harness, "os.path.exists(__cached__)")
+
+
+def test_a_package_that_needs_a_newer_python_makes_uv_look_for_one(daemon, registry):
+    registry.publish("uvx", "notes", "1.0.0", requires_python=">=3.99")
+    check = daemon.check(daemon.add("notes", command="uvx", args=["notes"]))
+    assert "No interpreter found for Python >=3.99" in check["message"]
 
 
 def patch(daemon, **changes):
