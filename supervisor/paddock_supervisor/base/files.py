@@ -2,7 +2,9 @@
 
 import fcntl
 import glob
+import grp
 import os
+import pwd
 import stat
 import tempfile
 import time
@@ -12,6 +14,23 @@ from pathlib import Path
 
 class CannotServe(Exception):
     """The daemon cannot start. The message says why."""
+
+
+def others_can_write(found: os.stat_result) -> bool:
+    """Whether the mode lets anyone but the owner write.
+
+    Debian and Ubuntu give each person a group of their own and the umask 002, so that all their
+    folders can be written by that group. As OpenSSH does there, this accepts such a group.
+    """
+    if found.st_mode & stat.S_IWOTH or not found.st_mode & stat.S_IWGRP:
+        return bool(found.st_mode & stat.S_IWOTH)
+    try:
+        owner, group = pwd.getpwuid(found.st_uid), grp.getgrgid(found.st_gid)
+    except KeyError:
+        return True
+    members = {*group.gr_mem, *(u.pw_name for u in pwd.getpwall() if u.pw_gid == found.st_gid)}
+    # Containers are often started with root's group and a uid that has no entry.
+    return found.st_gid == 0 or group.gr_name != owner.pw_name or members != {owner.pw_name}
 
 
 def write_atomically(path: Path, data: bytes, mode: int, group: int = -1) -> None:

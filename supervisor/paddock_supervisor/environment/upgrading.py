@@ -169,7 +169,8 @@ def version_changes(old: PackageLock | None, new: PackageLock) -> list[VersionCh
     """
 
     def summarize(lock: PackageLock | None) -> tuple[dict[str, str], dict[str, set[str]]]:
-        versions, hashes = defaultdict(set), defaultdict(set)
+        versions: dict[str, set[str]] = defaultdict(set)
+        hashes: dict[str, set[str]] = defaultdict(set)
         for package in (*lock.packages, *lock.npm_packages) if lock else ():
             versions[package.name].add(package.version)
             hashes[package.name].update(package.hashes)

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Final
 
 from paddock_protocol.remedies import Remedy
-from paddock_supervisor.base.files import write_atomically
+from paddock_supervisor.base.files import others_can_write, write_atomically
 
 from .failure import CannotStart
 
@@ -175,7 +175,7 @@ def _require_safe(folder: Path, owners: set[int], flag: str) -> None:
         found = place.stat()
         # Under the sticky bit, as in /tmp, others can add names but not replace ours.
         sticky = found.st_mode & stat.S_ISVTX and place != real
-        if found.st_uid not in owners or (found.st_mode & 0o022 and not sticky):
+        if found.st_uid not in owners or (others_can_write(found) and not sticky):
             only = "root" if owners == {0} else "root or the daemon"
             raise CannotStart(
                 f"{flag} is not safe: others can change {place}; only {only} may own or write to it"

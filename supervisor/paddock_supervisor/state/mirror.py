@@ -12,7 +12,7 @@ from paddock_protocol import shapes
 from paddock_protocol.config import Configuration
 from paddock_protocol.errors import ControlError
 from paddock_protocol.validation import validate_configuration, validate_entry
-from paddock_supervisor.base.files import CannotServe, write_atomically
+from paddock_supervisor.base.files import CannotServe, others_can_write, write_atomically
 
 _log: Final = logging.getLogger("paddock")
 
@@ -87,5 +87,5 @@ def refuse_if_others_can_write(path: Path) -> None:
             raise CannotServe(f"{place} belongs to another user")
         # In a sticky directory, nobody can replace another user's file.
         sticky = stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_ISVTX
-        if found.st_mode & 0o022 and not sticky and not stat.S_ISLNK(found.st_mode):
+        if others_can_write(found) and not sticky and not stat.S_ISLNK(found.st_mode):
             raise CannotServe(f"other users can write to {place}")

@@ -8,7 +8,15 @@ import pytest
 
 from tests.support.daemon import data
 from tests.support.package_registry import UV_BIN, PackageRegistry, evaluate, versions
-from tests.support.users import AGENT, DAEMON, SYSTEM_PATH, needs_root, open_sandbox, run_as
+from tests.support.users import (
+    AGENT,
+    DAEMON,
+    HARNESS_GID,
+    SYSTEM_PATH,
+    needs_root,
+    open_sandbox,
+    run_as,
+)
 
 pytestmark = needs_root
 
@@ -132,3 +140,18 @@ def test_a_name_that_the_agents_home_sends_elsewhere_never_reaches_the_daemons_r
         assert daemon.check(keyed)["status"] == "unavailable"
         assert daemon.status(keyed)["lastErrorRemedy"]["action"] == "name_registry"
         assert not any("corp" in path for path in registry.requests)
+
+
+@pytest.mark.parametrize(
+    ("gid", "status"), [(DAEMON.uid, "connected"), (HARNESS_GID, "unavailable")]
+)
+def test_only_a_group_of_the_daemons_own_may_write_above_the_store(sandbox, gid, status):
+    (state := sandbox.root / "state").mkdir()
+    os.chown(state, DAEMON.uid, gid)
+    state.chmod(0o775)
+    with (
+        PackageRegistry() as registry,
+        daemon_in(sandbox, registry, "--server-packages", state / "packages") as daemon,
+    ):
+        registry.publish("uvx", "notes", "1.0.0")
+        assert daemon.check(daemon.add("notes", command="uvx", args=["notes"]))["status"] == status
