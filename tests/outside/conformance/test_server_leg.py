@@ -19,7 +19,7 @@ REQUIRED = {LEGACY: 30, MODERN: 37}
 RESULT_DIRECTORY = re.compile(r"server-(.*)-\d{4}-\d\d-\d\dT")
 FLAGS = ("--catalog", "conformance")
 
-# A shared process is offered no roots, nor is a shared legacy connection.
+# No harness is asked for roots by a shared process, nor by a shared legacy connection.
 NEED_ROOTS = {
     "input-required-result-basic-list-roots",
     "input-required-result-multiple-input-requests",

@@ -39,7 +39,7 @@ def filters_for(
         *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
         *_file_remarks(stored),
         *([LimitRemarks(GitRefusals(record.spec.name))] if record.run_as == "private" else []),
-        *([DeletedFolder()] if record.may_follow else []),
+        *([DeletedFolder(LimitRemarks)] if record.may_follow else []),
         Masking(record, monitor),
         # The last to judge, so that no call is charged or put to an operator only to be refused.
         Rules(stored, calls, monitor.secrets.redactor),
