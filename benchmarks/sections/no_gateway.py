@@ -20,8 +20,8 @@ from tests.support.daemon import BIN, Daemon, definition, deny
 from tests.support.node import CACHE, node_bin
 from tests.support.users import open_sandbox
 
-# Those that Paddock declares for all sessions, since one of the servers lists tools by them.
-CAPABILITIES = {"sampling": {}, "elicitation": {"form": {}, "url": {}}}
+# Those that Paddock declares to a server, since one of the servers lists tools by them.
+CAPABILITIES = {"roots": {}, "sampling": {}, "elicitation": {"form": {}, "url": {}}}
 THOUGHT = {"thought": "-", "nextThoughtNeeded": False, "thoughtNumber": 1, "totalThoughts": 1}
 # A call for each server, in the order in which they come into use.
 CALLS = {
@@ -104,7 +104,9 @@ def measure(options):
     starts = {name: [] for name in CALLS}
     with prepared(Servers) as servers:
         direct = install.published_servers(servers.home)
-        # One start that is not counted fills the caches, and says which tools to expect.
+        # Starts that are not counted fill the caches, and say which tools to expect.
+        for name in CALLS:
+            servers.launchers_start_ms(name)
         _, expected, _ = servers.without_gateway(servers.by_launcher)
         for number in range(options.rounds):
             print(f"round {number + 1} of {options.rounds}: six servers", file=sys.stderr)
