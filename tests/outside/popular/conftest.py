@@ -49,6 +49,11 @@ PATH = f"/opt/bin:/opt/node/bin:{SYSTEM_PATH}"
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 # These programs bring their own roots, so on any machine with a private CA they are told of it.
 TRUST = dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), BUNDLE)
+# The capability only lets it read a checkout or a Python that is in root's home.
+AS_AGENT = [
+    *("/usr/bin/setpriv", f"--reuid={AGENT.uid}", f"--regid={AGENT.uid}", "--init-groups"),
+    *(f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")),
+]
 
 
 class Machine:
@@ -63,12 +68,9 @@ class Machine:
         os.chown(root / "paddock-packages", DAEMON.uid, DAEMON.uid)
 
     def as_agent(self, *command):
-        # The capability only lets it read a checkout or a Python that is in root's home.
-        reads = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
         return [
             *("/usr/bin/nsenter", "--mount", f"--target={self.daemon.process.pid}"),
-            *("/usr/bin/setpriv", f"--reuid={AGENT.uid}", f"--regid={AGENT.uid}", "--init-groups"),
-            *(*reads, "/usr/bin/env", "-i", f"--chdir={self.project}", f"HOME={self.home}"),
+            *(*AS_AGENT, "/usr/bin/env", "-i", f"--chdir={self.project}", f"HOME={self.home}"),
             *(f"PATH={PATH}:{BIN}", f"PADDOCK_RUNTIME_DIR={self.daemon.runtime_dir}", *command),
         ]
 
