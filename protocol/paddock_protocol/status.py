@@ -178,6 +178,9 @@ class Event(Shape, frozen=True, gc=False):
     changes: list[Change] | None = None
     cause: str | None = None
     remedy: Remedy | None = None
+    environment_id: Annotated[
+        str | None, Meta(description="Absent from what an earlier release recorded")
+    ] = None
 
 
 class LogLine(Shape, frozen=True, gc=False):
@@ -200,7 +203,7 @@ class EventQuery(FeedQuery, frozen=True):
     server: Annotated[_Term | None, Meta(description="A server's name or id")] = None
     type: Annotated[_Term | None, Meta(description="A type, or a glob such as tool.*")] = None
     tool: Annotated[_Term | None, Meta(description="A tool's name, or a glob")] = None
-    run: Annotated[_Term | None, Meta(description="Only calls during this Run")] = None
+    run: Annotated[_Term | None, Meta(description="Only this Run's calls and lease")] = None
     mentions: Annotated[_Term | None, Meta(description="Text anywhere in the event")] = None
     since: Annotated[datetime, Meta(tz=True)] | None = None
     order: Annotated[

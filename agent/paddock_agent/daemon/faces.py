@@ -123,7 +123,8 @@ async def _stop_servers(environment: Environment) -> None:
 
 
 def _end_streams(environment: Environment) -> None:
-    """End the followed streams. By now, the last event and log line have been recorded."""
+    """Record the last event, and end the followed streams. The servers have stopped by now."""
+    environment.audit.record("daemon.stopped", "the daemon was asked to stop")
     environment.audit.end_streams()
     for server in environment.registry.servers.values():
         server.monitor.log.close()

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import trio
 from msgspec.structs import replace
 
-from paddock_protocol import shapes
+from paddock_protocol import __version__, shapes
 from paddock_protocol.errors import ControlError, Unavailable
 from paddock_protocol.packages import Upgrade, UpgradeRequest
 from paddock_protocol.servers import AuthorizationCallback, AuthorizationStart, Check
@@ -176,6 +176,7 @@ async def open_environment(
     """When the block is left, every process of every server has ended."""
     environment_id = contents.identity.environment_id
     services.audit.open(store.path.with_name("audit"), environment_id, contents.events)
+    services.audit.record("daemon.started", f"Paddock {__version__} has started")
     services.marks.open(store.path.with_name("marks.json"))
     async with trio.open_nursery() as outer:
         outer.start_soon(services.audit.run)

@@ -79,7 +79,7 @@ class LifecycleLock:
                     raise ControlError("environment_not_found", "the Environment has been forked")
                 lease = replace(self.leases.grant(kind, ttl_seconds, now()), **fields)
                 await self._store(added=[lease])
-                self._audit.record("lease.acquired", f"{lease} holds the lock")
+                self._report(lease, "acquired", f"{lease} holds the lock")
                 stopping = self._stop_processes() if kind == "rollback" else []
         for wait_until_gone in stopping:
             await wait_until_gone()
@@ -133,8 +133,13 @@ class LifecycleLock:
         await self._storage.save_leases(records)
         self._adopt(records)
 
+    def _report(self, lease: LeaseRecord, how: str, message: str) -> None:
+        self._audit.record(
+            f"lease.{how}", message, runs=[lease.id] if lease.kind == "run" else None
+        )
+
     async def _report_end(self, lease: LeaseRecord, how: str) -> None:
-        self._audit.record(f"lease.{how}", f"{lease} is {how}")
+        self._report(lease, how, f"{lease} is {how}")
         if lease.kind == "rollback":
             await self._registry.write_mirror()
             for server in self._registry.servers.values():

@@ -11,6 +11,7 @@ import os
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Final
 
@@ -134,15 +135,16 @@ def _with_marks(
 ) -> Iterator[Event]:
     start, end = (last + 1, after) if backward else (after, last + 1)
     time = now()
+    mark = partial(Event, type="missed", environment_id=store.environment_id)
     for event in events:
         if (missed := abs(event.seq - start) - 1) > 0:
-            yield Event(max(event.seq, start) - 1, event.time, "missed", missed=missed)
+            yield mark(max(event.seq, start) - 1, event.time, missed=missed)
         elif missed:
             store.note_repeat(event.seq)
         yield event
         start, time = event.seq, event.time
     if after < last and (missed := abs(end - start) - 1):
-        yield Event(max(end, start) - 1, time, "missed", missed=missed)
+        yield mark(max(end, start) - 1, time, missed=missed)
 
 
 def _explain_marks(events: Iterable[Event], last_cut: int) -> Iterator[Event]:

@@ -38,6 +38,7 @@ class EventStore:
 
     def __init__(self, parent: Path, environment_id: str, size: int) -> None:
         directory = parent / hashlib.sha256(environment_id.encode()).hexdigest()[:_NAME_LENGTH]
+        self.environment_id = environment_id
         self._directory = directory
         self.remove_others()
         self.damage: deque[str] = deque()

@@ -121,7 +121,7 @@ class AuditTrail:
 
     def add(self, draft: Event) -> None:
         """Number and record an event, and write it to the daemon's log too."""
-        event = replace(draft, seq=self.last_seq + 1)
+        event = replace(draft, seq=self.last_seq + 1, environment_id=self.store.environment_id)
         if is_call_event(event.type):
             self.add_call(event)
         else:
@@ -132,7 +132,7 @@ class AuditTrail:
         _log.info(event.message or event.type, extra=labels)
 
     def add_call(self, event: Event) -> None:
-        """The fast path, for events of calls. The caller numbers the event `last_seq + 1`."""
+        """The fast path, for events of calls. The caller sets `seq` and `environment_id`."""
         self._queue(event, self._calls)
 
     def poll(self, record_due: Callable[[], bool]) -> None:

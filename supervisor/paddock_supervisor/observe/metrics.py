@@ -1,6 +1,7 @@
 """What is counted about each server, and its Prometheus text.
 
-The only labels are a server's name and Paddock's own codes, so no caller can add a series.
+The only labels are a server's name and Paddock's own codes, so no caller can add a series. The
+Environment's id is the label of one info metric, to which a query can join any other.
 """
 
 from bisect import bisect_left
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Final
 
+from paddock_protocol import __version__
 from paddock_supervisor.observe.events import AuditTrail
 
 _BUCKETS: Final = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
@@ -47,7 +49,8 @@ def render(
     tasks: int,
     descriptors: int,
 ) -> str:
-    # A server's name has no character that a label would need escaped.
+    # No server's name or Environment's id has a character that a label would need escaped.
+    info = [f'{{environment="{trail.store.environment_id}",version="{__version__}"}} 1']
     labelled = [(f'server="{name}"', metrics) for name, metrics in servers.items()]
 
     def each(attribute: str) -> list[str]:
@@ -66,6 +69,7 @@ def render(
     memory = [f'{{server="{name}"}} {size}' for name, size in memory_bytes.items()]
     durations = [line for label, metrics in labelled for line in metrics.duration_samples(label)]
     families = (
+        ("info", "gauge", "The Environment that this daemon serves, and its version.", info),
         ("calls_total", "counter", "Tool calls that were not denied.", calls),
         ("denials_total", "counter", "Tool calls refused as denied or invalid.", each("denials")),
         ("verdicts_total", "counter", "Tool calls sent, or denied for a reason.", verdicts),

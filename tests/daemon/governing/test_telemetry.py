@@ -1,5 +1,6 @@
 """Spans, as OpenTelemetry's own classes read them, and metrics, as Prometheus's parser does."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,7 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.daemon import deny
+from tests.support.daemon import data, deny
 from tests.support.governing import set_rules
 from tests.support.harness import MODERN
 
@@ -71,6 +72,7 @@ def test_each_request_is_a_span_with_no_argument_and_no_secret(
     assert (
         attributes(echo).items()
         >= {
+            "paddock.environment": "local",
             "mcp.method.name": "tools/call",
             "mcp.protocol.version": MODERN,
             "gen_ai.tool.name": "echo",
@@ -147,3 +149,47 @@ def test_metrics_have_verdicts_and_the_memory_of_each_server(daemon, server):
     assert samples["paddock_verdicts_total", "scripted", "mcp_tool_denied"] == 1
     assert samples["paddock_server_memory_bytes", "scripted"] > 2**20
     assert samples["paddock_server_memory_bytes", "idle"] == 0
+
+
+def test_events_metrics_and_spans_name_the_environment_also_right_after_a_fork(
+    no_inherited_proxy, start_daemon, collector, scratch
+):
+    endpoint, log = f"http://127.0.0.1:{collector.server_port}", scratch / "audit.jsonl"
+    flags = "--environment", "parent", "--audit-log", log
+    daemon = start_daemon(*flags, env={"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
+    daemon.add_scripted()
+
+    def use_as(name):
+        assert "result" in daemon.harness().call("echo", {"text": name})
+        assert {event["environmentId"] for event in daemon.events()} == {name}
+        families = {each.name: each for each in text_string_to_metric_families(daemon.metrics())}
+        assert [each.labels["environment"] for each in families["paddock_info"].samples] == [name]
+
+    use_as("parent")
+    data(daemon.api.post("fork", json={"environmentId": "child"}))
+    daemon.reconnect()
+    use_as("child")
+    assert daemon.stop() == 0
+
+    assert [
+        attributes(span)["paddock.environment"]
+        for body in collector.bodies
+        for resource in ExportTraceServiceRequest.FromString(body).resource_spans
+        for scope in resource.scope_spans
+        for span in scope.spans
+        if span.name == "tools/call echo"
+    ] == ["parent", "child"]
+    first, *_, last = map(json.loads, log.read_text().splitlines())
+    assert (first["type"], first["environmentId"]) == ("daemon.started", "parent")
+    assert (last["type"], last["environmentId"]) == ("daemon.stopped", "child")
+
+
+def test_the_events_of_a_lease_name_their_run_alone(daemon):
+    first, second = (data(daemon.api.post("runs", json={}), 201)["id"] for _ in range(2))
+    daemon.api.delete(f"runs/{first}")
+    found = data(daemon.api.get("events", params={"run": first}))
+    assert [(each["type"], each["runs"]) for each in found] == [
+        ("lease.acquired", [first]),
+        ("lease.released", [first]),
+    ]
+    assert daemon.events("lease.acquired")[-1]["runs"] == [second]

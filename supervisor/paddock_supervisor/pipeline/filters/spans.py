@@ -26,6 +26,7 @@ class Spans(Filter):
     def __init__(self, provider: TracerProvider, record: ServerRecord, monitor: Monitor) -> None:
         self._tracer = provider.get_tracer("paddock", __version__)
         self._server_name = record.spec.name
+        self._environment_id = monitor.audit.store.environment_id
         self._redact = monitor.redact
         self._open: dict[CallRecord, tuple[Span, int | None]] = {}
 
@@ -68,6 +69,7 @@ class Spans(Filter):
             "mcp.protocol.version": exchange.client.version,
             "mcp.session.id": None if session.stateless else session.caller.session,
             "jsonrpc.request.id": redact(str(jsonrpc.id_key(request.id))),
+            "paddock.environment": self._environment_id,
             "paddock.server": self._server_name,
         }
         if target is not None:
