@@ -1,15 +1,19 @@
 """The hosts that a stdio server needs, from its preset and the URLs in its configuration."""
 
 import re
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import pairwise
 from typing import Final, NamedTuple
 from urllib.parse import urlsplit
 
 from paddock_protocol import references, secret_looks
 from paddock_protocol.config import ServerConfig
-from paddock_protocol.confinement import Destination, canonical_host
+from paddock_protocol.confinement import Destination, address_of, canonical_host, is_loopback
 from paddock_protocol.presets import Preset
+
+Resolver = Callable[[str], list[str]]
 
 _URL: Final = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*+://[^\s\"']*")
 _PORTS: Final = {
@@ -32,45 +36,64 @@ class UnknownHosts(Exception):
 
 
 class NeededHosts(NamedTuple):
-    """Entries for `network.allow`. `api` are those among them that may get the preset's keys."""
+    """Entries for `network.allow`. `api` are those among them that get the preset's keys.
+
+    `broker_obstacle` says why a broker for `api` might not reach every request that needs a key.
+    """
 
     allow: list[str]
     api: list[str]
+    broker_obstacle: str | None
 
 
-def needed_hosts(config: ServerConfig, preset: Preset | None) -> NeededHosts:
+def needed_hosts(config: ServerConfig, preset: Preset | None, resolve: Resolver) -> NeededHosts:
     """Raises `UnknownHosts`."""
     known = preset.hosts if preset else None
     for name in config.material_names.env:
         if names_an_address(name):
             raise UnknownHosts(f"the address in {name} is kept secret")
-    api, further = list(known or ()), []
-    for name, value in _named_values(config):
+    api, obstacle = list(known or ()), None
+    named: list[Destination] = []
+    for name, value in (*(config.settings.env or {}).items(), *named_arguments(config)):
         if preset and value in preset.open_with:
             raise UnknownHosts(f"with {value}, it may need any host")
-        hosts = [host for url in _URL.findall(value) if (host := _host_of(url))]
-        if preset and name == preset.url_variable and hosts:
-            api = hosts
-        elif _SIDE_CHANNEL.search(name):
-            further += hosts if known else []
-        elif known is None and names_an_address(name) and value and "://" not in value:
+        found = [each for url in _URL.findall(value) if (each := _destination_of(url))]
+        if _SIDE_CHANNEL.search(name):
+            named += found if known else []
+            continue
+        if known is None and names_an_address(name) and value and "://" not in value:
             raise UnknownHosts(f"{name} gives an address that is not a URL")
-        else:
-            api += hosts if known is None else []
-            further += hosts
-    if known is None and not api:
+        named += found
+        if found and preset and name == preset.url_variable:
+            api = [found[0].entry]
+            if value.lower().startswith("http:") and not is_loopback(found[0].host):
+                obstacle = f"the broker sends no key over plain HTTP, which {name} asks for"
+        elif found and found[0].entry not in api:
+            obstacle = f"it may also send the key to {found[0].entry}"
+    if known is None and not named:
         raise UnknownHosts("it has no preset, and its configuration names no URL")
-    return NeededHosts(list(dict.fromkeys([*api, *further])), list(dict.fromkeys(api)))
+    entries = [*api, *(entry for each in named for entry in _entries(each, resolve))]
+    return NeededHosts(list(dict.fromkeys(entries)), api, obstacle)
+
+
+def addresses_of(host: str) -> list[str]:
+    """A `Resolver`. It gives none for a name that only the sandbox's proxy can resolve."""
+    with suppress(OSError, UnicodeError):
+        return sorted({str(each[4][0]) for each in socket.getaddrinfo(host, None)})
+    return []
+
+
+def _entries(destination: Destination, resolve: Resolver) -> Iterator[str]:
+    """A listed name leads to a private address only if that address is listed too."""
+    yield destination.entry
+    if not (address_of(destination.host) or is_loopback(destination.host)):
+        for address in filter(None, map(address_of, resolve(destination.host))):
+            if not address.is_global:
+                yield Destination(str(address), destination.port).entry
 
 
 def names_an_address(name: str) -> bool:
     return secret_looks.last_word(name) in _ADDRESS_WORDS
-
-
-def _named_values(config: ServerConfig) -> Iterator[tuple[str, str]]:
-    """Each plain variable and each argument, with the flag that it belongs to, if any."""
-    yield from (config.settings.env or {}).items()
-    yield from named_arguments(config)
 
 
 def named_arguments(config: ServerConfig) -> Iterator[tuple[str, str]]:
@@ -82,8 +105,8 @@ def named_arguments(config: ServerConfig) -> Iterator[tuple[str, str]]:
             yield before if re.fullmatch(r"-[\w-]+", before) else "", word
 
 
-def _host_of(url: str) -> str | None:
-    """The entry that allows this URL, or None if it names a file."""
+def _destination_of(url: str) -> Destination | None:
+    """None if the URL names a file."""
     scheme = url.partition(":")[0].lower()
     kind = scheme.partition("+")[0]
     if kind in _FILE_SCHEMES:
@@ -94,6 +117,6 @@ def _host_of(url: str) -> str | None:
         port = parts.port or _PORTS[kind]
         if scheme.endswith("+srv"):
             raise ValueError("its hosts are in DNS records")
-        return Destination(canonical_host(parts.hostname or ""), port).entry
+        return Destination(canonical_host(parts.hostname or ""), port)
     except (KeyError, ValueError):
         raise UnknownHosts(f"its {scheme}:// URL does not give one host and its port") from None

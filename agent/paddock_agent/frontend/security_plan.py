@@ -15,6 +15,7 @@ import msgspec
 from paddock_agent.frontend.default_limit import default_file_limit
 from paddock_agent.frontend.needed_hosts import (
     NeededHosts,
+    Resolver,
     UnknownHosts,
     named_arguments,
     names_an_address,
@@ -63,11 +64,15 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class SecurityPlan:
-    """`status` is the server's own entry in `daemon`. With `lock_failed`, its launcher stays."""
+    """`status` is the server's own entry in `daemon`. With `lock_failed`, its launcher stays.
+
+    A plan that is only reported needs no `resolve`, and so causes no lookups.
+    """
 
     config: ServerConfig
     status: ServerStatus
     daemon: Status
+    resolve: Resolver = lambda _: []
     lock_failed: bool = False
 
     def steps(self, *, ask_destructive: bool = False) -> Iterator[Measure | Gap]:
@@ -158,12 +163,14 @@ class SecurityPlan:
             if not (is_key or name in known or name in references.names_in(*args)):
                 continue
             mend = self._confine(f"--broker {name}=HOST")
-            if cause := why_not_brokerable(name, None, texts=args) or engine_of_server(self.config):
+            if cause := why_not_brokerable(name, None, texts=args) or _engine_obstacle(self.config):
                 yield Gap("broker", f"{name}: {cause}")
             elif name not in known:
                 yield Gap("broker", f"{name}: no preset says where and how it is sent", mend)
             elif isinstance(self._hosts, str):
                 yield Gap("broker", f"{name}: {self._hosts}", mend)
+            elif self._hosts.broker_obstacle:
+                yield Gap("broker", f"{name}: {self._hosts.broker_obstacle}", mend)
             elif any(isinstance(step, Gap) for step in self._network()):
                 yield Gap("broker", f"{name}: {NEEDS_NETWORK_LIMIT}", mend)
             elif hosts := [h for h in self._hosts.api if _may_reach(limits, h)]:
@@ -184,7 +191,7 @@ class SecurityPlan:
     def _hosts(self) -> NeededHosts | str:
         """The hosts, or why they are not known."""
         try:
-            return needed_hosts(self.config, self.preset)
+            return needed_hosts(self.config, self.preset, self.resolve)
         except UnknownHosts as unknown:
             return str(unknown)
 
@@ -193,13 +200,13 @@ class SecurityPlan:
         return self.lock_failed or any(isinstance(step, Gap) for step in self._lock())
 
     def _obstacle(self, part: str) -> str | None:
-        return engine_of_server(self.config) or (self.daemon.cannot_enforce or {}).get(part)
+        return _engine_obstacle(self.config) or (self.daemon.cannot_enforce or {}).get(part)
 
     def _confine(self, options: str) -> str:
         return f"paddock confine {self.config.name} {options}"
 
 
-def engine_of_server(config: ServerConfig) -> str | None:
+def _engine_obstacle(config: ServerConfig) -> str | None:
     engine = engine_of(config.command, config.args)
     return engine and f"it only asks {engine} to run the server, which no limit reaches"
 

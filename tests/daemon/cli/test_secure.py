@@ -11,7 +11,7 @@ from tests.support.harness import refusal_of
 from tests.support.users import PYTHON
 from tests.support.waiting import eventually
 
-API = {"API_URL": "https://api.example.test/v1"}
+API = {"API_URL": "http://127.0.0.1:9/v1"}
 
 
 def secure(paddock, *args, status=0):
@@ -43,7 +43,7 @@ def test_it_shows_first_and_changes_nothing_without_consent(paddock, daemon, add
     before = data(daemon.api.get("mcp-config"))
     proposed = secure(paddock, "--dry-run")["api"]
     assert [proposed[part] for part in ("files", "network", "pins")] == ["proposed"] * 3
-    assert "api.example.test" in paddock("secure", status=1).stdout
+    assert "127.0.0.1:9" in paddock("secure", status=1).stdout
     assert data(daemon.api.get("mcp-config")) == before
     assert daemon.status()["servers"][0]["state"] == "idle"
 
@@ -54,7 +54,7 @@ def test_it_tightens_in_one_revision_and_a_second_run_changes_nothing(paddock, d
     assert secure(paddock, "api", "--yes").keys() == {"api"}
     config = daemon.get(server, "config")
     assert config["revision"] == revision + 1
-    assert config["confinement"]["network"] == {"allow": ["api.example.test"]}
+    assert config["confinement"]["network"] == {"allow": ["127.0.0.1:9"]}
     assert config["confinement"]["files"]["write"] == ["${project}"]
     assert config["pins"]
     assert daemon.get(other, "config")["confinement"] == {}

@@ -15,7 +15,7 @@ def secure(daemon):
 
 
 def add_with_launcher(daemon, launcher):
-    server = daemon.add("notes", command=launcher, args=["notes", "https://api.example.test"])
+    server = daemon.add("notes", command=launcher, args=["notes", "http://127.0.0.1:9"])
     daemon.put_settings(server, install="launcher")
     return server
 
@@ -53,7 +53,7 @@ def test_a_package_that_turns_out_to_need_its_launcher_gets_no_limit(daemon, reg
     registry.publish("npx", "notes", "1.0.0")
     (scratch / "work/package.json").write_text("{}")
     (scratch / "work/.npmrc").write_text("@corp:registry=http://127.0.0.1:9\n")
-    daemon.add("notes", command="npx", args=["notes", "https://api.example.test"])
+    daemon.add("notes", command="npx", args=["notes", "http://127.0.0.1:9"])
     assert secure(daemon) == {"lock": "open", "files": "open", "network": "open", "pins": "applied"}
 
 

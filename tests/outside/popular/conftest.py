@@ -94,7 +94,7 @@ def _mounts(folder, authority, programs, names):
     pem = authority.cert_pem.bytes().decode()
     policy = {"CACertificates": [base64.b64encode(ssl.PEM_cert_to_DER_cert(pem)).decode()]}
     files = {
-        "hosts": f"127.0.0.1 localhost\n{ADDRESS} mocks {' '.join(names)}\n",
+        "hosts": f"127.0.0.1 localhost db\n{ADDRESS} mocks {' '.join(names)}\n",
         "certs/ca-certificates.crt": pem,
         "chromium/policies/managed/mocks.json": json.dumps(policy),
     }
@@ -139,7 +139,7 @@ def network():
 def machine(request, network):
     """Behind the sandbox's own proxy, no name of a service resolves."""
     is_direct = request.param == "direct"
-    proxy = {"https_proxy": network.proxy.origin, "no_proxy": "localhost,127.0.0.1"}
+    proxy = {"https_proxy": network.proxy.origin, "no_proxy": "localhost,127.0.0.1,db"}
     env = {"PATH": PATH, **TRUST, **({} if is_direct else proxy)}
     with tempfile.TemporaryDirectory(prefix="paddock-") as root:
         names = network.internet.sites if is_direct else ()

@@ -66,3 +66,5 @@ SITES = {
     "api-mcp.global.api.aws": lambda request: {"suggestions": [{"command": "aws s3 ls"}]},
     SITE: lambda request: ("text/html", PAGE) if request.path == "/" else 404,
 }
+SITES["notion.example.com"] = SITES["api.notion.com"]
+SITES["docs.example.com"] = SITES["context7.com"]

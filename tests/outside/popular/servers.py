@@ -14,7 +14,7 @@ NOTION_HEADERS = {"Authorization": f"Bearer {KEYS['notion']}", "Notion-Version":
 class Popular(NamedTuple):
     """An entry as its README writes it, and the hosts that it must end up with.
 
-    `work` has calls, each with a text that only a real answer holds. `{project}` and `{database}`
+    `work` has calls, each with a text that only a real answer holds. `{project}` and `{port}`
     are filled in.
     """
 
@@ -71,8 +71,11 @@ SERVERS = {
     ),
     "notion-headers": Popular(
         "npx -y @notionhq/notion-mcp-server",
-        {"OPENAPI_MCP_HEADERS": json.dumps(NOTION_HEADERS)},
-        ["api.notion.com"],
+        {
+            "OPENAPI_MCP_HEADERS": json.dumps(NOTION_HEADERS),
+            "BASE_URL": "https://notion.example.com",
+        },
+        ["notion.example.com"],
         NOTION_WORK,
     ),
     "context7": Popular(
@@ -83,8 +86,8 @@ SERVERS = {
     ),
     "context7-variable": Popular(
         "npx -y @upstash/context7-mcp",
-        {"CONTEXT7_API_KEY": KEYS["context7"]},
-        ["context7.com"],
+        {"CONTEXT7_API_KEY": KEYS["context7"], "CONTEXT7_API_URL": "https://docs.example.com/api"},
+        ["docs.example.com"],
         CONTEXT7_WORK,
     ),
     "deepl": Popular(
@@ -94,9 +97,15 @@ SERVERS = {
         [("translate-text", {"text": "Good morning", "targetLang": "de"}, "Guten Morgen")],
     ),
     "postgres": Popular(
-        f"npx -y {SCOPE}postgres postgresql://app:{PASSWORD}@{{database}}/postgres",
+        f"npx -y {SCOPE}postgres postgresql://app:{PASSWORD}@localhost:{{port}}/postgres",
         {},
-        ["{database}"],
+        ["localhost:{port}"],
+        [("query", {"sql": "select 6 * 7 * 1001 as answer"}, "42042")],
+    ),
+    "postgres-private-name": Popular(
+        f"npx -y {SCOPE}postgres postgresql://app:{PASSWORD}@db:{{port}}/postgres",
+        {},
+        ["db:{port}", "127.0.0.1:{port}"],
         [("query", {"sql": "select 6 * 7 * 1001 as answer"}, "42042")],
     ),
     "aws": Popular(
@@ -161,7 +170,7 @@ def set_up(machine, network, names=SERVERS):
     """Give the agent a project, its logins, and these servers in Claude Code's file."""
     text = json.dumps({name: SERVERS[name] for name in names})
     text = text.replace("{project}", str(machine.project))
-    text = text.replace("{database}", f"localhost:{network.database_port}")
+    text = text.replace("{port}", str(network.database_port))
     servers = {name: Popular(*fields) for name, fields in json.loads(text).items()}
     entries = {}
     for name, server in servers.items():

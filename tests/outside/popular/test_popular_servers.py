@@ -15,6 +15,8 @@ from tests.support.users import needs_root
 
 pytestmark = [needs_root, pytest.mark.timeout(1200)]
 
+DATABASES = ["postgres", "postgres-private-name"]
+
 
 @pytest.fixture(scope="module")
 def servers(machine, network):
@@ -40,7 +42,7 @@ def test_nothing_is_undone_and_only_the_database_password_stays_with_its_server(
     steps = [(name, step) for name, server in report.items() for step in server["steps"]]
     left = [(name, step) for name, step in steps if step["state"] != "applied"]
     assert [(name, step["part"], step["state"]) for name, step in left] == [
-        ("postgres", "broker", "open")
+        (name, "broker", "open") for name in DATABASES
     ], left
 
 
@@ -68,7 +70,6 @@ def test_a_second_run_changes_nothing_and_doctor_names_what_is_left(machine, rep
     assert machine.paddock("export") == before
     findings = json.loads(machine.paddock("doctor", "--json", status=1))["findings"]
     assert {(each["code"], each["server"]) for each in findings if "server" in each} == {
-        ("not_brokered", "postgres"),
-        ("secret_in_ps", "postgres"),
+        (code, name) for code in ("not_brokered", "secret_in_ps") for name in DATABASES
     }
     assert "locked, confined, brokered" in machine.paddock("list")

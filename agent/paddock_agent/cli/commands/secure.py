@@ -1,5 +1,6 @@
 """`secure`."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from paddock_agent.cli.support.completers import server_names
 from paddock_agent.cli.support.invocation import Invocation, command
 from paddock_agent.cli.support.tightening import Tightening
 from paddock_agent.frontend import wording
+from paddock_agent.frontend.needed_hosts import Resolver, addresses_of
 from paddock_agent.frontend.protection import lacks_credentials
 from paddock_agent.frontend.security_plan import Gap, Measure, Part, SecurityPlan
 from paddock_agent.frontend.text import Styled, one_line
@@ -72,7 +74,10 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     """
     daemon = cli.client.get_status()
     named = list(dict.fromkeys(cli.config(name).id for name in servers))
-    plans = [_plan(cli, each, daemon) for each in named or [each.id for each in daemon.servers]]
+    # Each name is looked up once, so that the addresses that are applied are those that were shown.
+    resolve = functools.cache(addresses_of)
+    ids = named or [each.id for each in daemon.servers]
+    plans = [_plan(cli, each, daemon, resolve) for each in ids]
     reports = [_proposal(cli, plan, ask_destructive, is_named=bool(named)) for plan in plans]
     pending = [index for index, report in enumerate(reports) if _has(report, "proposed")]
     applies = bool(pending) and not cli.dry_run
@@ -95,10 +100,10 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     return int(any(report.failed for report in reports))
 
 
-def _plan(cli: Invocation, server_id: str, daemon: Status | None = None) -> SecurityPlan:
-    config, daemon = cli.config(server_id), daemon or cli.client.get_status()
+def _plan(cli: Invocation, server_id: str, daemon: Status, resolve: Resolver) -> SecurityPlan:
+    config = cli.config(server_id)
     status = next(each for each in daemon.servers if each.id == server_id)
-    return SecurityPlan(config, status, daemon)
+    return SecurityPlan(config, status, daemon, resolve)
 
 
 def _proposal(cli: Invocation, plan: SecurityPlan, ask: bool, *, is_named: bool) -> ServerReport:
@@ -126,7 +131,8 @@ def _apply(
         return ServerReport(name, [], failed=tightening.failure)
     lock = [step for step in shown if step.part == "lock"]
     causes = tightening.apply(cli.config(server_id), [step for step in lock if step.patch])
-    plan = replace(_plan(cli, server_id), lock_failed=bool(causes))
+    plan = _plan(cli, server_id, cli.client.get_status(), agreed.resolve)
+    plan = replace(plan, lock_failed=bool(causes))
     steps = [step for step in plan.steps(ask_destructive=ask) if step.part != "lock"]
     measures = [step for step in steps if isinstance(step, Measure) and step in shown]
     causes |= tightening.apply(plan.config, measures)

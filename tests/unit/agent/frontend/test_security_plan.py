@@ -19,6 +19,7 @@ GITHUB = "npx -y @modelcontextprotocol/server-github"
 GITLAB = "npx -y @modelcontextprotocol/server-gitlab"
 POSTGRES = "npx -y @modelcontextprotocol/server-postgres"
 TOKEN = "GITHUB_PERSONAL_ACCESS_TOKEN"
+DNS = {"db.corp": ["10.0.0.5", "fd00::5"], "a.example": ["192.31.196.80"]}
 
 
 def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None):
@@ -42,7 +43,8 @@ def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforc
         servers=[status],
         cannot_enforce=cannot_enforce,
     )
-    return list(SecurityPlan(msgspec.convert(document, ServerConfig), status, daemon).steps())
+    config = msgspec.convert(document, ServerConfig)
+    return list(SecurityPlan(config, status, daemon, lambda host: DNS.get(host, [])).steps())
 
 
 def new_limits(steps):
@@ -63,6 +65,11 @@ def left_open(steps):
         ("uvx --from mcp-server-time mcp-server-time", {}, []),
         (f"{POSTGRES} postgresql://localhost/mydb", {}, ["localhost:5432"]),
         (f"{POSTGRES} postgres://a:${{secret:P}}@DB.example.com:6/b", {}, ["db.example.com:6"]),
+        (
+            f"{POSTGRES} postgres://db.corp/b",
+            {},
+            ["db.corp:5432", "10.0.0.5:5432", "[fd00::5]:5432"],
+        ),
         ("npx other --url=http://[::1]:8080/api", {}, ["[::1]:8080"]),
         ("other", {"API": "https://a.example/v1?x=1", "DB": "sqlite:///b"}, ["a.example"]),
         ("other", {"JIRA_URL": "https://a.example", "REDIRECT_URI": "http://b"}, ["a.example"]),
@@ -96,12 +103,23 @@ def test_the_network_stays_open_where_a_host_cannot_be_known(line, env, secrets)
     assert new_limits(steps).keys() <= {"files"}
 
 
-def test_a_key_goes_to_its_api_and_to_no_other_host_in_the_configuration():
+@pytest.mark.parametrize(
+    ("env", "hosts"),
+    [
+        ({}, ["gitlab.com"]),
+        ({"GITLAB_API_URL": "https://git.example/api/v4"}, ["git.example"]),
+        ({"GITLAB_API_URL": "https://db.corp/api/v4"}, ["db.corp"]),
+        ({"GITLAB_API_URL": "http://localhost:8929/api/v4"}, ["localhost:8929"]),
+        ({"OTEL_EXPORTER_OTLP_ENDPOINT": "https://traces.example"}, ["gitlab.com"]),
+        ({"GITLAB_API_URL": "http://git.example/api/v4"}, None),
+        ({"GITLAB_URL": "https://git.example"}, None),
+    ],
+)
+def test_a_key_is_brokered_for_its_api_alone_and_only_where_that_is_sure_to_work(env, hosts):
     key = "GITLAB_PERSONAL_ACCESS_TOKEN"
-    env = {"GITLAB_API_URL": "https://git.example/api/v4", "DOCS": "https://docs.example"}
-    limits = new_limits(plan(GITLAB, env, [key]))
-    assert limits["network"]["allow"] == ["git.example", "docs.example"]
-    assert limits["broker"] == {key: ["git.example"]}
+    steps = plan(GITLAB, env, [key])
+    assert new_limits(steps).get("broker") == (hosts and {key: hosts})
+    assert left_open(steps) == ([] if hosts else ["broker"])
 
 
 def test_a_key_that_no_preset_knows_or_that_signs_is_left_and_named():
