@@ -111,6 +111,7 @@ def test_an_event_tells_who_called_in_which_run_and_who_changed_what(daemon, ser
 
     during, after = events(daemon, server=server["id"], type="tool.called")
     process = {"client": "test", "uid": os.geteuid(), "pid": harness.process.pid}
+    process |= {"parentPid": os.getpid(), "project": os.getcwd()}
     assert during["caller"] == after["caller"] == {"session": after["caller"]["session"], **process}
     assert (during["runs"], "runs" in after, "arguments" in during) == ([run["id"]], False, False)
     assert events(daemon, run=run["id"], tool="e*", type="tool.*") == [during]
