@@ -116,6 +116,19 @@ def test_pools_terminals_and_temporary_files_work(sandbox, daemon, free, network
         assert shell(confined, script) == shell(free, script)
 
 
+@pytest.mark.parametrize("launcher", [(), without("namespaces")], ids=["mounts", "no mounts"])
+def test_a_browsers_socket_fits_in_its_temporary_folder_however_deep_its_home_is(launcher):
+    with open_sandbox() as sandbox:
+        homes = sandbox.homes / ("deep" * 10)
+        with sandbox.daemon("--server-homes", homes, launcher=launcher) as daemon:
+            confined = prying(sandbox, daemon, files={})
+            folder = shell(confined, "echo made > $TMPDIR/file; echo $TMPDIR")
+            address = f"{folder}/{'x' * 44}"
+            code = f"import socket; socket.socket(socket.AF_UNIX).bind({address!r})"
+            assert pry(confined, code) == "done"
+            assert sandbox.as_agent(f"cat {folder}/file; rm {folder}") == "made"
+
+
 def test_it_can_make_a_sandbox_of_its_own_as_a_browser_does(sandbox, daemon, free):
     script = "unshare --map-root-user --pid --fork id -u"
     assert shell(prying(sandbox, daemon, files={}), script) == shell(free, script) == "0"

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 
-from . import Inodes, LaunchError, furnishing, git, landlock, mounts, program
+from . import TEMPORARY, Inodes, LaunchError, furnishing, git, landlock, mounts, program
 from .listed import NONE, PROJECT, READ, WRITE, ListedPaths
 from .program import is_within, resolve_links
 
@@ -23,6 +23,8 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 # With the new /dev/pts and a session of its own, these lead only to the server's own terminals.
 _TERMINALS = (mounts.TERMINALS, "/dev/ptmx", "/dev/tty")
 _PRIVATE = ("/tmp", "/dev/shm")
+# A socket's path has at most 107 bytes, of which Chromium needs 45 beneath TMPDIR.
+_LONGEST_TMPDIR = 60
 
 
 class FileLimit:
@@ -57,6 +59,7 @@ class FileLimit:
         self._memory_mib = memory_mib
         self._agent_home = agent_home
         self._home = os.path.realpath(home)
+        self._temporary = f"{home}/{TEMPORARY}"
         self._absolute = [p for each in limits for p in each["read"] + each["write"] if p[0] == "/"]
         self._identity = None
         self._inodes: dict[str, tuple[int, int]] = {}
@@ -79,6 +82,26 @@ class FileLimit:
                 if not any(is_within(link, writable) for link in links):
                     self._provided.append(real)
                     self._links += links
+
+    def shorten(self, temporary: str) -> str:
+        """A name for the folder TMPDIR that leaves room for the path of a socket within it.
+
+        It is a link in the shared /tmp as well as in the server's own, so that the agent finds a
+        file that the server names. The link stays, for the next start.
+        """
+        if len(os.fsencode(temporary)) <= _LONGEST_TMPDIR or temporary != self._temporary:
+            return temporary
+        # Unlike that of a string, the hash of a number is the same in every process.
+        link = f"/tmp/paddock-tmp-{hash(int.from_bytes(os.fsencode(temporary))):x}"
+        try:
+            if not os.path.islink(link):
+                os.symlink(temporary, link)
+            if os.lstat(link).st_uid != os.geteuid() or os.readlink(link) != temporary:
+                return temporary
+        except OSError:
+            return temporary
+        self._links.append(link)
+        return link
 
     def bind(self) -> None:
         """Bind the limit to the files that are at its paths now."""

@@ -82,6 +82,8 @@ def _execute(
     command, path = os.fsdecode(argv[0]), os.fsdecode(env[b"PATH"])
     executable = program.find(command, path)
     limit = file_limits and files.FileLimit(list(map(os.fsdecode, argv)), path, cwd, **file_limits)
+    if limit and b"TMPDIR" in env:
+        env[b"TMPDIR"] = os.fsencode(limit.shorten(os.fsdecode(env[b"TMPDIR"])))
     has_network, has_mounts = listeners is not None, bool(limit and limit.has_mounts)
     if has_network or has_mounts:
         try:
