@@ -43,12 +43,14 @@ class UrlPattern(NamedTuple):
             host, parts = canonical_host(host), urlsplit(url)
         except ValueError:
             return False
-        path = (parts.path or "/") + (parts.query and f"?{parts.query}")
+        path = parts.path or "/"
         return (
             fnmatchcase(scheme, self.scheme)
             and fnmatchcase(host, self.host)
             and fnmatchcase(str(port), self.port or ("443" if scheme == "https" else "80"))
-            and fnmatchcase(path, self.path)
+            and fnmatchcase(path + (parts.query and f"?{parts.query}"), self.path)
+            # Otherwise `/*/mcp` would match `/admin?/mcp`.
+            and ("?" in self.path or fnmatchcase(path, self.path))
             and not climbs(url)
         )
 

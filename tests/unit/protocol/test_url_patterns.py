@@ -18,6 +18,8 @@ from paddock_protocol.url_patterns import UrlPattern
         ("http://127.0.0.1:*", "http://127.0.0.1:81/mcp", "http://127.0.0.10:81/mcp"),
         ("http://[::1]:8*/*", "http://[0::1]:81/mcp", "http://[::2]:81/mcp"),
         ("https://a.test/mcp/*", "https://a.test/mcp/a..b", "https://a.test/mcp/..%2Fadmin"),
+        ("https://a.test/*/mcp", "https://a.test/team/mcp", "https://a.test/admin?/mcp"),
+        ("https://a.test/mcp?team=*", "https://a.test/mcp?team=a", "https://a.test/mcp"),
         ("*", "http://b.test:81/mcp", "ftp://b.test/"),
     ],
 )
