@@ -60,9 +60,9 @@ def test_after_a_flood_of_calls_and_a_kill_the_first_change_is_there_and_gaps_ar
     daemon.put(server)
 
     assert 2**20 * 0.6 < len(stored(daemon)) <= 2**20
-    (first,) = events(daemon, order="oldest", limit=1)
-    assert (first["seq"], first["type"]) == (1, "server.created")
-    assert events(daemon)[0] == first
+    oldest = events(daemon, order="oldest", limit=2)
+    assert [each["type"] for each in oldest] == ["daemon.started", "server.created"]
+    assert events(daemon)[:2] == oldest
     with daemon.api.stream(
         "GET", "events", params={"follow": True, "after": seen["seq"]}
     ) as stream:
@@ -148,7 +148,10 @@ def test_no_credential_is_stored_and_a_fork_keeps_no_event(start_daemon, scratch
     assert (events(daemon), stored(daemon)) == ([], b"")
     daemon.kill()
     daemon.start()
-    assert [(event["seq"], event["type"]) for event in events(daemon)] == [(1, "missed")]
+    assert [(event["seq"], event["type"]) for event in events(daemon)] == [
+        (1, "missed"),
+        (2, "daemon.started"),
+    ]
 
 
 def test_the_audit_log_has_every_event_and_is_reopened_on_sighup(start_daemon, scratch):

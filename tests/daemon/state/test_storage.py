@@ -152,7 +152,7 @@ def execute(path, statement):
         (lambda path: path.write_bytes(b"not a database" * 100), "corrupt"),
         (lambda path: path.write_bytes(path.read_bytes()[:9000]), "corrupt"),
         (lambda path: execute(path, "UPDATE servers SET document = '{}'"), "corrupt"),
-        (lambda path: execute(path, "PRAGMA user_version = 3"), "newer Paddock"),
+        (lambda path: execute(path, "PRAGMA user_version = 99"), "newer Paddock"),
     ],
 )
 def test_a_database_that_cannot_be_read_stops_the_start_untouched(daemon, damage, cause):
