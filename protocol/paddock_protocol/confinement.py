@@ -37,6 +37,10 @@ class FileLimits(ClosedShape, frozen=True):
     hide: Annotated[_Paths, Meta(description="Closed, even inside those")] = []  # noqa: RUF012
 
     @property
+    def opens_project(self) -> bool:
+        return any(path.startswith(PROJECT) for path in (*self.read, *self.write))
+
+    @property
     def exceptions(self) -> list[str]:
         """The paths that take access away inside another, which needs a mount namespace."""
         inner = (path for path in self.read if path not in self.write)

@@ -14,7 +14,7 @@ from typing import Final
 
 from paddock_protocol import references, shapes
 from paddock_protocol.baseline import AllowedServers, Baseline, Violation, depends_on_folder
-from paddock_protocol.confinement import PROJECT, lies_in, validate_confinement
+from paddock_protocol.confinement import PROJECT, FileLimits, lies_in, validate_confinement
 from paddock_protocol.engines import engine_of
 from paddock_protocol.errors import ControlError
 from paddock_protocol.package_commands import PackageRequest, normalize_pypi_name, read_command
@@ -117,16 +117,30 @@ def _ways_round_limits(
         yield Violation("command", f"what {engine} runs would be outside the limits")
     if not limits.files:
         return
-    listed = (*limits.files.read, *limits.files.write)
-    if any(path.startswith(PROJECT) for path in listed):
+    if limits.files.opens_project:
         for field, folder in ("cwd", record.settings.cwd), ("project", record.settings.project):
-            if folder and not lies_in(os.path.normpath(folder), workdir):
-                yield Violation(f"settings.{field}", f"it would take {PROJECT} out of {workdir}")
+            if folder and not _may_be_project(folder, workdir, limits.files):
+                cause = f"{PROJECT} must be {workdir}, or an ordinary folder in it"
+                yield Violation(f"settings.{field}", cause)
     # A file limit lets a server read what these variables name.
     for name, value in record.variables().items():
         if files_named_by({name: value}) and value != os.environ.get(name):
             field = "material.env" if name in record.material_names.env else "settings.env"
             yield Violation(field, f"the variable {name} would open a path beyond the file limit")
+
+
+def _may_be_project(folder: str, workdir: str, limit: FileLimits) -> bool:
+    """Links are left to the keeper, since one can be planted at any time.
+
+    A part of the workspace that the limit closes would be open if it were the project itself. That
+    includes git's folder and the harnesses', whose names begin with a dot.
+    """
+    closed = (path.replace(PROJECT, workdir.rstrip("/"), 1) for path in limit.exceptions)
+    return (
+        lies_in(folder, workdir)
+        and "/." not in folder.removeprefix(workdir.rstrip("/"))
+        and not any(lies_in(os.path.normpath(folder), path) for path in closed)
+    )
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -8,22 +8,28 @@ from paddock_protocol.confinement import describe, is_allowed
 from paddock_protocol.credentials import holds_credential
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.environment.registry import Edit
-from paddock_supervisor.process import CannotStart, Launcher
+from paddock_supervisor.environment.services import Services
+from paddock_supervisor.process import CannotStart
 from paddock_supervisor.process.file_limits import require_enforceable
 from paddock_supervisor.state.changes import dropped_secrets
 from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import under_baseline
 
 
-async def predict_consequences(edits: Iterable[Edit], launcher: Launcher) -> list[Consequence]:
+async def predict_consequences(edits: Iterable[Edit], services: Services) -> list[Consequence]:
+    launcher, baseline = services.launcher, services.baseline
     users_apart, cannot_enforce = launcher.users.are_separate, await launcher.cannot_enforce() or {}
     found: list[Consequence] = []
-    for old, new, *_ in edits:
+    for edit in edits:
+        old, new = (each and under_baseline(each, baseline) for each in (edit.old, edit.new))
         if old and not new:
             found.append(_consequence("server_deleted", old))
             found += _dropped_credentials(old, old.without_credentials())
-        if old and new:
-            found += _losses(old, new, users_apart)
-        if new and new is not old:
+        if edit.old and edit.new:
+            found += _losses(edit.old, edit.new)
+        if old and new and _changes_home(old, new, users_apart):
+            found.append(_consequence("home_changed", new))
+        if new and edit.new is not edit.old:
             found += _misplaced_secrets(old, new)
             differences = _unlike_a_harness(new, users_apart)
             if differences and not (old and _unlike_a_harness(old, users_apart)):
@@ -47,7 +53,7 @@ def _dropped_credentials(old: ServerRecord, new: ServerRecord) -> Iterator[Conse
         yield _consequence("credentials_dropped", new, dropped, confirm=True)
 
 
-def _losses(old: ServerRecord, new: ServerRecord, users_apart: bool) -> Iterator[Consequence]:
+def _losses(old: ServerRecord, new: ServerRecord) -> Iterator[Consequence]:
     if new.revision != old.revision:
         yield _consequence("sessions_fenced", new)
     yield from _dropped_credentials(old, new)
@@ -61,8 +67,11 @@ def _losses(old: ServerRecord, new: ServerRecord, users_apart: bool) -> Iterator
             yield _consequence("host_allowed", new, hosts)
     if old.pins is not None and new.pins is None:
         yield _consequence("pins_cleared", new)
-    if old.tenancy and new.tenancy and _home_of(old, users_apart) != _home_of(new, users_apart):
-        yield _consequence("home_changed", new)
+
+
+def _changes_home(old: ServerRecord, new: ServerRecord, users_apart: bool) -> bool:
+    are_commands = bool(old.tenancy and new.tenancy)
+    return are_commands and _home_of(old, users_apart) != _home_of(new, users_apart)
 
 
 def _misplaced_secrets(old: ServerRecord | None, new: ServerRecord) -> Iterator[Consequence]:
@@ -108,6 +117,7 @@ def _unlike_a_harness(record: ServerRecord, users_apart: bool) -> list[str]:
         )
     if not record.settings.cwd and (is_other_user or not record.may_follow):
         folder = "that HOME" if user == "private" else "the daemon's working directory"
+        folder = "/" if record.starts_in_root else folder
         differences.append(f"in {folder} rather than in each session's folder")
     return differences
 

@@ -58,7 +58,7 @@ class Editor:
             edits = [Edit(old, new, *_event_of_patch(old, new))]
             await self._submit(edits, dry_run=dry_run)
         if dry_run:
-            return Preview(await predict_consequences(edits, self._services.launcher))
+            return Preview(await predict_consequences(edits, self._services))
         return new.config()
 
     async def add(self, configuration: Configuration, *, dry_run: bool) -> Applied:
@@ -261,7 +261,7 @@ class Editor:
                 (applied.unchanged if edit.new is edit.old else applied.updated).append(name)
             if edit.new and (edit.old or not dry_run):
                 ids[name] = edit.new.id
-        predicted = await predict_consequences(edits, self._services.launcher) if dry_run else None
+        predicted = await predict_consequences(edits, self._services) if dry_run else None
         return replace(applied, ids=ids, consequences=predicted)
 
 

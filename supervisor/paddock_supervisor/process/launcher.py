@@ -103,13 +103,14 @@ class Launcher:
                 access = await held.enter_async_context(network.open(variables, own_uid))
                 variables, options["listeners"] = dict(access.variables), access.listen_on
             layers = [limits.files] if limits.files else []
-            if self._baseline_files and self._baseline_files not in layers:
-                layers.append(self._baseline_files)
+            if (baseline_files := self._baseline_files) and baseline_files not in layers:
+                layers.append(baseline_files)
             if layers:
                 options["file_limits"] = {
                     **file_limits.keeper_options(layers, account, self.users),
                     "memory_mib": limits.memory_mib,
                     "workspace": self._workdir,
+                    "under_baseline": bool(baseline_files and baseline_files.opens_project),
                     "project": os.path.join(self._workdir, record.settings.cwd or ""),
                     "provided": [
                         *readable,

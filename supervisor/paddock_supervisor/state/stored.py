@@ -45,13 +45,21 @@ class StoredServer:
 
     def under_baseline(self, record: ServerRecord) -> ServerRecord:
         """The record from which to start a process. It is never stored."""
-        record = replace(record, confinement=self.baseline.limits_with(record.confinement))
-        entry = self.baseline.allow and self.baseline.allow.entry_for(record.spec)
-        if entry and depends_on_folder(entry):
-            # Not the workspace, and no folder that the agent names: it could put other code there.
-            return replace(record, starts_in_root=True)
-        return record
+        return under_baseline(record, self.baseline)
 
     async def amend(self, amendment: Amendment) -> bool:
         """False if nothing was stored, as for a deleted server. Raises `storage_failed`."""
         return await self._amend(self.record.id, amendment)
+
+
+def under_baseline(record: ServerRecord, baseline: Baseline) -> ServerRecord:
+    """The record with the limits and the folder that the baseline gives its process."""
+    if record.spec.transport != "stdio":
+        return record
+    entry = baseline.allow and baseline.allow.entry_for(record.spec)
+    return replace(
+        record,
+        confinement=baseline.limits_with(record.confinement),
+        # In the workspace, or in a folder that it names, the agent could put other code.
+        starts_in_root=bool(entry and depends_on_folder(entry)),
+    )

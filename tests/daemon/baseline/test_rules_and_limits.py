@@ -72,21 +72,57 @@ def test_the_lower_of_two_numbers_holds(under_baseline):
     assert daemon.status(server)["confinement"] == {"memoryMiB": 400, "processes": 5}
 
 
-@pytest.mark.parametrize(
-    ("fields", "field"),
-    [
-        ({"command": "docker", "args": ["run", "image"]}, "command"),
-        ({"command": "true", "settings": {"cwd": "/var"}}, "settings.cwd"),
-        ({"command": "true", "settings": {"project": "/var"}}, "settings.project"),
-        ({"command": "true", "settings": {"env": {"SSL_CERT_DIR": "/var"}}}, "settings.env"),
-    ],
-)
-def test_a_server_cannot_widen_the_file_limit(under_baseline, fields, field):
+def test_a_server_cannot_widen_the_file_limit(under_baseline, scratch):
+    limit = {"write": ["${project}"], "hide": ["${project}/secrets"]}
+    daemon, work = under_baseline({"confinement": {"files": limit}}), scratch / "work"
+
+    def refused_field(**fields):
+        servers = [definition("s", **{"command": "true"} | fields)]
+        reply = daemon.api.put("mcp-config", json={"version": 1, "servers": servers})
+        return reply.is_error and error(reply, 403, "baseline_violation")["details"]["field"]
+
+    assert refused_field(command="docker", args=["run", "image"]) == "command"
+    assert refused_field(settings={"env": {"SSL_CERT_DIR": "/var"}}) == "settings.env"
+    closed = (f"{work}/{part}" for part in ("..", "link/../a", "secrets", "/secrets/a", ".git"))
+    for folder in "/var", f"{work}-other", *closed:
+        for setting in "cwd", "project":
+            assert refused_field(settings={setting: folder}) == f"settings.{setting}", folder
+    for folder in work, work / "app.v2":
+        assert not refused_field(settings={"cwd": str(folder)})
+
+
+@pytest.mark.parametrize("setting", ["cwd", "project"])
+def test_a_link_cannot_take_the_project_out_of_the_workspace(under_baseline, scratch, setting):
     daemon = under_baseline({"confinement": {"files": {"write": ["${project}"]}}})
-    reply = daemon.api.put(
-        "mcp-config", json={"version": 1, "servers": [definition("s", **fields)]}
-    )
-    assert error(reply, 403, "baseline_violation")["details"]["field"] == field
+    (folder := scratch / "work/app").mkdir()
+    server = daemon.add("prying", command=PYTHON, args=["-S", str(SERVERS / "prying.py")])
+    daemon.put_settings(server, **{setting: str(folder)})
+    assert daemon.check(server)["status"] == "connected"
+    folder.symlink_to(folder.rename(scratch / "outside"))
+    assert data(daemon.api.post("mcp-servers/prying/restart"))["state"] == "failed"
+
+
+def test_a_session_is_followed_through_a_link_to_its_own_folder(under_baseline, scratch):
+    daemon = under_baseline({"confinement": {"files": {"write": ["${project}"]}}})
+    (project := scratch / "project").mkdir()
+    (scratch / "work/link").symlink_to(project)
+    daemon.add("prying", command=PYTHON, args=["-S", str(SERVERS / "prying.py")])
+    harness = daemon.harness("prying", cwd=scratch / "work/link")
+    assert pry(harness, "open('note', 'w'); result = os.getcwd()") == str(project)
+
+
+def test_a_dry_run_tells_what_the_baseline_makes_of_a_server(under_baseline):
+    daemon = under_baseline({"confinement": {"files": {"write": ["${project}"]}}})
+
+    def codes(method, path, body):
+        reply = data(daemon.api.request(method, f"{path}?dryRun=true", json=body))
+        return [each["code"] for each in reply["consequences"]]
+
+    added = {"version": 1, "servers": [definition("s", command="true")]}
+    assert codes("POST", "mcp-config", added) == ["runs_apart"]
+    daemon.add("s", command="true")
+    own_limit = {"confinement": {"files": {"read": ["/var"]}}}
+    assert codes("PATCH", "mcp-servers/s/config", own_limit) == ["sessions_fenced"]
 
 
 def test_a_command_that_starts_in_the_root_folder_still_writes_the_workspace(

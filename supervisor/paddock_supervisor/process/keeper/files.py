@@ -51,6 +51,7 @@ class FileLimit:
         agent_home: str | None = None,
         as_agent: bool = False,
         memory_mib: int | None = None,
+        under_baseline: bool = False,
     ) -> None:
         if missing := landlock.why_unavailable():
             cause = f"a file limit needs {missing}"
@@ -66,7 +67,7 @@ class FileLimit:
         self._rulesets = [landlock.Ruleset() for _ in limits]
         with _AsLaunchError():
             self._links, self._cwd = resolve_links(cwd)
-            writable = self._list(limits, project)
+            writable = self._list(limits, project, workspace if under_baseline else None)
             if agent_home and as_agent:
                 self._identity = git.Identity(agent_home, f"{home}/{furnishing.FOLDER}")
                 provided = [*provided, *self._identity.ignored]
@@ -140,11 +141,19 @@ class FileLimit:
             and not self._access(real) == self._access(os.path.dirname(real)) == WRITE
         }
 
-    def _list(self, limits: list[dict[str, list[str]]], folder: str) -> list[str]:
-        """Resolve the listed paths. Returns the folders that the server may be able to write."""
+    def _list(
+        self, limits: list[dict[str, list[str]]], folder: str, workspace: str | None
+    ) -> list[str]:
+        """Resolve the listed paths. Returns the folders that the server may be able to write.
+
+        A baseline judges `folder` by its path, so it must not follow a link in its `workspace`.
+        """
         write = [path for each in limits for path in each["write"]]
         writable = [self._home, *(os.path.realpath(path) for path in write if path[0] == "/")]
         links, real = resolve_links(folder)
+        if workspace and any(is_within(link, [os.path.realpath(workspace)]) for link in links):
+            cause = f"{PROJECT} would be {real}, through a link, which the baseline does not allow"
+            raise LaunchError("bad_file_limit", cause)
         project = None if is_within(os.path.realpath(self._agent_home or "/"), [real]) else real
         if project and any(path.startswith(PROJECT) for path in write):
             if any(is_within(link, writable) for link in links):
