@@ -51,6 +51,13 @@ _CLIENT_LEFT: Final[Any] = getattr(wrappers, "ClientDisconnectedError", ())
 _log: Final = logging.getLogger("paddock")
 
 
+class _Caches(NamedTuple):
+    """They are separate so that no limited token can push the control plane's replies out."""
+
+    control: ReplyCache
+    limited: ReplyCache
+
+
 async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int) -> None:
     """Serve until cancelled. This takes over `listener`, the descriptor of the inner socket."""
     config = Config()
@@ -72,12 +79,13 @@ async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int
             pass
 
     async with trio.open_nursery() as nursery:
-        app = await trio.to_thread.run_sync(_control_app, handlers, senders, ReplyCache(nursery))
+        caches = _Caches(ReplyCache(nursery), ReplyCache(nursery))
+        app = await trio.to_thread.run_sync(_control_app, handlers, senders, caches)
         await nursery.start(hypercorn_trio.serve, respond, config)
         os.set_inheritable(listener, False)
 
 
-def _control_app(handlers: Handlers, senders: Mapping[str, Sender], cache: ReplyCache) -> QuartTrio:
+def _control_app(handlers: Handlers, senders: Mapping[str, Sender], caches: _Caches) -> QuartTrio:
     # Without both paths, Quart asks for the working directory, which may have been deleted.
     app = QuartTrio("paddock", static_folder=None, root_path="/", instance_path="/")
     # Quart's timeout would cut followed streams off. `_read_body` limits the size of bodies.
@@ -87,7 +95,7 @@ def _control_app(handlers: Handlers, senders: Mapping[str, Sender], cache: Reply
         app.add_url_rule(
             operation.path.replace("{", "<").replace("}", ">"),
             operation.name,
-            _view(operation, handlers, senders, cache),
+            _view(operation, handlers, senders, caches),
             methods=[operation.method],
             provide_automatic_options=False,
         )
@@ -108,7 +116,7 @@ def _control_app(handlers: Handlers, senders: Mapping[str, Sender], cache: Reply
 
 
 def _view(
-    operation: Operation[Any], handlers: Handlers, senders: Mapping[str, Sender], cache: ReplyCache
+    operation: Operation[Any], handlers: Handlers, senders: Mapping[str, Sender], caches: _Caches
 ) -> Callable[..., Awaitable[Response]]:
     environment = handlers.environment
 
@@ -119,6 +127,9 @@ def _view(
         body = await _read_body(limit)
         key = request.headers.get(IDEMPOTENCY_HEADER) if operation.method != "GET" else None
         if operation is FORK and key and body and (forked := _repeated_fork(sender, path, body)):
+            # The first request may still be writing the child's files, or stopping processes.
+            async with environment.storage.writing():
+                pass
             return _success(operation, forked)
         sender.require(operation.access)
         environment_id = environment.identity.environment_id
@@ -127,6 +138,7 @@ def _view(
         if body is None:
             raise large_bodies.too_large(limit)
         arguments = await _arguments(operation, path, body)
+        cache = caches.control if sender.role == "control" else caches.limited
         call = _Call(handlers, cache, operation, arguments, sender, _request_id())
         if key is None:
             return _success(operation, await call.perform())

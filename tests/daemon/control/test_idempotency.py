@@ -1,7 +1,10 @@
 import json
 import socket
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.daemon import BIN, data, definition, error
@@ -89,6 +92,28 @@ def test_a_key_gives_no_token_the_reply_to_another(daemon, key):
     assert data(daemon.api.post("tokens", json=request, headers=key), 201)["token"] == token
 
 
+def test_an_approver_cannot_push_the_control_planes_replies_out(start_daemon, key):
+    with_little_room = (
+        "import runpy, sys; from paddock_protocol import limits; limits.KEPT_REPLY_BYTES = 4096; "
+        "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    daemon = start_daemon(launcher=[sys.executable, "-c", with_little_room])
+
+    def issue():
+        request = {"name": "alice", "role": "approve"}
+        return data(daemon.api.post("tokens", json=request, headers=key), 201)["token"]
+
+    def fill_cache(token):
+        for number in range(4):
+            headers = {"Authorization": f"Bearer {token}", "Idempotency-Key": str(number)}
+            error(daemon.api.delete("calls/none", headers=headers), 404, "call_not_found")
+
+    fill_cache(token := issue())
+    assert issue() == token
+    fill_cache(daemon.token("control"))
+    assert issue() != token
+
+
 @pytest.mark.own_daemon
 def test_a_lease_is_found_by_its_key_after_a_kill(daemon):
     daemon.add_scripted()
@@ -128,6 +153,22 @@ def test_a_fork_that_names_the_childs_token_can_be_repeated(daemon, key):
         error(parent.post("fork", json=body, headers=key), 401, "unauthorized")
     error(parent.post("fork", json=CHILD, headers=key | {"Authorization": ""}), 401, "unauthorized")
     error(parent.get("../child/status"), 401, "unauthorized")
+
+
+@pytest.mark.own_daemon
+def test_a_repeated_fork_is_answered_only_once_the_fork_is_complete(daemon, key):
+    server = daemon.add_scripted()
+    daemon.check(server)
+    pid = daemon.status(server)["pid"]
+
+    def fork(number):
+        time.sleep(number * 0.002)  # The retries arrive at different stages of the fork.
+        assert data(daemon.api.post("fork", json=CHILD, headers=key)) == CHILD
+        return daemon.token("control"), psutil.pid_exists(pid)
+
+    with ThreadPoolExecutor(8) as pool:
+        seen = list(pool.map(fork, range(16)))
+    assert set(seen) == {(CHILD["controlToken"], False)}
 
 
 @pytest.mark.own_daemon
