@@ -9,7 +9,7 @@ import httpx
 
 from paddock_agent.client.address import CommandAddress
 from paddock_agent.client.errors import PaddockError, ungrouped
-from paddock_agent.client.methods import BaseClient
+from paddock_agent.client.methods import ApiMethods
 from paddock_agent.client.retries import OnLost, Renewal, Retries
 from paddock_agent.client.tunnel import AsyncCommandTransport
 from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
@@ -22,7 +22,7 @@ R = TypeVar("R")
 _RELEASE_SECONDS: Final = 10
 
 
-class AsyncClient(BaseClient):
+class AsyncClient(ApiMethods):
     """Paddock's control API, under asyncio or trio. Tasks may share one client."""
 
     async def __aenter__(self) -> Self:
@@ -96,7 +96,7 @@ class AsyncClient(BaseClient):
         """The successful response to a call, which is sent again while its replies are lost."""
         identity = await anyio.to_thread.run_sync(self._address.identity, abandon_on_cancel=True)
         request = call.request(self._http, identity, keyed=self._retry_seconds > 0)
-        retries = Retries(self._retry_seconds)
+        retries = Retries(self._retry_seconds, self._address)
         while True:
             try:
                 with transport_errors(self._address):

@@ -4,24 +4,31 @@ import time
 from collections.abc import Callable
 from typing import Final
 
+from paddock_agent.client.address import Address, CommandAddress
 from paddock_agent.client.errors import NO_REPLY, UNEXPECTED_REPLY, UNREACHABLE, PaddockError
 
 OnLost = Callable[[PaddockError], None]
 
 _FIRST_PAUSE_SECONDS: Final = 0.01
 _LONGEST_PAUSE_SECONDS: Final = 0.5
+_COMMAND_SECONDS: Final = 2.0
 _RENEWAL_RETRY_SECONDS: Final = 1.0
 # A reverse proxy answers with one of these when it has lost the daemon's reply.
 _GATEWAY_ERRORS: Final = (502, 503, 504)
 
 
 class Retries:
-    """The attempts at one request. They go on for `seconds` after the first reply was lost."""
+    """The attempts at one request. They go on for `seconds` after the first one has failed.
 
-    def __init__(self, seconds: float) -> None:
+    A daemon that cannot be reached is waited for only if an earlier attempt may have taken effect.
+    But an exec channel can fail to open and work a moment later, so it is tried for a short while.
+    """
+
+    def __init__(self, seconds: float, address: Address) -> None:
         self._seconds = seconds
+        self._seconds_to_connect = _COMMAND_SECONDS if isinstance(address, CommandAddress) else 0
         self._pause = _FIRST_PAUSE_SECONDS
-        self._deadline: float | None = None
+        self._first_failure: float | None = None
         self._lost: PaddockError | None = None
 
     def pause_after(self, error: PaddockError) -> float:
@@ -29,14 +36,12 @@ class Retries:
         is_from_proxy = error.code == UNEXPECTED_REPLY and error.status in _GATEWAY_ERRORS
         if error.code == NO_REPLY or is_from_proxy:
             self._lost = error
-        elif error.code != UNREACHABLE and error.status != 503:
+        elif error.code != UNREACHABLE and not (self._lost and error.status == 503):
             raise error
-        # A daemon that is down is waited for only if an earlier attempt may have taken effect.
-        if self._lost is None:
-            raise error
-        self._deadline = self._deadline or time.monotonic() + self._seconds
-        if time.monotonic() + self._pause > self._deadline:
-            raise self._lost
+        seconds = self._seconds if self._lost else min(self._seconds, self._seconds_to_connect)
+        self._first_failure = self._first_failure or time.monotonic()
+        if time.monotonic() + self._pause > self._first_failure + seconds:
+            raise self._lost or error
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         return pause
 

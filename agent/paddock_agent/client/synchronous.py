@@ -10,7 +10,7 @@ import httpx
 
 from paddock_agent.client.address import CommandAddress
 from paddock_agent.client.errors import PaddockError
-from paddock_agent.client.methods import BaseClient
+from paddock_agent.client.methods import ApiMethods
 from paddock_agent.client.retries import OnLost, Renewal, Retries
 from paddock_agent.client.tunnel import CommandTransport
 from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
@@ -21,7 +21,7 @@ from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
 R = TypeVar("R")
 
 
-class Client(BaseClient):
+class Client(ApiMethods):
     """Paddock's control API. Threads may share one client."""
 
     def __enter__(self) -> Self:
@@ -99,7 +99,7 @@ class Client(BaseClient):
     def _respond(self, call: ApiCall[Any], *, stream: bool = False) -> httpx.Response:
         """The successful response to a call, which is sent again while its replies are lost."""
         request = call.request(self._http, self._address.identity(), keyed=self._retry_seconds > 0)
-        retries = Retries(self._retry_seconds)
+        retries = Retries(self._retry_seconds, self._address)
         while True:
             try:
                 with transport_errors(self._address):

@@ -38,6 +38,7 @@ class _Command:
 
     def __init__(self, argv: Sequence[str]) -> None:
         self.socket, theirs = socket.socketpair()
+        self.has_answered = self.left_input_unread = False
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             end = theirs.fileno()
@@ -57,6 +58,16 @@ class _Command:
         poll.register(self.socket, select.POLLIN)
         return bool(poll.poll(0))
 
+    @contextlib.contextmanager
+    def until_closed(self, timed_out: type[Exception]) -> Iterator[None]:
+        """A broken connection is not raised here: the next read ends, and asks the command why."""
+        try:
+            yield
+        except TimeoutError:
+            raise timed_out from None
+        except OSError as error:
+            self.left_input_unread |= isinstance(error, ConnectionError)
+
     def raise_if_failed(self) -> None:
         """Call this when its output has ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -65,7 +76,11 @@ class _Command:
             size = os.fstat(self._stderr.fileno()).st_size
             tail = os.pread(self._stderr.fileno(), _STDERR_BYTES, max(0, size - _STDERR_BYTES))
             said = " ".join(tail.decode(errors="replace").split())
-            kind = httpcore.ConnectError if status in _NOTHING_SENT else CommandFailed
+            # A request that was not read to its end had no effect. That is how a missing
+            # container or a refused login shows.
+            never_connected = self.left_input_unread and not self.has_answered
+            is_unsent = never_connected or status in _NOTHING_SENT
+            kind = httpcore.ConnectError if is_unsent else CommandFailed
             raise kind(f"the command ended with status {status}{said and ': '}{said}")
 
     def close(self) -> None:
@@ -79,33 +94,23 @@ class _Command:
             self._process.wait()
 
 
-@contextlib.contextmanager
-def _until_closed(timed_out: type[Exception]) -> Iterator[None]:
-    """A broken connection is not raised here: the next read ends, and then asks the command why."""
-    try:
-        yield
-    except TimeoutError:
-        raise timed_out from None
-    except OSError:
-        pass
-
-
 class _Stream(httpcore.NetworkStream):
     def __init__(self, argv: Sequence[str]) -> None:
         self._command = _Command(argv)
         self._socket = self._command.socket
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        with _until_closed(httpcore.ReadTimeout):
+        with self._command.until_closed(httpcore.ReadTimeout):
             self._socket.settimeout(timeout)
             if data := self._socket.recv(max_bytes):
+                self._command.has_answered = True
                 return data
         self._command.raise_if_failed()
         return b""
 
     def write(self, buffer: bytes, timeout: float | None = None) -> None:
         rest = memoryview(buffer)
-        with _until_closed(httpcore.WriteTimeout):
+        with self._command.until_closed(httpcore.WriteTimeout):
             self._socket.settimeout(timeout)
             while rest:
                 rest = rest[self._socket.send(rest) :]
@@ -124,16 +129,17 @@ class _AsyncStream(httpcore.AsyncNetworkStream):
         self._socket.setblocking(False)
 
     async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        with _until_closed(httpcore.ReadTimeout), anyio.fail_after(timeout):
+        with self._command.until_closed(httpcore.ReadTimeout), anyio.fail_after(timeout):
             await anyio.wait_readable(self._socket)
             if data := self._socket.recv(max_bytes):
+                self._command.has_answered = True
                 return data
         await anyio.to_thread.run_sync(self._command.raise_if_failed)
         return b""
 
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         rest = memoryview(buffer)
-        with _until_closed(httpcore.WriteTimeout):
+        with self._command.until_closed(httpcore.WriteTimeout):
             while rest:
                 with anyio.fail_after(timeout):
                     await anyio.wait_writable(self._socket)

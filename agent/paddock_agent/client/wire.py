@@ -17,7 +17,7 @@ from paddock_agent.client.address import Address, ControlIdentity
 from paddock_agent.client.errors import NO_REPLY, UNEXPECTED_REPLY, PaddockError, own_error
 from paddock_agent.client.tunnel import CommandFailed
 from paddock_protocol.framing import LineSplitter
-from paddock_protocol.operations import IDEMPOTENCY_HEADER, Operation
+from paddock_protocol.operations import FORK, IDEMPOTENCY_HEADER, Operation
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.shapes import ErrorEnvelope
 from paddock_protocol.status import FeedQuery
@@ -38,9 +38,12 @@ class ApiCall(Generic[R]):
     def request(
         self, http: httpx.Client | httpx.AsyncClient, identity: ControlIdentity, *, keyed: bool
     ) -> httpx.Request:
-        """If it is `keyed`, the request can be sent again without a second effect."""
+        """If it is `keyed`, the request can be sent again without a second effect.
+
+        A fork always has a key, since the daemon answers a repeated fork only if it has one.
+        """
         headers = {"Authorization": f"Bearer {identity.token}"}
-        if keyed and self.operation.method != "GET":
+        if (keyed and self.operation.method != "GET") or self.operation is FORK:
             headers[IDEMPOTENCY_HEADER] = secrets.token_urlsafe(16)
         if self.body is not None:
             headers["Content-Type"] = "application/json"

@@ -93,6 +93,17 @@ def test_a_run_whose_reply_went_with_the_daemon_is_found_after_the_restart(daemo
     assert [holder["id"] for holder in daemon.status()["lock"]["holders"]] == [run.id]
 
 
+@pytest.mark.own_daemon
+def test_a_fork_can_be_called_again_after_the_client_has_given_up(daemon):
+    with (
+        LossyProxy(daemon, first_attempts("lose the reply")) as proxy,
+        Client(command=proxy.command, token=daemon.token("control"), retry_seconds=0) as client,
+    ):
+        with failure("no_reply"):
+            client.fork("child")
+        assert client.fork("child").control_token == daemon.token("control")
+
+
 @pytest.mark.parametrize(
     "run", [lambda main: asyncio.run(main()), trio.run], ids=["asyncio", "trio"]
 )
@@ -121,6 +132,13 @@ def test_one_command_serves_many_requests_and_a_large_one(daemon):
         assert tunnels() == [tunnel]
 
 
+def test_a_channel_that_fails_to_open_is_tried_again(daemon, scratch):
+    fails_once = f'mkdir {scratch}/failed && exit 255; exec "$@"'
+    command = ["sh", "-c", fails_once, "sh", *dial_stdio(daemon.runtime_dir)]
+    with Client(command=command, token=daemon.token("control")) as client:
+        assert client.list_servers() == []
+
+
 def test_a_command_that_fails_says_why(scratch):
     def error_of(command, code):
         with (
@@ -133,9 +151,11 @@ def test_a_command_that_fails_says_why(scratch):
 
     assert str(scratch) in error_of(dial_stdio(scratch), "daemon_unreachable")
     assert "No such file" in error_of([scratch / "absent"], "daemon_unreachable")
-    cause = error_of(["sh", "-c", "echo no such container >&2; exit 1", "hunter2"], "no_reply")
-    assert "no such container" in cause
-    assert "hunter2" not in cause
+    fail = "echo no such container >&2; exit 1"
+    for script, code in (fail, "daemon_unreachable"), (f"sed -n '/^.$/q'; {fail}", "no_reply"):
+        cause = error_of(["sh", "-c", script, "hunter2"], code)
+        assert "no such container" in cause
+        assert "hunter2" not in cause
     with pytest.raises(TypeError):
         Client(command="ssh box paddock dial-stdio", token="t")
 
