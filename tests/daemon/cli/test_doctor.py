@@ -9,6 +9,7 @@ import tempfile
 import pytest
 
 from tests.support.daemon import ALL_TOOLS, BIN
+from tests.support.seccomp import without
 from tests.support.users import AGENT, DAEMON, confine, needs_root, open_sandbox
 
 KEY = "sk-live-9fQ2xL7pVb31mZ0cT8"
@@ -178,3 +179,11 @@ def test_check_tries_each_enabled_server(daemon, scratch):
 
 def test_a_misspelled_code_is_refused(paddock):
     assert "one_user" in paddock("doctor", "--ignore", "one_usr", status=2).stderr
+
+
+def test_without_landlock_it_says_why_a_server_has_no_file_limit(start_daemon, scratch):
+    daemon = start_daemon(launcher=without("landlock"))
+    daemon.add_scripted()
+    report = json.loads(daemon.cli("doctor", "--json", "--agent-home", scratch).stdout)
+    (finding,) = (each for each in report["findings"] if each["code"] == "no_file_limit")
+    assert daemon.status()["cannotEnforce"]["files"] in finding["problem"]
