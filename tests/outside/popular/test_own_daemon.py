@@ -21,13 +21,14 @@ pytestmark = [needs_root, pytest.mark.timeout(1200)]
 
 @pytest.fixture
 def laptop(network):
-    """The umask is 002, as it is for a user of Debian or Ubuntu."""
+    """The umask is 002, and the user has a group of their own, as on Debian or Ubuntu."""
     with (
         tempfile.TemporaryDirectory(prefix="paddock-") as root,
         tempfile.TemporaryDirectory(dir="/dev/shm") as session_dir,
     ):
         os.chown(session_dir, AGENT.uid, AGENT.uid)
         machine = Machine(Path(root), network.authority, network.programs, network.internet.sites)
+        Path(root, "group").write_text(f"root:x:0:\n{AGENT.name}:x:{AGENT.uid}:\n")
         launcher = machine.sandbox.daemon().launcher
         with_mounts = launcher[: launcher.index("setpriv")]
         env = {"PATH": PATH, "HOME": machine.home, "XDG_RUNTIME_DIR": session_dir, **TRUST}
