@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse
 from typing import Final, Literal, NamedTuple
 
 import msgspec
@@ -80,7 +81,7 @@ class SecurityPlan:
         config = self.config
         if config.command:
             for step in (self._lock, self._files, self._network, self._broker):
-                yield from step()
+                yield from filterfalse(self._is_closed_by_baseline, step())
         if not config.settings.pin_tools:
             summary = "holds back a new or changed tool until it is approved"
             yield Measure("pins", summary, {"settings": {"pinTools": True}})
@@ -97,6 +98,11 @@ class SecurityPlan:
             return None
         runs_itself = not request.program or _same_name(request.program, request.name)
         return presets().get(request.keys[0]) if runs_itself else None
+
+    def _is_closed_by_baseline(self, step: Measure | Gap) -> bool:
+        """The limits in the status include those of the baseline."""
+        is_gap = isinstance(step, Gap) and step.part in ("files", "network")
+        return is_gap and bool(getattr(self.status.confinement, step.part, None))
 
     def _lock(self) -> Iterator[Measure | Gap]:
         request = read_command(self.config.command, self.config.args)

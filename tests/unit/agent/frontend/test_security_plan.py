@@ -8,7 +8,7 @@ import pytest
 from paddock_agent.cli.support.tightening import combined_patch
 from paddock_agent.frontend.security_plan import Gap, Measure, SecurityPlan
 from paddock_protocol.config import ServerConfig
-from paddock_protocol.confinement import Confinement, validate_confinement
+from paddock_protocol.confinement import Confinement, NetworkLimits, validate_confinement
 from paddock_protocol.packages import NotLocked
 from paddock_protocol.presets import presets
 from paddock_protocol.shapes import now
@@ -22,7 +22,7 @@ TOKEN = "GITHUB_PERSONAL_ACCESS_TOKEN"
 DNS = {"db.corp": ["10.0.0.5", "fd00::5"], "a.example": ["192.31.196.80"]}
 
 
-def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None):
+def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None, **facts):
     command, *args = line.split()
     document = definition("it", command=command, args=args, id="1", revision=1, etag="", rules=[])
     document |= {
@@ -32,7 +32,7 @@ def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforc
     }
     counts = dict.fromkeys(("revision", "restarts", "sessions", "calls_in_flight"), 1)
     status = ServerStatus(
-        id="1", name="it", transport="stdio", state="idle", not_locked=not_locked, **counts
+        id="1", name="it", transport="stdio", state="idle", not_locked=not_locked, **counts, **facts
     )
     daemon = Status(
         **dict.fromkeys(("environment_id", "version", "mirror"), ""),
@@ -139,6 +139,12 @@ def test_a_limit_that_is_there_is_never_widened():
     steps = plan(GITHUB, secrets=[TOKEN], limits={"files": {}, "network": {"allow": []}})
     assert new_limits(steps) == {}
     assert left_open(steps) == ["broker"]
+
+
+def test_what_the_baseline_limits_is_not_called_open_and_can_still_be_tightened():
+    baseline = Confinement(network=NetworkLimits(["*"]))
+    assert left_open(plan("npx other", confinement=baseline)) == []
+    assert new_limits(plan(GITHUB, confinement=baseline))["network"]["allow"] == ["api.github.com"]
 
 
 def test_a_new_network_limit_keeps_the_hosts_of_a_key_that_is_brokered():
