@@ -63,6 +63,11 @@ WORDINGS: Final = {
     "supply_credentials": _Wording(
         "`paddock rotate {server}` supplies it", "supply it as material", _NEEDS_CREDENTIALS
     ),
+    "take_secret_files": _Wording(
+        "if you trust the present one, run `paddock rotate {server} --from-files`",
+        "if you trust the present one, rotate its credentials with fromFiles",
+    ),
+    "protect_secret_file": _Wording("let only the daemon's user reach it, as with mode 0400"),
     "keep_secret": _Wording("{options} keeps it secret", "give it as material", option="--env"),
     "renew_credentials": _Wording(
         "renew them with `paddock rotate {server}`", "renew them", _NEEDS_CREDENTIALS

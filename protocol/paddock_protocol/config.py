@@ -83,6 +83,9 @@ class Configuration(ClosedShape, frozen=True):
 
     version: int
     servers: list[ConfiguredServer]
+    secret_folders: Annotated[
+        dict[str, str] | None, Meta(description="Only in the mirror; else ignored")
+    ] = None
 
 
 class ChangeQuery(ClosedShape, frozen=True):

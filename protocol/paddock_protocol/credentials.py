@@ -226,3 +226,12 @@ def _of_basic(name: str, value: str) -> Iterator[Credential]:
         if value.lower().startswith("basic "):
             user, _, password = base64.b64decode(value[6:]).decode().partition(":")
             yield Credential(name, password or user, (f"{user}:",))
+
+
+def clean_secret(text: str) -> str:
+    """Remove what an editor, a clipboard or `echo` adds to a secret.
+
+    That is a byte order mark, Windows' line ends, and white space at either end. Line breaks
+    within it stay, so a PEM key is whole. This applies to secrets from every source.
+    """
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").strip()

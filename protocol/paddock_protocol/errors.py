@@ -29,6 +29,7 @@ STATUS_OF_CODE: Final = {
     "mcp_server_name_taken": 409,
     "environment_busy": 409,
     "mcp_oauth_not_configured": 409,
+    "secret_file_refused": 409,
     "limit_exceeded": 409,
     "request_too_large": 413,
     "idempotency_key_reused": 422,

@@ -8,7 +8,7 @@ _OUTCOMES: Final = {
     "authorization": "completed",
     "call": "running cancelled",
     "confinement": "updated",
-    "credentials": "rotated removed dropped",
+    "credentials": "rotated removed dropped refused",
     "daemon": "started stopped",
     "egress": "denied",
     "lease": "acquired released expired",

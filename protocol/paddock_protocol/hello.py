@@ -33,6 +33,7 @@ class ServerDestination(Shape, frozen=True):
 
     `held` names the variables, headers and client secret that have a value, and `missing` those
     that lack one. So the command can tell whether an entry has the only copy of a credential.
+    `lost_at_reboot` are the held secrets of which the daemon has no lasting copy.
     """
 
     name: str
@@ -42,6 +43,7 @@ class ServerDestination(Shape, frozen=True):
     missing: tuple[str, ...] = ()
     logged_in: bool = False
     project: str | None = None
+    lost_at_reboot: tuple[str, ...] = ()
 
 
 class Welcome(Shape, frozen=True):

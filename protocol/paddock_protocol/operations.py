@@ -167,7 +167,7 @@ ROTATE_CREDENTIALS: Final = Operation(
     "Give credentials new values, even during a Run. Sessions go on.",
     servers.CredentialNames,
     body=servers.Rotation,
-    errors=_CHANGE,
+    errors=(*_CHANGE, "secret_file_refused"),
 )
 GET_SETTINGS: Final = Operation(
     "get_settings",

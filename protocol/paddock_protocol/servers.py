@@ -99,7 +99,14 @@ class CredentialNames(Shape, frozen=True):
 class Rotation(ClosedShape, frozen=True):
     """New values for stored credentials and for missing names. The rest stay."""
 
-    material: Material
+    material: Material | None = None
+    from_files: Annotated[
+        bool,
+        Meta(
+            description="In place of `material`: take the server's files in --secrets-dir, "
+            "even if they have served another command or URL"
+        ),
+    ] = False
 
 
 class ServerSpec(ClosedShape, frozen=True, kw_only=True):

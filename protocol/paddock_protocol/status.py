@@ -97,6 +97,11 @@ class Setup(Shape, frozen=True, kw_only=True):
     uid: int
     state_dir: str
     state_in_root_filesystem: bool
+    state_outlasts_reboot: bool | None = None
+    personal: Annotated[
+        bool, Meta(description="It is a person's own daemon, which keeps its state on disk")
+    ] = False
+    secrets_dir: str | None = None
     control_token_file: str | None = None
     workdir: str
     search_path: str

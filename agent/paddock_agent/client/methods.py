@@ -117,9 +117,10 @@ class ApiMethods(BaseClient):
 
     @ApiMethod
     def rotate_credentials(
-        self, server_id: str, material: Material | Json
+        self, server_id: str, material: Material | Json | None = None, *, from_files: bool = False
     ) -> ApiCall[CredentialNames]:
-        return ApiCall(ops.ROTATE_CREDENTIALS, server_id, {"material": material})
+        body = {"material": material} | ({"fromFiles": True} if from_files else {})
+        return ApiCall(ops.ROTATE_CREDENTIALS, server_id, body)
 
     @ApiMethod
     def get_settings(self, server_id: str) -> ApiCall[SettingsAtRevision]:

@@ -120,7 +120,7 @@ class Handlers:
         return self._registry.get(server_id).record.credential_names()
 
     async def rotate_credentials(self, server_id: str, body: Rotation) -> CredentialNames:
-        return (await self._editor.rotate(server_id, body.material)).credential_names()
+        return (await self.environment.rotate(server_id, body)).credential_names()
 
     async def get_settings(self, server_id: str) -> SettingsAtRevision:
         return _settings(self._registry.get(server_id).record)

@@ -4,16 +4,24 @@ import grp
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
 
 import click
+from click.core import ParameterSource
 
 from paddock_agent import runtime
 from paddock_agent.daemon.options import Address, Options, is_in_root_filesystem
 
 _ADDRESS: Final = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
+# Any of these shows that the daemon serves a sandbox, whose disk may be in snapshots.
+_SANDBOX_FLAGS: Final = (
+    *("environment", "runtime_dir", "state_dir"),
+    *("mirror", "server_user", "control_token_file"),
+)
 
 _EXAMPLES: Final = """\b
 Examples:
@@ -94,6 +102,7 @@ def _flag(
 @_flag("mcp-listen", "HOST:PORT|off", _address, "MCP over Streamable HTTP.", "127.0.0.1:7421")
 @_flag("control-token-file", "FILE", _absolute, "The control plane's own token.")
 @_flag("baseline", "FILE", _absolute, "Which servers are allowed, and rules and limits for all.")
+@_flag("secrets-dir", "DIR", _absolute, "Servers' keys as files: DIR/SERVER/NAME.")
 @_flag(
     "mcp-auth",
     "token|none",
@@ -129,7 +138,9 @@ def _flag(
 def serve(**flags: Any) -> None:
     """Run the daemon."""
     options = options_from(**flags)
-    if flags["state_dir"] is None:
+    if options.is_personal:
+        options = _with_room_on_disk(options)
+    if flags["state_dir"] is None and not options.is_personal:
         _refuse_root_filesystem(options.state_dir)
     from paddock_agent.daemon.main import CannotServe, run
 
@@ -149,8 +160,14 @@ def options_from(
     **flags: Any,
 ) -> Options:
     """Fill in the defaults of the flags of `serve`, which `prepare` takes too."""
+    source_of = click.get_current_context().get_parameter_source
+    is_personal = os.geteuid() != 0 and all(
+        source_of(flag) is ParameterSource.DEFAULT for flag in _SANDBOX_FLAGS
+    )
     if mirror is None:
         mirror = "off" if runtime_dir or state_dir else _default_mirror()
+    if is_personal:
+        state_dir = _absolute(mirror).with_name("state")
     runtime_dir = runtime_dir or Path(runtime.own_dir())
     server_homes = server_homes or _default_homes(flags["server_user"])
     return Options(
@@ -160,8 +177,19 @@ def options_from(
         workdir=str(workdir or os.getcwd()),
         server_homes=server_homes,
         server_packages=server_packages or server_homes.parent / "paddock-packages",
+        is_personal=is_personal,
         **flags,
     )
+
+
+def _with_room_on_disk(options: Options) -> Options:
+    """A container's user may have no HOME that it can write to. Its state then stays in memory."""
+    folder = options.state_dir.parent
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    if os.access(folder, os.W_OK) or os.path.exists(options.state_dir):
+        return options
+    return replace(options, state_dir=options.runtime_dir / "state", is_personal=False)
 
 
 def _default_mirror() -> str:

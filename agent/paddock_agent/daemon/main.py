@@ -18,7 +18,7 @@ from paddock_agent.control.handlers import Handlers
 from paddock_agent.daemon import systemd
 from paddock_agent.daemon.faces import open_faces
 from paddock_agent.daemon.logs import JsonLog
-from paddock_agent.daemon.options import Options, is_in_root_filesystem
+from paddock_agent.daemon.options import Options, is_in_root_filesystem, outlasts_reboot
 from paddock_agent.daemon.runtime_dir import RuntimeDir, Sockets
 from paddock_protocol import __version__, limits, shapes
 from paddock_protocol.baseline import Baseline
@@ -27,7 +27,7 @@ from paddock_protocol.status import Setup
 from paddock_supervisor.base.files import CannotServe
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.environment.environment import Environment, open_environment
-from paddock_supervisor.environment.services import FindViolation, Services
+from paddock_supervisor.environment.services import FindViolation, SecretSource, Services
 from paddock_supervisor.observe import tracing
 from paddock_supervisor.observe.events import TrailOptions
 from paddock_supervisor.packages.installer import Installer
@@ -41,9 +41,9 @@ from paddock_supervisor.process import (
     report_ready_to_init,
 )
 from paddock_supervisor.state.listing_files import ListingFiles
-from paddock_supervisor.state.migration import as_it_ran
+from paddock_supervisor.state.migration import Migration, as_it_ran
 from paddock_supervisor.state.mirror import Mirror
-from paddock_supervisor.state.store import open_state
+from paddock_supervisor.state.store import Contents, Store, open_state
 
 __all__ = ["CannotServe", "make_services", "run"]
 
@@ -84,6 +84,7 @@ def make_services(options: Options, redactor: Redactor) -> Services:
         "agent" if users.agent else "server",
         baseline=baseline,
         find_violation=find_violation,
+        secret_files=_secret_files(options, users),
         trail_options=TrailOptions(options.audit_size * limits.MIB, options.audit_log),
         listing_files=ListingFiles(
             options.state_dir / "remembered", options.workdir, options.mirror
@@ -99,7 +100,7 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
         migrate = partial(
             as_it_ran, workdir=options.workdir, users_apart=services.launcher.users.are_separate
         )
-        store, contents = open_state(options.state_dir, mirror, options.environment, token, migrate)
+        store, contents = _open_state(options, mirror, token, migrate)
         with closing(store):
             sockets = directory.listen()
             directory.prepare(contents.identity)
@@ -108,6 +109,19 @@ def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
             opening = open_environment(services, store, mirror, contents)
             trio.run(_serve, options, directory, sockets, opening, has_own_init)
     tracing.export_the_rest()
+
+
+def _open_state(
+    options: Options, mirror: Mirror, token: str | None, migrate: Migration
+) -> tuple[Store, Contents]:
+    def open_at(directory: Path) -> tuple[Store, Contents]:
+        return open_state(directory, mirror, options.environment, token, migrate)
+
+    if not options.is_personal:
+        return open_at(options.state_dir)
+    from paddock_agent.daemon.personal_state import open_taking_over
+
+    return open_taking_over(options.state_dir, options.runtime_dir / "state", open_at)
 
 
 async def _serve(
@@ -120,6 +134,7 @@ async def _serve(
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         async with opening as environment:
             environment.on_fork = directory.update
+            environment.state_outlasts_reboot = outlasts_reboot(options.state_dir)
             handlers = Handlers(environment, options.runtime_dir, directory.urls, _setup(options))
             async with open_faces(handlers, options, sockets):
                 if has_own_init:
@@ -141,6 +156,8 @@ def _log_start(options: Options, directory: RuntimeDir, environment: Environment
     environment_id = environment.identity.environment_id
     _log.info("Paddock %s serves Environment %s at %s", __version__, environment_id, places)
     _log.info("the mirror is %s", options.mirror or "off")
+    lasts = "outlast" if outlasts_reboot(options.state_dir) else "do not outlast"
+    _log.info("keys are kept in %s, where they %s a reboot", options.state_dir, lasts)
 
 
 def _setup(options: Options) -> Setup:
@@ -148,6 +165,9 @@ def _setup(options: Options) -> Setup:
         uid=os.geteuid(),
         state_dir=str(options.state_dir),
         state_in_root_filesystem=is_in_root_filesystem(options.state_dir),
+        state_outlasts_reboot=outlasts_reboot(options.state_dir),
+        personal=options.is_personal,
+        secrets_dir=str(options.secrets_dir or "") or None,
         control_token_file=str(options.control_token_file or "") or None,
         workdir=options.workdir,
         search_path=os.environ.get("PATH", os.defpath),
@@ -161,6 +181,15 @@ def _load_baseline(options: Options) -> tuple[Baseline, FindViolation]:
 
     baseline = read_baseline(options.baseline)
     return baseline, partial(find_violation, baseline, options.workdir)
+
+
+def _secret_files(options: Options, users: Users) -> SecretSource | None:
+    if options.secrets_dir is None:
+        return None
+    from paddock_agent.daemon.secret_files import SecretFiles
+
+    agent_user = users.agent.name if users.agent else None
+    return SecretFiles(options.secrets_dir, agent_user, options.harness_group)
 
 
 def _read_token(path: Path) -> str:

@@ -16,7 +16,10 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    """None means that a feature is off, or that the daemon's own user or group is used."""
+    """None means that a feature is off, or that the daemon's own user or group is used.
+
+    `is_personal` marks a person's own daemon, whose state is beside its mirror.
+    """
 
     environment: str
     runtime_dir: Path
@@ -26,6 +29,7 @@ class Options:
     mcp_listen: Address | None
     control_token_file: Path | None
     baseline: Path | None
+    secrets_dir: Path | None
     mcp_auth: str
     server_user: str | None
     agent_user: str | None
@@ -43,9 +47,19 @@ class Options:
     audit_log: Path | None
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None
+    is_personal: bool = False
 
 
 def is_in_root_filesystem(path: Path) -> bool:
     """Whether a snapshot of the sandbox would include the path, which need not exist yet."""
     nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
     return nearest.stat().st_dev == os.stat("/").st_dev
+
+
+def outlasts_reboot(directory: Path) -> bool:
+    """Whether an existing directory is on a disk, and not in memory."""
+    device = directory.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    mounts = (line.split() for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    kinds = {fields[fields.index(b"-") + 1] for fields in mounts if fields[2] == number}
+    return kinds.isdisjoint({b"tmpfs", b"ramfs", b"devtmpfs"})

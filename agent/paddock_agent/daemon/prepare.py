@@ -28,7 +28,7 @@ __all__ = ["CannotServe", "PreparedServer", "run"]
 
 
 def run(options: Options, configuration: Configuration, progress: Progress) -> list[PreparedServer]:
-    """The state directory is a temporary one, so that no token of it is left in the image."""
+    """No token or key may be left in the image, so the state is temporary and no key is read."""
     if options.mirror is None:
         raise CannotServe("the mirror is off, and a sandbox would start with no servers")
     try:
@@ -36,7 +36,7 @@ def run(options: Options, configuration: Configuration, progress: Progress) -> l
             raise CannotServe(f"a daemon is running at {options.runtime_dir}")
         _act_as_the_daemon(options.server_homes, options.mirror)
         with tempfile.TemporaryDirectory(prefix="paddock-prepare-") as folder:
-            options = replace(options, state_dir=Path(folder), audit_log=None)
+            options = replace(options, state_dir=Path(folder), audit_log=None, secrets_dir=None)
             outcome = trio.run(_prepare, options, configuration, progress)
     except (CannotStart, OSError, sqlite3.Error) as error:
         raise CannotServe(str(error)) from None

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paddock_agent import runtime
+from paddock_agent.agent_user import Agent
 from paddock_agent.doctor import Finding
-from paddock_agent.doctor.agent import Agent
 from paddock_agent.harnesses.common.setup import Place
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.registering.survey import direct_entries
@@ -33,7 +33,7 @@ def of_daemon(status: Status, setup: Setup, agent: Agent | None, run_dir: str) -
         yield Finding("agent_is_trusted", problem, f"sudo useradd AGENT && sudo {serve}")
     elif agent:
         yield from _readable_tokens(setup, agent, run_dir)
-    if setup.state_in_root_filesystem:
+    if setup.state_in_root_filesystem and not setup.personal:
         problem = f"{setup.state_dir} is in the root filesystem, so snapshots hold the credentials."
         mend = f"paddock serve --state-dir {runtime.SYSTEM_DIR}/state ...  # or on a volume"
         yield Finding("state_in_root_filesystem", problem, mend)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
+from paddock_agent.agent_user import Agent
 from paddock_agent.doctor import Finding
-from paddock_agent.doctor.agent import Agent
 from paddock_agent.frontend.exposure import ps_shows_others
 from paddock_protocol.config import ServerConfig
 from paddock_protocol.credentials import holds_credential

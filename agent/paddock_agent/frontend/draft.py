@@ -88,15 +88,6 @@ def exact_policy_patch(mode: str, tools: Sequence[str]) -> MergePatch:
     return {"toolPolicy": {"mode": mode, "tools": list(dict.fromkeys(tools))}}
 
 
-def clean_secret(text: str) -> str:
-    """Remove what an editor, a clipboard or `echo` adds to a secret.
-
-    That is a byte order mark, Windows' line ends, and white space at either end. Line breaks
-    within it stay, so a PEM key is whole. This applies to secrets from every source.
-    """
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").strip()
-
-
 def material_from(names: MaterialNames, values: Mapping[str, str]) -> Material:
     """Sort new values for a server's secrets into headers, variables and the client secret."""
     return Material(

@@ -132,6 +132,7 @@ class _Peer:
                         missing=tuple(record.missing.flat()),
                         logged_in=record.oauth.grant is not None,
                         project=record.settings.project or None,
+                        lost_at_reboot=self._environment.lost_at_reboot(record),
                     )
                     for record in self._environment.registry.records()
                 ]

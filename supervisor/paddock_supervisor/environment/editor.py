@@ -6,7 +6,7 @@ together. A dry run takes the same path, and stops just before the commit.
 """
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Final
 
 import trio
@@ -29,6 +29,7 @@ from paddock_protocol.rules import RuleSet, bad_rule
 from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision
 from paddock_protocol.validation import validate_configuration, validate_material
+from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.environment.consequences import predict_consequences
 from paddock_supervisor.environment.lifecycle import LifecycleLock
 from paddock_supervisor.environment.registry import Edit, Registry
@@ -43,12 +44,13 @@ _BY_APPLYING: Final = "by applying a configuration"
 
 
 class Editor:
-    """In its methods, `server` is a server's name or id."""
+    """In its methods, `server` is a server's name or id. `after_change` follows each request."""
 
     def __init__(self, registry: Registry, lock: LifecycleLock, services: Services) -> None:
         self._registry = registry
         self._lock = lock
         self._services = services
+        self.after_change: Job | None = None
 
     async def patch(
         self, server: str, patch: MergePatch, *, dry_run: bool
@@ -144,6 +146,17 @@ class Editor:
             message = f"new values for {', '.join(names.flat())}"
             return await self._save(old, new, "credentials.rotated", message)
 
+    async def store_files(
+        self, old: ServerRecord, material: Material, digests: dict[str, str]
+    ) -> None:
+        """Store what was read from a server's secret files. The caller holds the write lock."""
+        new = await self._next_record(old, replace(old.document(), material=material))
+        if digests != old.file_digests:
+            new = replace(new, file_digests=digests)
+        names = ", ".join(materials.names_of(material.new_since(old.material)).flat())
+        event = "credentials.rotated" if names else ""
+        await self._save(old, new, event, f"new values for {names}, from files")
+
     async def remove_credentials(self, server: str) -> ServerRecord:
         async with self._editing(server) as old:
             new = old.without_credentials()
@@ -173,9 +186,13 @@ class Editor:
         message = self._services.launcher.users.describe_move(old, new)
         self._services.audit.record("server.moved", message, new)
 
-    def _writing(self) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
         # Granting a lease takes the same lock, so no Run can begin during a change.
-        return self._registry.writing(self._lock.release_expired)
+        async with self._registry.writing(self._lock.release_expired):
+            yield
+        if self.after_change:
+            await self.after_change()
 
     @asynccontextmanager
     async def _editing(self, server: str) -> AsyncIterator[ServerRecord]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 from paddock_protocol import __version__, shapes
 from paddock_protocol.errors import ControlError, Unavailable
 from paddock_protocol.packages import Upgrade, UpgradeRequest
-from paddock_protocol.servers import AuthorizationCallback, AuthorizationStart, Check
+from paddock_protocol.remedies import Remedy
+from paddock_protocol.servers import AuthorizationCallback, AuthorizationStart, Check, Rotation
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.editor import Editor
 from paddock_supervisor.environment.inspection import Inspection
@@ -28,6 +30,9 @@ from paddock_supervisor.state.mirror import Mirror
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.store import Contents, Store
 from paddock_supervisor.upstream.states import StateMachine
+
+if TYPE_CHECKING:
+    from paddock_supervisor.environment.secret_folders import SecretFolders
 
 
 class Environment:
@@ -51,10 +56,21 @@ class Environment:
         self.marks = NamedMarks(registry, services)
         self.lock = LifecycleLock(registry, services.audit, contents.leases)
         self.editor = Editor(registry, self.lock, services)
+        registry.secret_folders = contents.secret_folders
+        self.secret_folders: SecretFolders | None = None
+        if services.secret_files:
+            # Only a daemon that has `--secrets-dir` pays for this import.
+            from paddock_supervisor.environment import secret_folders
+
+            self.secret_folders = secret_folders.SecretFolders(
+                services.secret_files, registry, self.editor
+            )
+            self.editor.after_change = self.secret_folders.fill_missing
         self.sessions = SessionTable(registry.find, services)
         self.tokens = Tokens(registry, services.audit, contents.identity)
         self.baseline = services.baseline
         self.on_fork: Callable[[Identity], None] = lambda identity: None
+        self.state_outlasts_reboot = True
         self.started_at = shapes.now()
         self._adopt_identity(contents.identity, contents.servers)
         for record in contents.moved:
@@ -68,6 +84,13 @@ class Environment:
         """The holder of a limited token learns only what is known without starting the server."""
         author = current_author()
         return Inspection(self.registry.get(server_id), may_start=not (author and author.token))
+
+    def lost_at_reboot(self, record: ServerRecord) -> tuple[str, ...]:
+        """The names of the stored secrets that would be missing after a reboot."""
+        if self.state_outlasts_reboot:
+            return ()
+        in_files = self.secret_folders.names_in_files(record) if self.secret_folders else ()
+        return tuple(name for name in record.credential_names().stored if name not in in_files)
 
     async def check(self, server_id: str) -> Check:
         await self.lock.require_free()
@@ -89,6 +112,20 @@ class Environment:
 
         server = self.registry.get(server_id)
         return await Upgrader(server, self._services, self.editor, self.lock).upgrade(request)
+
+    async def rotate(self, server_id: str, rotation: Rotation) -> ServerRecord:
+        if not rotation.from_files:
+            if rotation.material is None:
+                raise shapes.InvalidField("material", "required, unless fromFiles is true")
+            return await self.editor.rotate(server_id, rotation.material)
+        if rotation.material is not None:
+            raise shapes.InvalidField("material", "cannot be given with fromFiles")
+        if self.secret_folders is None:
+            remedy = Remedy("set_daemon_flag", values=("--secrets-dir DIR",))
+            raise ControlError(
+                "secret_file_refused", "the daemon has no folder of secrets", remedy=remedy
+            )
+        return await self.secret_folders.take_all(server_id)
 
     async def start_authorization(self, server_id: str) -> AuthorizationStart:
         await self.lock.require_free()
@@ -133,7 +170,8 @@ class Environment:
                 restore(replace(old.mirror_entry(), suspended=False))
                 for old in self.registry.records()
             ]
-            await self.storage.save(lambda store: store.rewrite(Contents(identity, records, [])))
+            contents = Contents(identity, records, [], secret_folders=self.registry.secret_folders)
+            await self.storage.save(lambda store: store.rewrite(contents))
             parents = list(self.registry.servers.values())
             for server in parents:
                 server.leave_to_parent()
@@ -145,6 +183,8 @@ class Environment:
             await self.registry.write_mirror()
             for server in parents:
                 await server.revision.gone.wait()
+        if self.secret_folders:
+            await self.secret_folders.fill_missing()
         return identity
 
     def interrupt(self) -> list[StateMachine]:
@@ -154,7 +194,8 @@ class Environment:
 
     def _contents(self) -> Contents:
         leases = list(self.lock.leases.records.values())
-        return Contents(self.identity, self.registry.records(), leases)
+        records, folders = self.registry.records(), self.registry.secret_folders
+        return Contents(self.identity, records, leases, secret_folders=folders)
 
     def _adopt_identity(self, identity: Identity, records: list[ServerRecord]) -> None:
         self.tokens.adopt(identity)
@@ -186,6 +227,9 @@ async def open_environment(
         async with trio.open_nursery() as servers:
             environment = Environment(services, store, mirror, contents, servers.start_soon)
             await environment.registry.write_mirror()
+            if environment.secret_folders:
+                await environment.secret_folders.update()
+                servers.start_soon(environment.secret_folders.watch)
             servers.start_soon(environment.registry.keep_stored)
             servers.start_soon(environment.lock.expire_in_time)
             servers.start_soon(environment.sessions.end_abandoned)

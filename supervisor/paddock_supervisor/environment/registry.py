@@ -1,10 +1,11 @@
 """The configured servers. A change goes to the database first, then to the running server."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Final, NamedTuple
 
 import trio
+from msgspec.structs import replace
 
 from paddock_protocol.config import CONFIGURATION_VERSION, Configuration, ConfiguredServer
 from paddock_protocol.errors import ControlError, Fenced
@@ -49,6 +50,8 @@ class Registry:
         self.mirror = mirror
         self.servers: dict[str, ManagedServer] = {}
         self.rolling_back = False
+        # The digest of the destination that each folder of `--secrets-dir` serves.
+        self.secret_folders: Mapping[str, str] = {}
         self._services = services
         self._start_soon = start_soon
         self._by_name: dict[str, ManagedServer] = {}
@@ -143,6 +146,14 @@ class Registry:
             await self.commit([Edit(server.record, record)])
         return True
 
+    async def bind_secret_folder(self, folder: str, destination: str) -> None:
+        """The caller is `writing`."""
+        if self.secret_folders.get(folder) != destination:
+            folders = {**self.secret_folders, folder: destination}
+            await self.storage.save(lambda store: store.save_secret_folders(folders))
+            self.secret_folders = folders
+            await self.write_mirror()
+
     async def keep_stored(self) -> None:
         """Retry failed writes of the database and the mirror, and once more at shutdown."""
         try:
@@ -162,6 +173,7 @@ class Registry:
     async def write_mirror(self) -> None:
         if self.mirror.path:
             document = self._document(ServerRecord.mirror_entry)
+            document = replace(document, secret_folders=dict(self.secret_folders) or None)
             await trio.to_thread.run_sync(self.mirror.write, document)
 
     def _draft_event(self, edit: Edit) -> Event:

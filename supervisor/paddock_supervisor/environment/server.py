@@ -64,6 +64,7 @@ class ManagedServer:
         )
         self._sessions: set[Session] = set()
         self._pause: Refusal | None = None
+        self.refused_files: Refusal | None = None
         self._networks: set[Network] = set()
         self.revision = self._start_revision(predecessor_gone)
 
@@ -186,7 +187,8 @@ class ManagedServer:
         ]
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
-        failure = self._violation or self._missing_secrets or self.monitor.last_failure
+        failure = self._violation or self.refused_files or self._missing_secrets
+        failure = failure or self.monitor.last_failure
         account = self._services.launcher.users.known_account_of(self.stored.under_baseline(record))
         return ServerStatus(
             id=record.id,

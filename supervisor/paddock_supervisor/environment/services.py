@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from paddock_protocol.baseline import Baseline, Violation
-from paddock_protocol.servers import RunAs
+from paddock_protocol.servers import MaterialNames, RunAs
 from paddock_supervisor.base.budget import Budget
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail, TrailOptions
@@ -19,6 +20,16 @@ from paddock_supervisor.state.records import ServerRecord
 FindViolation = Callable[[ServerRecord], Violation | None]
 
 
+class SecretSource(Protocol):
+    """The files of `--secrets-dir`. Both methods block, and raise `secret_file_refused`."""
+
+    def version(self, folder: str, names: MaterialNames) -> object:
+        """A value that differs once a file has changed, and is false if there is no file."""
+
+    def read(self, folder: str, names: MaterialNames) -> dict[str, str]:
+        """The value of each name that has a file."""
+
+
 @dataclass
 class Services:
     launcher: Launcher
@@ -31,6 +42,7 @@ class Services:
     trail_options: TrailOptions | None = None
     baseline: Baseline = field(default_factory=Baseline)
     find_violation: FindViolation = lambda record: None
+    secret_files: SecretSource | None = None
     listing_files: ListingFiles = field(default_factory=ListingFiles)
     rate_files: RateFiles = field(default_factory=RateFiles)
     marks: Marks = field(default_factory=Marks)

@@ -52,13 +52,14 @@ def fill_omitted(old: ServerRecord, entry: ConfiguredServer) -> ConfiguredServer
 
 def has_new_destination(old: ServerSpec, new: ServerSpec) -> bool:
     """Whether another program or host would get to see the server's material."""
+    return recipient_of(old) != recipient_of(new)
 
-    def destination(spec: ServerSpec) -> object:
-        if spec.transport == "stdio":
-            return spec.command, spec.args or []
-        return origin(spec.url or ""), spec.authentication
 
-    return destination(old) != destination(new)
+def recipient_of(spec: ServerSpec) -> object:
+    """The program or host that gets the server's material. Digests of this are stored."""
+    if spec.transport == "stdio":
+        return spec.command, spec.args or []
+    return origin(spec.url or ""), spec.authentication
 
 
 def dropped_secrets(old: ServerRecord, new: ServerRecord) -> list[str]:

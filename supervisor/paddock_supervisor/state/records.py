@@ -37,7 +37,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One row of the database, so a definition is never paired with another's secrets.
 
     `lost` names the secrets whose values were left behind by a reboot, a fork or a change of
-    destination. Only a stdio server has a `tenancy`.
+    destination. Only a stdio server has a `tenancy`. `file_digests` are those of its files in
+    `--secrets-dir`, by name, as they were last seen.
     """
 
     id: str
@@ -46,6 +47,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     settings: Settings = field(default_factory=Settings)
     material: Material = field(default_factory=Material)
     lost: MaterialNames = field(default_factory=MaterialNames)
+    file_digests: dict[str, str] = field(default_factory=dict)
     oauth: OAuthCredentials = field(default_factory=OAuthCredentials)
     tenancy: Tenancy | None = None
     confinement: Confinement = field(default_factory=Confinement)
@@ -164,7 +166,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise ControlError("mcp_revision_conflict", cause, {"currentRevision": self.revision})
 
     def without_credentials(self) -> Self:
-        record = self.next_revision()
+        record = replace(self.next_revision(), file_digests={})
         return replace(record, material=Material(), lost=MaterialNames(), oauth=OAuthCredentials())
 
     def with_tenancy(self, without_material: RunAs) -> Self:

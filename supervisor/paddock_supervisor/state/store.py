@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple, TypeVar
 
@@ -24,8 +24,9 @@ from paddock_supervisor.state.records import ServerRecord
 T = TypeVar("T")
 
 FORMAT_VERSION: Final = 3
+DATABASE_NAME: Final = "paddock.db"
 
-_TABLES: Final = ("identity", "servers", "leases", "events")
+_TABLES: Final = ("identity", "servers", "leases", "events", "secret_folders")
 _LOCK_NAME: Final = "state.lock"
 
 _Statement = tuple[str, tuple[str, ...]]
@@ -35,6 +36,7 @@ class Contents(NamedTuple):
     """`events` are the last change's, which the audit trail may not have written yet.
 
     `moved` are the servers that a migration has just given a uid of their own.
+    `secret_folders` has the digest of the destination that each folder of `--secrets-dir` serves.
     """
 
     identity: Identity
@@ -42,6 +44,7 @@ class Contents(NamedTuple):
     leases: list[LeaseRecord]
     events: Sequence[Event] = ()
     moved: Sequence[ServerRecord] = ()
+    secret_folders: Mapping[str, str] = {}
 
 
 class Store:
@@ -82,11 +85,15 @@ class Store:
             statements.append((f"DELETE FROM {table}", ()))
         statements.append((f"PRAGMA user_version = {FORMAT_VERSION}", ()))
         statements.append(_upsert("identity", "self", contents.identity))
+        statements.append(_upsert("secret_folders", "all", contents.secret_folders))
         statements += [_upsert("servers", each.id, each) for each in contents.servers]
         self._commit([*statements, *(_upsert("leases", each.id, each) for each in contents.leases)])
 
     def save_identity(self, identity: Identity) -> None:
         self._commit([_upsert("identity", "self", identity)])
+
+    def save_secret_folders(self, folders: Mapping[str, str]) -> None:
+        self._commit([_upsert("secret_folders", "all", folders)])
 
     def save_servers(
         self, changed: Iterable[ServerRecord], deleted: Iterable[str], events: Sequence[Event] = ()
@@ -148,7 +155,8 @@ class Store:
         servers, leases = self._rows("servers", ServerRecord), self._rows("leases", LeaseRecord)
         servers = [replace(record, material=record.material.normalized()) for record in servers]
         if version == FORMAT_VERSION:
-            return Contents(identity, servers, leases, self._rows("events", Event))
+            (folders,) = self._rows("secret_folders", dict[str, str])
+            return Contents(identity, servers, leases, self._rows("events", Event), (), folders)
         events, moved = self._rows("events", Event) if version == 2 else [], []
         if version == 1:
             # In format 1, the server user ran every server.
@@ -184,7 +192,7 @@ def open_state(
     migrate: Migration = copy.copy,
 ) -> tuple[Store, Contents]:
     """Open the database in `directory`. A new one is seeded from the mirror."""
-    store = Store(directory / "paddock.db")
+    store = Store(directory / DATABASE_NAME)
     try:
         contents = store.load(migrate) or _seed(store, mirror, environment_id, migrate)
         try:
@@ -205,7 +213,8 @@ def _seed(store: Store, mirror: Mirror, environment_id: str, migrate: Migration)
         migrate(restore(entry)) if is_from_earlier_release(entry) else restore(entry)
         for entry in (configuration.servers if configuration else ())
     ]
-    contents = Contents(identity, servers, [])
+    folders = configuration.secret_folders if configuration else None
+    contents = Contents(identity, servers, [], secret_folders=folders or {})
     store.rewrite(contents)
     return contents
 

@@ -93,14 +93,22 @@ def logout(cli: Invocation, server: str) -> None:
         "paddock rotate search --env SEARCH_API_KEY=file:key.txt",
         "paddock rotate docs --bearer -",
         "paddock rotate memory",
+        "paddock rotate github --from-files",
     ],
 )
 @server_argument
 @secret_options
-def rotate(cli: Invocation, server: str, **options: Any) -> None:
+@click.option(
+    "--from-files",
+    is_flag=True,
+    help="Take its files in --secrets-dir, even for a new command or URL.",
+)
+def rotate(cli: Invocation, server: str, from_files: bool, **options: Any) -> None:
+    if from_files and any(options.values()):
+        raise click.UsageError("Give --from-files or values, not both.")
     found = cli.config(server)
-    material = read_material(options) or _ask_for_missing(cli, found)
-    names = cli.client.rotate_credentials(found.id, material)
+    material = None if from_files else read_material(options) or _ask_for_missing(cli, found)
+    names = cli.client.rotate_credentials(found.id, material, from_files=from_files)
     cli.report(names, f"{found.name} has the new values. Its sessions go on.")
     if names.missing and not cli.as_json:
         output.warn(f"{found.name} still has no value for {', '.join(names.missing)}")

@@ -8,11 +8,11 @@ from typing import Final
 
 import click
 
+from paddock_agent.agent_user import Agent
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.installing import check_when_installed, showing_steps
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.doctor import SEVERITIES, Finding, Severity, protections, sandbox
-from paddock_agent.doctor.agent import Agent
 from paddock_agent.doctor.servers import ServerChecks
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.protection import lacks_credentials

@@ -47,6 +47,7 @@ _STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red", "o
     help="Let open sessions move to a server's new revision.  [default: as at the last run]",
 )
 @click.option("--replace", is_flag=True, help="Retire the harness's own entries for these servers.")
+@click.option("-y", "--yes", is_flag=True, help="Retire even the only lasting copy of a key.")
 @click.option("--print", "only_print", is_flag=True, help="Show the file as it would be.")
 @click.option(
     "--file",
@@ -92,7 +93,7 @@ def harness(
     mcp_url = _mcp_url(cli.runtime_dir)
     try:
         with files.acting_as_owner(place.home):
-            move = Move(target, place, file, replace)
+            move = Move(target, place, file, replace, may_lose_keys=cli.yes)
             for server, argv in bridges:
                 if move.follows(server) if follow is None else follow:
                     argv.append("--follow")

@@ -11,8 +11,9 @@ import click
 from paddock_agent.cli.support import stdin
 from paddock_agent.cli.support.invocation import Failure
 from paddock_agent.cli.support.options import option_group
-from paddock_agent.frontend.draft import clean_secret, material_from
+from paddock_agent.frontend.draft import material_from
 from paddock_agent.frontend.text import safe
+from paddock_protocol.credentials import clean_secret
 from paddock_protocol.servers import Material, MaterialNames
 from paddock_protocol.validation import HEADER_NAME
 

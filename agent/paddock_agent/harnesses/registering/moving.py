@@ -45,7 +45,15 @@ def reference_in(text: str) -> str | None:
 class Move:
     """One run of `paddock harness`. It edits documents, and the caller writes them."""
 
-    def __init__(self, harness: Harness, place: Place, file: Path | None, replace: bool) -> None:
+    def __init__(
+        self,
+        harness: Harness,
+        place: Place,
+        file: Path | None,
+        replace: bool,
+        *,
+        may_lose_keys: bool = False,
+    ) -> None:
         self.outcomes: dict[str, Outcome] = {}
         self.retired: list[ForeignEntry] = []
         # Entries for servers that Paddock does not have.
@@ -55,6 +63,7 @@ class Move:
         self.notes: list[str] = []
         self._harness = harness
         self._replace = replace
+        self._may_lose_keys = may_lose_keys
         self._elsewhere: list[ConfigFile] = []
         self._cleaned: list[Document] = []
         self._logins = harness.logins(place) if replace else set()
@@ -133,6 +142,12 @@ class Move:
         for server in (each for each in served.servers if each.name == found.server):
             if reason := safekeeping.reason_to_keep(found, server, self._logins):
                 self._reasons_to_keep[found] = reason
+                return False
+            if not self._may_lose_keys and (keys := safekeeping.only_lasting_copies(found, server)):
+                self._reasons_to_keep[found] = (
+                    f"would lose {', '.join(keys)} at a reboot; give the daemon a --state-dir on "
+                    "a disk or a --secrets-dir, or give --yes if you have another copy,"
+                )
                 return False
         found.file.document.remove(found.keys)
         self.retired.append(found)

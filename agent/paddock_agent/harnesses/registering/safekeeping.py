@@ -5,6 +5,7 @@ let anyone with harness access test guesses. So a stored value that differs from
 unnoticed.
 """
 
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Final
@@ -57,6 +58,26 @@ def reason_to_keep(
     if found.name in logins and "authorization" not in held:
         return f"is not logged in; run `paddock login {name}`"
     return None
+
+
+def only_lasting_copies(found: ForeignEntry, server: ServerDestination) -> list[str]:
+    """The keys that are written in the entry, and that the daemon would lose at a reboot.
+
+    A key that the entry takes from a variable or a file stays there when the entry goes.
+    """
+    if not (found.secrets and server.lost_at_reboot):
+        return []
+    lost = {name.lower() for name in server.lost_at_reboot}
+    written = json.dumps(found.written, default=str)
+
+    def is_written(name: str, value: str) -> bool:
+        pieces = (value, *(each.value for each in credentials.credentials_of(name, value)))
+        return any(json.dumps(piece)[1:-1] in written for piece in pieces if piece)
+
+    apart = [item for item in found.secrets.apart.items() if item[0].lower() in lost]
+    return [
+        name for name, value in (*apart, *found.secrets.inline.items()) if is_written(name, value)
+    ]
 
 
 def without_grants(harness: Harness, place: Place, names: Collection[str]) -> list[Document]:

@@ -19,12 +19,13 @@ from textual.reactive import reactive
 from textual.widget import Widget
 from textual.widgets import Input
 
-from paddock_agent.frontend.draft import clean_secret, group_pairs
+from paddock_agent.frontend.draft import group_pairs
 from paddock_agent.frontend.errors import UsageError
 from paddock_agent.frontend.text import Cell, Styled, safe
 from paddock_agent.tui.parts.environment import PROBLEMS
 from paddock_agent.tui.parts.frame import Label, Page
 from paddock_agent.tui.parts.text import dim, text
+from paddock_protocol.credentials import clean_secret
 
 NO_YES: Final = ("no", "yes")
 

@@ -1,8 +1,9 @@
-"""What the agent's user can do to a file, judged by owners and modes."""
+"""What the agent's user can do to a file, judged by owners, modes and access control lists."""
 
 import os
 import pwd
 import stat
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Self
@@ -10,6 +11,9 @@ from typing import Final, Self
 _READ: Final = 0o4
 _WRITE: Final = 0o2
 _ENTER: Final = 0o1
+# The tags of a named user's and a named group's entries in a POSIX ACL.
+_ACL_USER: Final = 0x02
+_ACL_GROUP: Final = 0x08
 
 
 @dataclass(frozen=True)
@@ -49,4 +53,19 @@ class Agent:
         # An owner can give itself any right.
         if self.uid in (0, found.st_uid):
             return True
+        # With an ACL, the group's bits are the most that a named entry can give.
+        if found.st_mode >> 3 & self._rights_by_acl(path) & right:
+            return True
         return bool(found.st_mode >> (3 if found.st_gid in self.groups else 0) & right)
+
+    def _rights_by_acl(self, path: Path) -> int:
+        try:
+            entries = struct.iter_unpack("<HHI", os.getxattr(path, "system.posix_acl_access")[4:])
+        except OSError:
+            return 0
+        own = {(_ACL_USER, self.uid), *((_ACL_GROUP, gid) for gid in self.groups)}
+        granted = 0
+        for tag, rights, number in entries:
+            if (tag, number) in own:
+                granted |= rights
+        return granted
