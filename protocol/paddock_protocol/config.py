@@ -29,6 +29,7 @@ CONSEQUENCES: Final = {
     "limit_lost": "takes the limits off {server} ({values})",
     "host_allowed": "lets {server} reach {values}",
     "host_not_allowed": "leaves a key of {server} brokered for {values}, which it may not reach",
+    "host_outside_baseline": "lists {values} for {server}, which the baseline does not allow",
     "home_changed": "gives {server} another HOME, and leaves its files in the old one",
     "runs_apart": "runs {server} {values}",
     "pins_cleared": "forgets which tools of {server} are approved",

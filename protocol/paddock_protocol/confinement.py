@@ -21,6 +21,8 @@ _NAME: Final = re.compile(r"(?:[a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 _NUMBER: Final = re.compile(r"[0-9]+|0x[0-9a-f]*")
 # Only a private network or the machine itself gives a meaning to these names.
 _LOCAL_NAME: Final = re.compile(r"[^.]*|.*\.(localhost|local|internal)")
+# Programs mix these freely, and a service that listens on `localhost` may have ::1 alone.
+_ALSO_COVERED: Final = {"localhost": ("127.0.0.1", "::1"), "127.0.0.1": ("localhost",)}
 
 _Paths = Annotated[list[Annotated[str, Meta(min_length=1, max_length=4096)]], Meta(max_length=64)]
 _Hosts = Annotated[list[Annotated[str, Meta(min_length=1, max_length=262)]], Meta(max_length=128)]
@@ -143,8 +145,10 @@ class HostPattern(NamedTuple):
         if self.host == ANY_HOST:
             address = address_of(host)
             named = address.is_global if address else not _LOCAL_NAME.fullmatch(host)
+        elif self.wildcard:
+            named = host.endswith(f".{self.host}")
         else:
-            named = host.endswith(f".{self.host}") if self.wildcard else host == self.host
+            named = host == self.host or host in _ALSO_COVERED.get(self.host, ())
         return named and port in self.ports
 
 

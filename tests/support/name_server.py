@@ -24,7 +24,11 @@ class _Answer(socketserver.BaseRequestHandler):
         (question,) = reply.question
         name = question.name.to_text(omit_final_dot=True)
         self.server.asked.append(name)
-        if name not in self.server.names:
+        if texts := self.server.records.get((name, question.rdtype.name)):
+            reply.answer.append(
+                dns.rrset.from_text(question.name, 0, "IN", question.rdtype, *texts)
+            )
+        elif name not in self.server.names:
             reply.set_rcode(dns.rcode.NXDOMAIN)
         elif question.rdtype == dns.rdatatype.A:
             address = self.server.names[name]
@@ -33,12 +37,15 @@ class _Answer(socketserver.BaseRequestHandler):
 
 
 class NameServer(socketserver.UDPServer):
-    """`names` maps a name to its IPv4 address, and `asked` has each name that was looked up."""
+    """`names` maps a name to its IPv4 address, and `asked` has each name that was looked up.
+
+    `records` maps a name and another type to the texts of its records.
+    """
 
     def __init__(self, address, names):
         self.address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         super().__init__((address, 53), _Answer)
-        self.names, self.asked = dict(names), []
+        self.names, self.records, self.asked = dict(names), {}, []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()

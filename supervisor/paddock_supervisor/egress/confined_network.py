@@ -11,7 +11,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import trio
@@ -25,7 +25,7 @@ from paddock_protocol.stand_ins import keys_in, stand_ins_for, with_stand_ins
 from paddock_supervisor.base.secret_needles import SHORTEST
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.egress.broker import Broker
-from paddock_supervisor.egress.hosts import LOOPBACK, Hosts
+from paddock_supervisor.egress.hosts import DNS_PORT, LOOPBACK, Hosts
 from paddock_supervisor.egress.variables import Trust, through_proxy, trusting, without_proxy
 from paddock_supervisor.observe.denials import Denials
 from paddock_supervisor.process import CannotStart
@@ -35,8 +35,6 @@ from paddock_supervisor.state.stored import StoredServer
 
 if TYPE_CHECKING:
     from paddock_supervisor.egress.proxy import Proxy
-
-_DNS_PORT: Final = 53
 
 
 class ConfinedNetwork:
@@ -59,7 +57,10 @@ class ConfinedNetwork:
         self._running = running
         self._began = time.perf_counter()
         limits = record.confinement
-        self._allowed = Hosts(limits.network.allow) if limits.network else None
+        self._allowed = None
+        if limits.network:
+            shared = stored.baseline.confinement.network
+            self._allowed = Hosts(limits.network.allow, Hosts(shared.allow) if shared else None)
         self._proxy: Proxy | None = None
         self._listeners: set[tuple[str, int]] | None = None
         self._brokered = limits.broker or {}
@@ -90,13 +91,11 @@ class ConfinedNetwork:
         return self._denials.explain(failure, self._began)
 
     def update_hosts(self) -> bool:
-        if not self._allowed:
-            return True
         # A later revision's hosts are not for this process, which is about to end.
         is_current = self._stored.record.revision == self.record.revision
-        own = self._stored.confinement if is_current else self.record.confinement
-        lists = (own.network, self._stored.baseline.confinement.network)
-        self._allowed.replace(*(each.allow for each in lists if each))
+        if not (self._allowed and is_current and (listed := self._stored.confinement.network)):
+            return True
+        self._allowed.replace(listed.allow)
         if self._proxy:
             self._proxy.close_unlisted(self._allowed)
         return self._listeners is None or self._allowed.listeners() <= self._listeners
@@ -162,9 +161,10 @@ class ConfinedNetwork:
 
         if resolver := proxy.resolver:
             self._listeners = resolver.hosts.listeners()
-            name_servers = ["0.0.0.0", "::"] if resolver.needs_ipv6 else ["0.0.0.0"]
-            sockets = [("refusals", "0.0.0.0", 0), *(("tcp", *each) for each in self._listeners)]
-            sockets += [("udp", address, _DNS_PORT) for address in name_servers]
+            addresses = ["0.0.0.0", "::"] if resolver.needs_ipv6 else ["0.0.0.0"]
+            for_dns = {(address, DNS_PORT) for address in addresses}
+            sockets = [("refusals", "0.0.0.0", 0), *(("udp", *each) for each in for_dns)]
+            sockets += [("tcp", *each) for each in self._listeners | for_dns]
             given = without_proxy(hidden)
         else:
             shared = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)

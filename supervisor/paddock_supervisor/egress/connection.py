@@ -41,6 +41,13 @@ class Brokerage(NamedTuple):
     authority: "Authority"
 
 
+class Dialled(NamedTuple):
+    """What the server may have meant by the address that it dialled, and what it may reach."""
+
+    routes: list[Route]
+    hosts: Hosts
+
+
 class ProxyConnection:
     """One connection from the server, and the one to a host that it uses at the moment.
 
@@ -67,10 +74,10 @@ class ProxyConnection:
         self._expects_http = False
         self._is_forwarding = False
 
-    async def run(self, routes: list[Route] | None) -> None:
-        """In a namespace, `routes` are what the server may have meant by the address it dialled."""
+    async def run(self, dialled: Dialled | None) -> None:
+        """`dialled` is given in a namespace. Without it, the client's requests name the hosts."""
         try:
-            await (self._serve_dialled(routes) if routes else self._serve_requests(None))
+            await (self._serve_dialled(*dialled) if dialled else self._serve_requests(None))
             return
         except Denied as denial:
             status, reason = 403, self._denials.deny(str(denial), denial.entry)
@@ -107,15 +114,15 @@ class ProxyConnection:
         self._client.close()
         self._close_host_stream()
 
-    async def _serve_dialled(self, routes: list[Route]) -> None:
-        allowed = self._allowed_among(routes)
+    async def _serve_dialled(self, routes: list[Route], hosts: Hosts) -> None:
+        allowed = [each for each in routes if each.destination in hosts]
         if allowed and not any(each.is_by_name or self._is_brokered(each) for each in allowed):
             return await join(self._client, await self._dial(allowed[0], "other"))
-        await self._wait_for_first_bytes(routes)
+        await self._wait_for_first_bytes((allowed or routes)[0])
         with trio.fail_after(_IDLE_SECONDS):
             opening = await read_opening(self._client, routes[0].destination)
         self._expects_http = opening.traffic == "http"
-        self._route = route = choose_route(routes, self._allowed_among(routes), opening)
+        self._route = route = choose_route(routes, hosts, opening)
         early = self._host_stream
         if early and opening.traffic == "other" and not self._is_brokered(route):
             return await join(self._client, early)
@@ -127,15 +134,11 @@ class ProxyConnection:
         traffic: Traffic = "other" if opening.traffic == "other" else "tls"
         return await join(self._client, await self._dial(route, traffic))
 
-    def _allowed_among(self, routes: list[Route]) -> list[Route]:
-        return [route for route in routes if self._dialer.allows(route.destination)]
-
     def _is_brokered(self, route: Route) -> bool:
         return bool(self._broker and self._broker.serves(route.destination))
 
-    async def _wait_for_first_bytes(self, routes: list[Route]) -> None:
+    async def _wait_for_first_bytes(self, guess: Route) -> None:
         """Wait until the client sends or closes, or until its most likely host does."""
-        guess = (self._allowed_among(routes) or routes)[0]
         is_web = guess.destination.port in WEB_PORTS
         failure: Exception | None = None
 

@@ -13,14 +13,14 @@ import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from socket import SOCK_STREAM, getaddrinfo
+from socket import IPPROTO_TCP, SO_KEEPALIVE, SOCK_STREAM, SOL_SOCKET, TCP_KEEPIDLE, getaddrinfo
 from typing import TYPE_CHECKING, Final, Literal
 
 import trio
 
 from paddock_protocol.confinement import WEB_PORTS, Destination, address_of, is_loopback
 from paddock_supervisor.base.http1 import BadMessage, Fields, ResponseReader, encode_head
-from paddock_supervisor.egress.hosts import LOOPBACK, Denied, Hosts, Route
+from paddock_supervisor.egress.hosts import LOOPBACK, Hosts, Route
 from paddock_supervisor.egress.streams import CONNECTION_LOST, ProxyStream
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ _CONNECT_SECONDS: Final = 30
 _PAST_PROXY_SECONDS: Final = 3
 _NEXT_ADDRESS_SECONDS: Final = 0.25
 _LOOKUP_BEHIND_PROXY_SECONDS: Final = 1
+_KEEPALIVE_SECONDS: Final = 60
 _LOOKUPS_AT_ONCE: Final = 8
 # The first connection loads httpx and the root certificates in a thread, which takes 0.1 s.
 _LOADING: Final = trio.CapacityLimiter(1)
@@ -52,6 +53,13 @@ class HostStream(ProxyStream):
     route: Route
     proxy_fields: Fields | None = None
     is_verified = False
+
+    def __init__(self, tcp: trio.SocketStream) -> None:
+        super().__init__(tcp)
+        # The server's own keepalive probes end at the daemon. Without any, a NAT would forget an
+        # idle connection to a database, and the next query would hang.
+        tcp.setsockopt(SOL_SOCKET, SO_KEEPALIVE, True)
+        tcp.setsockopt(IPPROTO_TCP, TCP_KEEPIDLE, _KEEPALIVE_SECONDS)
 
     async def secure(self, host: str) -> None:
         context = await trio.to_thread.run_sync(_tls_context, limiter=_LOADING)
@@ -76,9 +84,6 @@ class Dialer:
         # Lookups of outside names may hang, and that of the sandbox's proxy must not wait for them.
         self._proxy_lookups = trio.CapacityLimiter(_LOOKUPS_AT_ONCE)
 
-    def allows(self, destination: Destination) -> bool:
-        return self._allowed is None or destination in self._allowed
-
     async def is_proxied(self, destinations: list[Destination]) -> bool:
         """Whether the sandbox's proxy would be used for any of them."""
         try:
@@ -99,12 +104,12 @@ class Dialer:
     async def dial(self, route: Route, traffic: Traffic) -> HostStream:
         """Raises `Denied` or `Unreachable`."""
         destination = route.destination
-        if self._allowed:
-            self._allowed.require(destination)
+        if self._allowed and destination not in self._allowed:
+            raise self._allowed.denial_of(destination)
         try:
             with trio.fail_after(_CONNECT_SECONDS):
                 proxy = await _proxy_for(destination, traffic)
-                addresses = await self._addresses(route, is_proxied=bool(proxy))
+                addresses = await self._addresses(route, traffic, is_proxied=bool(proxy))
                 host_stream = await self._open(destination, addresses, proxy, traffic)
         except trio.TooSlowError:
             problem = f"no answer within {_CONNECT_SECONDS} s"
@@ -117,13 +122,17 @@ class Dialer:
             # The list may have changed meanwhile.
             if self._allowed and not self._allowed.allows(host_stream.route):
                 host_stream.close()
-                raise Denied.unlisted(destination)
+                raise self._allowed.denial_of(destination)
             return host_stream
         raise Unreachable(f"cannot reach {destination}: {problem}")
 
-    async def _addresses(self, route: Route, *, is_proxied: bool) -> Sequence[str]:
+    async def _addresses(
+        self, route: Route, traffic: Traffic, *, is_proxied: bool
+    ) -> Sequence[str]:
         destination, addresses = route
-        if addresses is None:
+        # A direct connection needs an address, and the earlier lookup may only have been slow.
+        is_direct = not is_proxied or _prefers_direct(destination, traffic)
+        if addresses is None or (is_direct and not addresses):
             if is_proxied and not self._allowed:
                 return []
             addresses = await self.look_up(destination.host, is_proxied=is_proxied)
@@ -140,12 +149,16 @@ class Dialer:
     ) -> HostStream:
         if proxy is None:
             return await _connect(addresses, destination.port)
-        if traffic == "other" and destination.port not in WEB_PORTS:
-            # A database's client ignores the proxy variables, and most proxies refuse its port.
+        if _prefers_direct(destination, traffic):
             with suppress(OSError), trio.move_on_after(_PAST_PROXY_SECONDS):
                 return await _connect(addresses, destination.port)
         at = await _look_up(proxy.url.raw_host.decode(), self._proxy_lookups)
         return await _connect_through(proxy, at, None if traffic == "http" else destination)
+
+
+def _prefers_direct(destination: Destination, traffic: Traffic) -> bool:
+    """A database's client ignores the proxy variables, and most proxies refuse its port."""
+    return traffic == "other" and destination.port not in WEB_PORTS
 
 
 async def _proxy_for(destination: Destination, traffic: Traffic) -> "httpx.Proxy | None":

@@ -13,6 +13,7 @@ from paddock_protocol.confinement import (
 from paddock_supervisor.base.addresses import is_public
 
 LOOPBACK: Final = "127.0.0.1"
+DNS_PORT: Final = 53
 
 
 class Denied(Exception):
@@ -21,10 +22,6 @@ class Denied(Exception):
     def __init__(self, reason: str, entry: str | None = None) -> None:
         super().__init__(reason)
         self.entry = entry
-
-    @classmethod
-    def unlisted(cls, destination: Destination) -> "Denied":
-        return cls(f"{destination} is not among its hosts", destination.entry)
 
 
 class Route(NamedTuple):
@@ -41,24 +38,22 @@ class Route(NamedTuple):
 
 
 class Hosts:
-    """The hosts that are in every one of some lists, such as a server's and the baseline's.
+    """The hosts that some entries list. With a `baseline`, only those that it lists too."""
 
-    `localhost` and 127.0.0.1 are one host, since programs mix them freely.
-    """
+    def __init__(self, entries: Iterable[str], baseline: "Hosts | None" = None) -> None:
+        self._baseline = baseline
+        self.replace(entries)
 
-    def __init__(self, *lists: Iterable[str]) -> None:
-        self.replace(*lists)
-
-    def replace(self, *lists: Iterable[str]) -> None:
-        self._lists = [list(map(HostPattern.parse, entries)) for entries in lists]
+    def replace(self, entries: Iterable[str]) -> None:
+        self._patterns = list(map(HostPattern.parse, entries))
 
     def __contains__(self, destination: Destination) -> bool:
         if address_of(destination.host) and not self._is_usable(destination):
             return False
-        return all(_covers(patterns, destination) for patterns in self._lists)
+        return _covers(self._patterns, destination) and self._baseline_allows(destination)
 
     def ports_of(self, host: str) -> list[int]:
-        ports = {port for patterns in self._lists for each in patterns for port in each.ports}
+        ports = {port for each in self._patterns for port in each.ports}
         return [port for port in sorted(ports) if Destination(host, port) in self]
 
     def listeners(self) -> set[tuple[str, int]]:
@@ -67,13 +62,22 @@ class Hosts:
         The web's ports are always among them, so that most hosts can be added without a restart.
         """
         found = {("0.0.0.0", port) for port in WEB_PORTS}
-        for host, ports, _ in (each for patterns in self._lists for each in patterns):
+        for host, ports, _ in self._patterns:
             found |= {("::" if ":" in host else "0.0.0.0", port) for port in ports}
         return found
 
-    def require(self, destination: Destination) -> None:
-        if destination not in self:
-            raise Denied.unlisted(destination)
+    def denial_of(self, destination: Destination) -> Denied:
+        """The refusal of a destination that is not listed."""
+        if not self._baseline_allows(destination):
+            return Denied(f"{destination} is not among the baseline's hosts")
+        return Denied(f"{destination} is not among its hosts", destination.entry)
+
+    def denial_of_name(self, name: str) -> Denied:
+        """The refusal of a lookup, which does not tell the port that the server wants."""
+        ports = self._baseline.ports_of(name) if self._baseline else WEB_PORTS
+        if not ports:
+            return Denied(f"{name} is not among the baseline's hosts")
+        return Denied(f"{name} is not among its hosts", Destination(name, ports[0]).entry)
 
     def allows(self, route: Route) -> bool:
         """Whether the destination is listed, and may lead to every one of the route's addresses."""
@@ -90,16 +94,19 @@ class Hosts:
         usable = [each for each in addresses if self._is_usable(Destination(each, port))]
         if addresses and not usable:
             private = Destination(addresses[0], port)
-            reason = f"{destination} leads to the private address {private}, which is not listed"
-            raise Denied(reason, private.entry)
+            denial = self.denial_of(private)
+            raise Denied(f"{destination} leads to a private address, and {denial}", denial.entry)
         return usable
 
     def _is_usable(self, target: Destination) -> bool:
         address = address_of(target.host)
         if address and is_public(address):
             return True
-        exact = ([each for each in patterns if not each.wildcard] for patterns in self._lists)
-        return all(_covers(patterns, target) for patterns in exact)
+        exact = [each for each in self._patterns if not each.wildcard]
+        return _covers(exact, target) and (not self._baseline or self._baseline._is_usable(target))
+
+    def _baseline_allows(self, destination: Destination) -> bool:
+        return not self._baseline or destination in self._baseline
 
 
 def spellings_of(destination: Destination) -> list[Destination]:
@@ -109,4 +116,4 @@ def spellings_of(destination: Destination) -> list[Destination]:
 
 
 def _covers(patterns: list[HostPattern], destination: Destination) -> bool:
-    return any(pattern.covers(each) for each in spellings_of(destination) for pattern in patterns)
+    return any(pattern.covers(destination) for pattern in patterns)

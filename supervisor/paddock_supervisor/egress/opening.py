@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from paddock_protocol.confinement import WEB_PORTS, Destination, canonical_host
 from paddock_supervisor.egress.dialing import Traffic
-from paddock_supervisor.egress.hosts import Denied, Route
+from paddock_supervisor.egress.hosts import Denied, Hosts, Route
 from paddock_supervisor.egress.streams import ProxyStream
 
 # The 3 distinguishes a record from the length with which a database's message begins.
@@ -60,8 +60,9 @@ async def read_opening(client: ProxyStream, dialled: Destination) -> Opening:
         client.put_back(bytes(seen))
 
 
-def choose_route(routes: list[Route], allowed: list[Route], opening: Opening) -> Route:
+def choose_route(routes: list[Route], hosts: Hosts, opening: Opening) -> Route:
     """The allowed route that the client asks for. Raises `Denied` if there is none."""
+    allowed = [each for each in routes if each.destination in hosts]
     named = [each for each in routes if each.destination.host == opening.name]
     by_address = [each for each in allowed if not each.is_by_name]
     if opening.name:
@@ -74,7 +75,7 @@ def choose_route(routes: list[Route], allowed: list[Route], opening: Opening) ->
     if fitting:
         return fitting[0]
     if named or not allowed:
-        raise Denied.unlisted((named or routes)[0].destination)
+        raise hosts.denial_of((named or routes)[0].destination)
     asked = f"another host, {opening.name}" if opening.name else "no host"
     raise Denied(f"a connection to {allowed[0].destination} named {asked}")
 

@@ -9,10 +9,11 @@ from typing import Final
 import trio
 
 from paddock_protocol.confinement import Destination, canonical_host
-from paddock_supervisor.egress.connection import Brokerage, ProxyConnection
+from paddock_supervisor.egress.closed_ports import report_closed_ports
+from paddock_supervisor.egress.connection import Brokerage, Dialled, ProxyConnection
 from paddock_supervisor.egress.dialing import Dialer
-from paddock_supervisor.egress.hosts import Hosts
-from paddock_supervisor.egress.namespace import answer_queries, report_closed_ports
+from paddock_supervisor.egress.hosts import DNS_PORT, Hosts
+from paddock_supervisor.egress.name_service import NameService
 from paddock_supervisor.egress.peers import SharedLoopback
 from paddock_supervisor.egress.resolver import Resolver
 from paddock_supervisor.egress.streams import CONNECTION_LOST, ProxyStream
@@ -55,10 +56,10 @@ class Proxy:
 
     async def serve(self, listening: socket.socket) -> None:
         """Serve a socket of the process's namespace, or the shared listener, until cancelled."""
-        if self.resolver and listening.type == socket.SOCK_DGRAM:
-            await answer_queries(listening, self.resolver, self._denials)
-        elif self.resolver and listening.type == socket.SOCK_RAW:
+        if self.resolver and listening.type == socket.SOCK_RAW:
             await report_closed_ports(listening, self.resolver, self._denials)
+        elif self.resolver and _is_for_dns(listening, self.resolver.hosts):
+            await NameService(self.resolver, self._denials).serve(listening)
         else:
             await self._accept(listening)
 
@@ -105,7 +106,8 @@ class Proxy:
         try:
             with scope, suppress(*CONNECTION_LOST, trio.TooSlowError):
                 if self.resolver:
-                    await connection.run(self.resolver.routes_to(_dialled(tcp)))
+                    routes = self.resolver.routes_to(_dialled(tcp))
+                    await connection.run(Dialled(routes, self.resolver.hosts))
                 elif await self._is_from_server(tcp):
                     await connection.run(None)
         except Exception:
@@ -123,6 +125,13 @@ class Proxy:
         if uid not in (None, self._shared.uid):
             self._denials.report_other_user(f"a process of uid {uid} tried to use its proxy")
         return uid == self._shared.uid
+
+
+def _is_for_dns(listening: socket.socket, hosts: Hosts) -> bool:
+    """If a host is listed with the port of DNS, TCP connections to that port are for the host."""
+    address, port, *_ = listening.getsockname()
+    is_free = port == DNS_PORT and (address, port) not in hosts.listeners()
+    return is_free or listening.type == socket.SOCK_DGRAM
 
 
 def _dialled(tcp: trio.socket.SocketType) -> Destination:

@@ -14,7 +14,7 @@ from typing import Final
 
 from paddock_protocol.confinement import Destination, address_of, canonical_host
 from paddock_supervisor.egress.dialing import Dialer
-from paddock_supervisor.egress.hosts import Denied, Hosts, Route
+from paddock_supervisor.egress.hosts import Hosts, Route
 
 HOSTS_FILE = "/etc/hosts"
 RESOLV_CONF = "/etc/resolv.conf"
@@ -53,7 +53,7 @@ class Resolver:
         if self.hosts.ports_of(name):
             return True
         if not self.hosts.ports_of(meant := self._without_search_domain(name)):
-            raise Denied(f"{meant} is not among its hosts", meant)
+            raise self.hosts.denial_of_name(meant)
         return False
 
     async def resolve(self, name: str) -> list[str]:

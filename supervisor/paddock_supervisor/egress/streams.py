@@ -99,12 +99,21 @@ async def join(one: ProxyStream, other: ProxyStream) -> None:
 
     async def carry(source: ProxyStream, sink: ProxyStream) -> None:
         try:
-            async for data in source:
+            while data := await receive(source, sink):
                 await sink.send_all(data)
             await sink.send_eof()
         except CONNECTION_LOST:
             # What is on its way in the other direction, such as an error, may still arrive.
             nursery.cancel_scope.relative_deadline = _LINGER_SECONDS
+
+    async def receive(source: ProxyStream, sink: ProxyStream) -> bytes:
+        try:
+            return await source.receive_some()
+        except CONNECTION_LOST:
+            # A reset is passed on as one, or the sink would take what it has read for the whole.
+            sink.reset_at_close()
+            nursery.cancel_scope.cancel()
+            raise
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(carry, one, other)

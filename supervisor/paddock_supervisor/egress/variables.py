@@ -17,7 +17,7 @@ from typing import Final, NamedTuple
 from paddock_supervisor.process.variables import node_proxy_settings
 
 _PROXY_SETTING: Final = re.compile(
-    r"(npm_config_|pip_|node_use_env_)?((https?|all|no)_?)?proxy", re.IGNORECASE
+    r"(npm_config_)?(https?|all|no)_?proxy|(npm_config|pip|node_use_env)_proxy", re.IGNORECASE
 )
 _PROXIES: Final = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
 _EXEMPTIONS: Final = ("NO_PROXY", "no_proxy")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
+from paddock_protocol.baseline import Baseline
 from paddock_protocol.config import CONSEQUENCES, Consequence
 from paddock_protocol.confinement import describe, is_allowed
 from paddock_protocol.credentials import holds_credential
@@ -36,7 +37,7 @@ async def predict_consequences(edits: Iterable[Edit], services: Services) -> lis
                 found.append(_consequence("runs_apart", new, differences))
         # This holds for an unchanged server too, so that an empty patch tells why it cannot start.
         if new:
-            found += _obstacles(new, users_apart, cannot_enforce)
+            found += _obstacles(new, baseline, users_apart, cannot_enforce)
             try:
                 layers = [new.confinement.files] if new.confinement.files else []
                 require_enforceable(layers, launcher.no_mounts, new.spec.name)
@@ -87,13 +88,18 @@ def _misplaced_secrets(old: ServerRecord | None, new: ServerRecord) -> Iterator[
 
 
 def _obstacles(
-    new: ServerRecord, users_apart: bool, cannot_enforce: Mapping[str, str]
+    new: ServerRecord, baseline: Baseline, users_apart: bool, cannot_enforce: Mapping[str, str]
 ) -> Iterator[Consequence]:
     name, limits = new.spec.name, new.confinement
     for part, cause in cannot_enforce.items():
         if getattr(limits, part, None):
             yield _consequence("cannot_start", new, [cause], Remedy("lift_limit", name, (part,)))
     brokered = tuple(dict.fromkeys(chain.from_iterable((limits.broker or {}).values())))
+    if shared := baseline.confinement.network:
+        wanted = dict.fromkeys([*(limits.network.allow if limits.network else ()), *brokered])
+        if outside := [host for host in wanted if not is_allowed(host, shared.allow)]:
+            yield _consequence("host_outside_baseline", new, outside, Remedy("see_baseline"))
+            brokered = tuple(host for host in brokered if host not in outside)
     if limits.network:
         if closed := tuple(host for host in brokered if not is_allowed(host, limits.network.allow)):
             yield _consequence("host_not_allowed", new, closed, Remedy("allow_hosts", name, closed))

@@ -2,7 +2,14 @@
 
 import json
 import shlex
+import socket
+import struct
+import subprocess
+import threading
 
+import dns.flags
+import dns.message
+import dns.rcode
 import psutil
 import pytest
 
@@ -95,6 +102,78 @@ def test_a_lookup_that_spells_data_reaches_no_name_server(confined):
         assert "Name or service not known" in python(harness, f"getaddrinfo({name!r}, 443)")
     assert not [name for name in confined.name_server.asked if "secret" in name]
     assert refused_hosts(confined, server) == names
+
+
+def test_service_records_are_passed_on_for_listed_names_alone(confined):
+    """`mongodb+srv://` finds its hosts so. A reply that is too long for UDP comes over TCP."""
+    service, unlisted = f"_mongodb._tcp.db.{API}", "_the-secret._tcp.evil.test"
+    members = {f"0 0 27017 {index}-{'shard' * 10}.db.{API}." for index in range(12)}
+    confined.name_server.records = {(service, "SRV"): members, (f"db.{API}", "TXT"): ['"a=b"']}
+    server, harness = limited(confined, f"*.{API}:27017")
+
+    def ask(name, kind, transport):
+        query = dns.message.make_query(name, kind).to_wire()
+        if transport == "SOCK_STREAM":
+            query = len(query).to_bytes(2) + query
+        send = f"s = socket(type={transport}); s.connect(('10.53.0.1', 53)); s.send({query!r})"
+        packet = bytes.fromhex(python(harness, f"{send}; print(s.recv(9999).hex())"))
+        return dns.message.from_wire(packet[2:] if transport == "SOCK_STREAM" else packet)
+
+    assert ask(service, "SRV", "SOCK_DGRAM").flags & dns.flags.TC
+    assert set(map(str, *ask(service, "SRV", "SOCK_STREAM").answer)) == members
+    assert list(map(str, *ask(f"db.{API}", "TXT", "SOCK_DGRAM").answer)) == ['"a=b"']
+    for name in (f"absent.{API}", unlisted):
+        assert ask(name, "SRV", "SOCK_STREAM").rcode() == dns.rcode.NXDOMAIN
+    assert unlisted not in confined.name_server.asked
+    assert refused_hosts(confined, server) == [unlisted]
+
+
+def test_names_resolve_for_a_client_that_asks_over_tcp(confined, plain_api):
+    _, harness = limited(confined, API)
+    assert shell(harness, f"RES_OPTIONS=use-vc curl -sS http://{API}/") == "hello"
+
+
+def test_localhost_reaches_a_service_that_listens_on_ipv6_alone(confined):
+    with socket.create_server(("::1", 0), family=socket.AF_INET6) as service:
+        port = service.getsockname()[1]
+        _, harness = limited(confined, f"localhost:{port}")
+        python(harness, f"create_connection(('localhost', {port})).send(b'hello')")
+        service.settimeout(10)
+        with service.accept()[0] as accepted:
+            assert accepted.recv(5) == b"hello"
+
+
+def test_a_reset_by_the_host_is_not_taken_for_the_end_of_its_data(confined):
+    def break_off():
+        with service.accept()[0] as accepted:
+            accepted.sendall(b"half")
+            accepted.recv(1)
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    with socket.create_server((ADDRESS, 7000)) as service:
+        client = f"s = create_connection(({API!r}, 7000)); s.send(s.recv(4)[:1]); s.recv(4)"
+        for harness in (confined.harness(confined.add({})), limited(confined, f"{API}:7000")[1]):
+            threading.Thread(target=break_off, daemon=True).start()
+            assert "ConnectionResetError" in python(harness, client)
+
+
+def test_an_idle_connection_to_a_host_is_kept_alive(confined):
+    with socket.create_server((ADDRESS, 7001)) as service:
+        _, harness = limited(confined, f"{API}:7001")
+        shell(harness, f"curl -s telnet://{API}:7001 </dev/null >/dev/null 2>&1 &")
+        service.settimeout(10)
+        with service.accept()[0]:
+            eventually(
+                lambda: b"keepalive" in subprocess.check_output(["ss", "-to", "dport = :7001"])
+            )
+
+
+def test_a_variable_that_only_resembles_a_proxy_setting_is_kept(confined):
+    settings = {"env": {"PROXY": "a value", "npm_config_proxy": "http://127.0.0.1:1"}}
+    server = confined.add({"network": {"allow": []}})
+    confined.daemon.put_settings(server, **settings)
+    variables = answer(confined.harness(server), "whoami")["env"]
+    assert [name for name in settings["env"] if name in variables] == ["PROXY"]
 
 
 def test_an_address_is_not_reached_without_its_name(confined, api, plain_api):

@@ -15,7 +15,10 @@ from paddock_agent.frontend.wording import consequence_in_words, sentence
 from paddock_protocol.config import Consequence, MergePatch, Preview, ServerConfig
 
 _ATTEMPTS: Final = 5
-_WARNINGS: Final = ("cannot_start", "credentials_missing", "host_not_allowed", "secret_exposed")
+_WARNINGS: Final = (
+    *("cannot_start", "credentials_missing", "secret_exposed"),
+    *("host_not_allowed", "host_outside_baseline"),
+)
 
 change_options: Final = option_group(
     click.option("--dry-run", is_flag=True, help="Only show what would happen."), yes_option

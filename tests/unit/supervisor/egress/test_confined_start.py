@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from paddock_protocol.confinement import Confinement
+from paddock_protocol.confinement import Confinement, NetworkLimits
 from paddock_protocol.servers import Material, ServerSpec
 from paddock_supervisor.egress.confined_network import ConfinedNetwork
 from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.state.stored import StoredServer
 
 FIRST_USE = """
 import json, sys, threading, trio
@@ -57,8 +58,7 @@ def test_the_large_modules_are_not_imported_on_the_event_loop():
     assert "dns" not in on_loop
 
 
-def started_with(brokered, env, args=None):
-    """The variables and the arguments that the process gets."""
+def record_with(limits, env=None, args=None, revision=1):
     spec = ServerSpec(
         name="demo",
         transport="stdio",
@@ -67,15 +67,28 @@ def started_with(brokered, env, args=None):
         tool_policy=None,
         args=args,
     )
-    record = ServerRecord(
-        id="S1",
-        revision=1,
-        spec=spec,
-        material=Material(env=brokered | env),
-        confinement=Confinement(broker={name: ["api.example.test"] for name in brokered}),
+    return ServerRecord(
+        id="S1", revision=revision, spec=spec, material=Material(env=env), confinement=limits
     )
+
+
+def started_with(brokered, env, args=None):
+    """The variables and the arguments that the process gets."""
+    limits = Confinement(broker={name: ["api.example.test"] for name in brokered})
+    record = record_with(limits, brokered | env, args)
     record = ConfinedNetwork(record, None, None, None, set()).record
     return record.material.env, record.spec.args
+
+
+def test_a_process_of_an_earlier_revision_does_not_get_a_dropped_host_back():
+    def listing(*hosts, revision=1):
+        return record_with(Confinement(network=NetworkLimits(list(hosts))), revision=revision)
+
+    stored = StoredServer(listing("dropped.test"), None)
+    network = ConfinedNetwork(stored.record, stored, None, None, set())
+    for stored.record in (listing(), listing("later.test", revision=2)):
+        network.update_hosts()
+        assert not any(map(network._allowed.ports_of, ("dropped.test", "later.test")))
 
 
 def test_a_brokered_value_that_holds_another_is_hidden_whole():

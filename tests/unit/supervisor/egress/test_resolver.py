@@ -43,7 +43,7 @@ async def greeter(nursery):
     return port
 
 
-@pytest.mark.parametrize("kind", ["AAAA", "TXT", "HTTPS", "SRV"])
+@pytest.mark.parametrize("kind", ["AAAA", "HTTPS", "ANY"])
 async def test_other_kinds_of_record_are_answered_without_a_lookup(proxy, resolver, kind):
     bench = proxy([API])
     listed, unlisted = await bench.ask(API, kind), await bench.ask(f"data.{API}", kind)
@@ -121,6 +121,20 @@ async def test_a_database_is_reached_past_the_sandboxs_proxy_or_else_through_it(
     assert len(outer.heads) == (0 if is_known else 1)
 
 
+async def test_one_failed_lookup_behind_a_proxy_does_not_cut_off_a_database(
+    proxy, resolver, greeter, monkeypatch
+):
+    resolver.names.clear()
+    with ForwardProxy() as outer:
+        monkeypatch.setenv("ALL_PROXY", outer.origin)
+        bench = proxy([f"{API}:{greeter}"])
+        assert await bench.look_up(API) != [PUBLIC]
+        resolver.names[API] = [PUBLIC]
+        async with bench.tunnel(f"{API}:{greeter}") as stream:
+            assert await stream.receive_some() == b"220 ready"
+    assert (resolver.dialled, outer.heads) == ([PUBLIC], [])
+
+
 async def test_a_client_that_is_slow_to_speak_is_still_judged(proxy, plain_api, monkeypatch):
     monkeypatch.setattr(connection, "_WEB_SILENCE_SECONDS", 0)
     bench = proxy([API])
@@ -144,8 +158,8 @@ async def test_dropping_a_private_address_closes_the_connections_of_its_name(
             await stream.receive_some()
 
 
-def test_a_host_must_be_in_every_list():
-    hosts = Hosts(["*", "10.0.0.5", "10.0.0.6"], ["*.example.test", "10.0.0.5"])
+def test_a_host_must_be_in_the_baseline_too():
+    hosts = Hosts(["*", "10.0.0.5", "10.0.0.6"], Hosts(["*.example.test", "10.0.0.5"]))
     names = [API, "10.0.0.5", "10.0.0.6", "elsewhere.test", PUBLIC]
     assert [name for name in names if Destination(name, 443) in hosts] == [API, "10.0.0.5"]
 
