@@ -1,9 +1,9 @@
 import json
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
@@ -159,16 +159,18 @@ def test_a_fork_that_names_the_childs_token_can_be_repeated(daemon, key):
 def test_a_repeated_fork_is_answered_only_once_the_fork_is_complete(daemon, key):
     server = daemon.add_scripted()
     daemon.check(server)
-    pid = daemon.status(server)["pid"]
-
-    def fork(number):
-        time.sleep(number * 0.002)  # The retries arrive at different stages of the fork.
-        assert data(daemon.api.post("fork", json=CHILD, headers=key)) == CHILD
-        return daemon.token("control"), psutil.pid_exists(pid)
-
-    with ThreadPoolExecutor(8) as pool:
-        seen = list(pool.map(fork, range(16)))
-    assert set(seen) == {(CHILD["controlToken"], False)}
+    # The fork waits for the parent's processes to end, which needs their keeper.
+    keeper = psutil.Process(daemon.status(server)["pid"]).parent()
+    keeper.suspend()
+    with ThreadPoolExecutor() as pool:
+        try:
+            first = pool.submit(daemon.api.post, "fork", json=CHILD, headers=key)
+            eventually(lambda: daemon.token("control") == CHILD["controlToken"])
+            with pytest.raises(httpx.ReadTimeout):
+                daemon.api.post("fork", json=CHILD, headers=key, timeout=0.3)
+        finally:
+            keeper.resume()
+    assert data(first.result()) == data(daemon.api.post("fork", json=CHILD, headers=key)) == CHILD
 
 
 @pytest.mark.own_daemon
