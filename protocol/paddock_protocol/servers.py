@@ -54,7 +54,9 @@ class Material(ClosedShape, frozen=True):
 
     headers: Annotated[dict[VariableName, VariableValue], Meta(max_length=32)] | None = None
     env: Annotated[dict[VariableName, VariableValue], Meta(max_length=64)] | None = None
-    client_secret: VariableValue | None = None
+    client_secret: Annotated[
+        VariableValue | None, Meta(description="Or a private key in PEM, for private_key_jwt")
+    ] = None
 
     def __repr__(self) -> str:
         return "Material(...)"

@@ -69,9 +69,13 @@ def _lost_any(before: list[str], after: list[str]) -> bool:
     return not set(before) <= set(after)
 
 
-class OAuthOverrides(ClosedShape, frozen=True):
-    """Departures from the standard, for providers that need them."""
+class OAuthOverrides(ClosedShape, frozen=True, kw_only=True):
+    """The kind of login, and departures from the standard for providers that need them."""
 
+    grant: Annotated[
+        Literal["authorization_code", "client_credentials"],
+        Meta(description="With client_credentials, the daemon logs in by itself, as the client"),
+    ] = "authorization_code"
     authorization_params: Annotated[
         _Parameters, Meta(description="Added to the authorization URL, such as audience")
     ] = {}  # noqa: RUF012
@@ -79,7 +83,7 @@ class OAuthOverrides(ClosedShape, frozen=True):
     send_resource: Annotated[bool, Meta(description="False leaves out `resource`")] = True
     assume_pkce: Annotated[bool, Meta(description="Use S256 though it is not advertised")] = False
     token_endpoint_auth_method: (
-        Literal["client_secret_basic", "client_secret_post", "none"] | None
+        Literal["client_secret_basic", "client_secret_post", "private_key_jwt", "none"] | None
     ) = None
     issuer: Annotated[
         Location | None, Meta(description="The issuer that the provider's metadata may name")
@@ -87,6 +91,10 @@ class OAuthOverrides(ClosedShape, frozen=True):
     allow_private_provider: Annotated[
         bool, Meta(description="Let the server name a provider at a private address")
     ] = False
+    key_id: Annotated[Word | None, Meta(description="The `kid` of a private_key_jwt key")] = None
+    assertion_audience: Annotated[
+        Literal["issuer", "token_endpoint"], Meta(description="Whom a private_key_jwt addresses")
+    ] = "issuer"
 
 
 class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote_plus, urlencode, urlsplit
 
 import httpx
+import jwt
 
 from tests.support.daemon import data
 from tests.support.oauth_site import NOT_FOUND, Answer, Site
@@ -72,6 +73,7 @@ class Provider(Site):
         self.token_reply = {}  # Laid over each token reply.
         self.registration_reply = {}
         self.clients = {}  # By id: the secret, or None.
+        self.public_keys = {}  # By client id.
         self.registrations, self.authorizations, self.token_requests = [], [], []
         self.access_tokens, self.refresh_tokens = {}, {}
         self.secrets = set()  # Every code, verifier, token and client secret so far.
@@ -160,6 +162,10 @@ class Provider(Site):
         client_id = self._authenticate(request)
         if not client_id:
             return self._error("invalid_client", 401)
+        if form["grant_type"] == "client_credentials":
+            token = self._mint("access")
+            self.access_tokens[token] = Token(form, time.time() + self.lifetime)
+            return self._encoded(200, {"access_token": token, "expires_in": self.lifetime})
         refreshing = form["grant_type"] == "refresh_token"
         asked = self._take_refresh_token(form) if refreshing else self._take_code(form)
         if not asked or asked["client_id"] != client_id:
@@ -177,6 +183,11 @@ class Provider(Site):
 
     def _authenticate(self, request):
         form = request.form
+        if assertion := form.get("client_assertion"):
+            client_id = jwt.decode(assertion, options={"verify_signature": False})["sub"]
+            algorithms = ["RS256", "PS256", "ES256", "ES384", "EdDSA"]
+            jwt.decode(assertion, self.public_keys[client_id], algorithms, audience=self.issuer)
+            return client_id
         if header := request.headers["Authorization"]:
             if "client_id" in form or "client_secret" in form:
                 return None

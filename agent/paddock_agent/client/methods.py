@@ -119,7 +119,8 @@ class ApiMethods(BaseClient):
     def rotate_credentials(
         self, server_id: str, material: Material | Json | None = None, *, from_files: bool = False
     ) -> ApiCall[CredentialNames]:
-        body = {"material": material} | ({"fromFiles": True} if from_files else {})
+        body: Json = {"fromFiles": True} if from_files else {}
+        body = body if material is None else {**body, "material": material}
         return ApiCall(ops.ROTATE_CREDENTIALS, server_id, body)
 
     @ApiMethod

@@ -207,6 +207,9 @@ class Environment:
         server.require_baseline()
         if server.record.spec.authentication != "oauth":
             raise ControlError("mcp_oauth_not_configured", "authentication is not `oauth`")
+        if server.record.logs_in_as_machine:
+            cause = "its grant is client_credentials, with which the daemon logs in by itself"
+            raise ControlError("mcp_oauth_not_configured", cause)
         return server
 
 

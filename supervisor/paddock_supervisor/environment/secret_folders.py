@@ -29,7 +29,7 @@ _POLL_SECONDS: Final = 1.0
 
 
 class SecretFolders:
-    """Files are read without the write lock, so a mount that hangs blocks no other change."""
+    """Files are read without the write lock, so a mount that hangs does not hold it."""
 
     def __init__(self, files: SecretSource, registry: Registry, editor: Editor) -> None:
         self._files = files

@@ -303,7 +303,8 @@ def _refusal_for_violation(services: Services, record: ServerRecord) -> Unavaila
 def _refusal_for_missing_secrets(record: ServerRecord) -> AuthenticationRequired | None:
     """A server that lacks a secret is not started: it might run, but keep its data elsewhere."""
     missing, name = record.missing, record.spec.name
-    if names := ", ".join((*missing.env, *missing.headers)):
+    needed = missing.flat() if record.logs_in_as_machine else [*missing.env, *missing.headers]
+    if names := ", ".join(needed):
         cause = f"server {name} has no value for {names}"
         return AuthenticationRequired(cause, Remedy("supply_credentials", name))
     return None

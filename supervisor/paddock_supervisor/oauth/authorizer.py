@@ -24,6 +24,7 @@ from paddock_supervisor.oauth.challenge import Challenge, ChallengeHistory, prob
 from paddock_supervisor.oauth.discovery import Discovered, discover
 from paddock_supervisor.oauth.failures import OAuthFailure, ProviderRefusal, quote_text, quote_url
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
+from paddock_supervisor.oauth.machine_login import MachineLogin
 from paddock_supervisor.oauth.refresher import BearerCredentials, Refresher, Vault
 from paddock_supervisor.state.oauth import ClientIdentity, GrantTerms, OAuthCredentials
 from paddock_supervisor.state.records import ServerRecord
@@ -75,7 +76,10 @@ class Authorizer:
 
     def credentials(self, record: ServerRecord) -> Credentials:
         """Return the credentials for the transports of this revision."""
-        return BearerCredentials(record, self._vault, self._refresher, self._challenges)
+        log_in = None
+        if record.logs_in_as_machine:
+            log_in = MachineLogin(self._vault, self._fetchers, self._clock).log_in
+        return BearerCredentials(record, self._vault, self._refresher, self._challenges, log_in)
 
     def cut_off(self) -> None:
         """Stop all requests. If a fork sent its parent's refresh token, it would be revoked."""
@@ -153,15 +157,7 @@ class Authorizer:
         metadata = found.metadata
         pending = PendingLogin(
             revision=fetcher.record.revision,
-            terms=GrantTerms(
-                server_url=fetcher.url.written,
-                provider=found.provider,
-                token_endpoint=metadata.token_endpoint,
-                auth_methods=metadata.auth_methods,
-                client=await self._client(fetcher, found, scopes),
-                resource=fetcher.url.as_resource(found.resource.resource),
-                scopes=scopes,
-            ),
+            terms=found.terms(fetcher, await self._client(fetcher, found, scopes), scopes),
             issuer=metadata.issuer,
             sends_iss=bool(metadata.authorization_response_iss_parameter_supported),
             expires_at=self._clock() + _STATE_SECONDS,

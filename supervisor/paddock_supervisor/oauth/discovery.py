@@ -12,6 +12,7 @@ from paddock_supervisor.oauth.addresses import parse_url, same_issuer, same_orig
 from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.failures import OAuthFailure, override_remedy, quote_text, quote_url
 from paddock_supervisor.oauth.fetcher import Fetcher, UnreadableReply
+from paddock_supervisor.state.oauth import ClientIdentity, GrantTerms
 
 T = TypeVar("T", bound=Struct)
 
@@ -24,12 +25,14 @@ class ResourceMetadata(Struct, frozen=True):
 
 class ProviderMetadata(Struct, frozen=True):
     issuer: str
-    authorization_endpoint: str
     token_endpoint: str
+    # A provider for machines alone has none.
+    authorization_endpoint: str = ""
     registration_endpoint: str | None = None
     scopes_supported: list[str] | None = None
     code_challenge_methods_supported: list[str] | None = None
     token_endpoint_auth_methods_supported: list[str] | None = None
+    token_endpoint_auth_signing_alg_values_supported: list[str] | None = None
     client_id_metadata_document_supported: bool | None = None
     authorization_response_iss_parameter_supported: bool | None = None
 
@@ -45,6 +48,25 @@ class Discovered(NamedTuple):
     resource: ResourceMetadata
     provider: str
     metadata: ProviderMetadata
+
+    def terms(
+        self, fetcher: Fetcher, client: ClientIdentity, scopes: tuple[str, ...]
+    ) -> GrantTerms:
+        issuer = self.metadata.issuer
+        is_respelled = issuer != self.provider and same_issuer(issuer, self.provider)
+        algorithms = self.metadata.token_endpoint_auth_signing_alg_values_supported
+        return GrantTerms(
+            server_url=fetcher.url.written,
+            provider=self.provider,
+            token_endpoint=self.metadata.token_endpoint,
+            auth_methods=self.metadata.auth_methods,
+            client=client,
+            resource=fetcher.url.as_resource(self.resource.resource),
+            scopes=scopes,
+            issuer=issuer if is_respelled else None,
+            signing_algorithms=tuple(algorithms or ()),
+            is_machine=fetcher.record.logs_in_as_machine,
+        )
 
 
 class _NotFound(OAuthFailure):
@@ -142,8 +164,15 @@ async def _fetch_provider(fetcher: Fetcher, provider: str) -> ProviderMetadata:
 
 async def _check_provider(fetcher: Fetcher, metadata: ProviderMetadata) -> None:
     """The token endpoint is checked now, before the user goes through the consent page."""
-    for endpoint in (metadata.authorization_endpoint, metadata.token_endpoint):
-        await fetcher.guard.approve(parse_url(endpoint))
+    await fetcher.guard.approve(parse_url(metadata.token_endpoint))
+    if fetcher.record.logs_in_as_machine:
+        return
+    if not metadata.authorization_endpoint:
+        raise OAuthFailure(
+            f"{quote_url(metadata.issuer)} has no authorization_endpoint, so no person can log in",
+            override_remedy("grant=client_credentials"),
+        )
+    await fetcher.guard.approve(parse_url(metadata.authorization_endpoint))
     pkce = metadata.code_challenge_methods_supported or []
     if "S256" not in pkce and not fetcher.overrides.assume_pkce:
         raise OAuthFailure(

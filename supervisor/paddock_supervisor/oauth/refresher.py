@@ -58,6 +58,15 @@ def _login_needed(record: ServerRecord, cause: str) -> AuthenticationRequired:
     return AuthenticationRequired(f"{name} needs authorization: {cause}", Remedy("login", name))
 
 
+def client_refused(record: ServerRecord, refusal: ProviderRefusal) -> AuthenticationRequired:
+    """The provider has refused a machine's login."""
+    name = record.spec.name
+    remedy = Remedy("edit_server", name, ("oauth",))
+    if refusal.error == "invalid_client":
+        remedy = Remedy("renew_credentials", name)
+    return AuthenticationRequired(f"cannot log in to {name}: {refusal}", remedy)
+
+
 def _grant_ended(record: ServerRecord, verdict: str) -> AuthenticationRequired:
     return _login_needed(record, f"its grant has expired or was revoked: {verdict}")
 
@@ -83,7 +92,7 @@ class Refresher:
     async def keep_fresh(self, grant: Grant) -> None:
         """Refresh if it is time. No call waits or fails while the token is still valid."""
         now = self._clock()
-        if not (grant.refresh_token and grant.refresh_at and grant.expires_at):
+        if not (grant.is_renewable and grant.refresh_at and grant.expires_at):
             return
         if now >= grant.expires_at:
             await self.refresh(grant)
@@ -153,6 +162,8 @@ class Refresher:
     async def _handle_refusal(self, old: Grant, refusal: ProviderRefusal) -> Refusal:
         """A grant ends only if it can never work again. A wrong client secret can be corrected."""
         record = self._vault.record
+        if old.terms.is_machine:
+            return client_refused(record, refusal)
         configured = record.spec.oauth and record.spec.oauth.client_id
         client_gone = refusal.error == "invalid_client" and not configured
         if client_gone or refusal.error == "invalid_grant":
@@ -185,11 +196,18 @@ class BearerCredentials:
     """The `Authorization` header for one revision's transports, and its renewal on a 401.
 
     Without a grant, requests are sent with no token, and a login can use the challenge they get.
+    A machine does that at once, by `log_in`.
     """
 
     def __init__(
-        self, record: ServerRecord, vault: Vault, refresher: Refresher, challenges: ChallengeHistory
+        self,
+        record: ServerRecord,
+        vault: Vault,
+        refresher: Refresher,
+        challenges: ChallengeHistory,
+        log_in: Callable[[Challenge], Awaitable[None]] | None = None,
     ) -> None:
+        self._log_in = log_in
         self._record = record
         self._vault = vault
         self._refresher = refresher
@@ -211,17 +229,29 @@ class BearerCredentials:
         if status == 401 or demand != Challenge():
             self._challenges.remember(self._vault.record, demand)
         grant = self._usable_grant()
+        if self._log_in and (grant is None or not sent):
+            await self._log_in(demand)
+            return not self._superseded
         if grant is None:
             raise _login_needed(self._record, f"it answered HTTP {status}, and no grant is stored")
         if demand.error == "insufficient_scope":
             scopes = (
                 f"the scope `{quote_text(' '.join(demand.scopes))}`" if demand.scopes else "a scope"
             )
-            raise _login_needed(self._record, f"its grant lacks {scopes}")
+            if not self._log_in:
+                raise _login_needed(self._record, f"its grant lacks {scopes}")
+            client, name = self._record.spec.oauth, self._record.spec.name
+            # An operator's list of scopes is a limit, since nobody is asked to consent to more.
+            if client and client.scopes is None:
+                await self._log_in(demand)
+            if sent == _headers(self._usable_grant()):
+                remedy = Remedy("edit_server", name, ("oauth.scopes",))
+                raise AuthenticationRequired(f"the client of {name} lacks {scopes}", remedy)
+            return not self._superseded
         if status != 401:
             return False
         if sent == _headers(grant):
-            if not grant.refresh_token:
+            if not grant.is_renewable:
                 cause = "its token has expired or was revoked, and came with no refresh token"
                 raise _login_needed(self._record, cause)
             await self._refresher.refresh(grant)

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from msgspec import Meta, Struct, ValidationError, convert
 
+from paddock_protocol.remedies import Remedy
 from paddock_supervisor.oauth.clients import SECRET_METHODS
 from paddock_supervisor.oauth.failures import OAuthFailure, ProviderRefusal
 from paddock_supervisor.oauth.fetcher import Fetcher
@@ -15,6 +16,8 @@ from paddock_supervisor.state.oauth import Grant, GrantTerms
 OFFLINE_ACCESS: Final = "offline_access"
 
 _FIT_FOR_HEADER: Final = re.compile(r"[\x21-\x7e]+")
+# In PEM, or as a JSON Web Key.
+_PRIVATE_KEY: Final = re.compile(r'PRIVATE KEY-----|"kty"\s*:')
 _LONGEST_MARGIN_SECONDS: Final = 60
 
 _Lifetime = Annotated[float, Meta(gt=0, lt=2**31)]
@@ -43,8 +46,21 @@ async def redeem_code(
     return _grant(terms, tokens, tokens.scope if isinstance(tokens.scope, str) else None, now)
 
 
+async def request_as_client(fetcher: Fetcher, terms: GrantTerms, now: float) -> Grant:
+    if not fetcher.record.material.client_secret:
+        raise OAuthFailure("it has no client secret or private key", Remedy("create_client"))
+    form = {"grant_type": "client_credentials"}
+    if terms.scopes:
+        form["scope"] = " ".join(terms.scopes)
+    tokens = await _request(fetcher, terms, form, {})
+    tokens.refresh_token = None
+    return _grant(terms, tokens, None, now)
+
+
 async def refresh(fetcher: Fetcher, grant: Grant, now: float) -> Grant:
     """Some providers require `scope` here and others refuse it, so it is tried both ways."""
+    if grant.terms.is_machine:
+        return await request_as_client(fetcher, grant.terms, now)
     assert grant.refresh_token is not None
     form, proof = {"grant_type": "refresh_token"}, {"refresh_token": grant.refresh_token}
     scope = _scope_parameter(fetcher, grant)
@@ -81,7 +97,15 @@ async def _request(
     form = form | proof | resource_parameter(fetcher, terms) | fetcher.overrides.token_params
     headers = {}
     basic = base64.b64encode(f"{quote(client.id, '')}:{quote(secret, '')}".encode()).decode()
-    match fetcher.overrides.token_endpoint_auth_method or _method(terms, secret):
+    method = fetcher.overrides.token_endpoint_auth_method or _method(terms, secret)
+    # Whatever the settings and the provider say, a private key is never sent as a password.
+    match "private_key_jwt" if _PRIVATE_KEY.search(secret) else method:
+        case "private_key_jwt":
+            # Only a daemon that has such a key pays for importing the cryptography.
+            from paddock_supervisor.oauth.assertions import ASSERTION_TYPE, signed_assertion
+
+            proof = proof | {"client_assertion": signed_assertion(secret, terms, fetcher.overrides)}
+            form |= proof | {"client_assertion_type": ASSERTION_TYPE}
         case "client_secret_basic":
             headers["Authorization"] = f"Basic {basic}"
         case "client_secret_post":

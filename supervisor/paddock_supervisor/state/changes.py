@@ -88,7 +88,11 @@ def next_record(
         new = replace(new, rules_version=old.rules_version + 1)
     if "material" in changed:
         new = replace(new, last_check=None)
-    if changed.keys() & {"url", "authentication", "oauth"}:
+    # A person's grant must not pass for a machine's, and a machine's costs nothing to get again.
+    is_machine = old.logs_in_as_machine or new.logs_in_as_machine
+    if changed.keys() & {"url", "authentication", "oauth"} or (
+        is_machine and "settings.oauth" in changed
+    ):
         new = replace(new, oauth=OAuthCredentials())
     return new.next_revision() if parts.fences(old, new) else new
 
@@ -127,6 +131,8 @@ def _validate(old: ServerRecord | None, new: ServerRecord, changed: dict[str, An
     if is_touched and (engine := engine_of(new.spec.command, new.spec.args)):
         problem = f"`{engine}` has the server run elsewhere, where no limit would bind it"
         raise shapes.InvalidField("confinement", problem)
+    if new.logs_in_as_machine and not (new.spec.oauth and new.spec.oauth.client_id):
+        raise shapes.InvalidField("oauth.clientId", "required for the grant client_credentials")
     exposed = new.tenancy and new.settings.run_as == "agent" and new.material_names
     if exposed and changed.keys() & {"settings.runAs", "material", "materialNames", "transport"}:
         problem = "the agent could read the secrets of a server that runs as `agent`"

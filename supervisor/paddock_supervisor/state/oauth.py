@@ -33,7 +33,9 @@ class Registration(_Stored, frozen=True, kw_only=True):
 class GrantTerms(_Stored, frozen=True, kw_only=True):
     """What an authorization asked for, and of whom. No refresh changes them.
 
-    `provider` is the issuer as the server named it, which its metadata cannot forge.
+    `provider` is the issuer as the server named it, which its metadata cannot forge. `issuer` is
+    the metadata's spelling of it, if that differs. A machine's grant has no user and no refresh
+    token: it is renewed by asking again.
     """
 
     server_url: str
@@ -43,6 +45,9 @@ class GrantTerms(_Stored, frozen=True, kw_only=True):
     client: ClientIdentity
     resource: str
     scopes: tuple[str, ...]
+    issuer: str | None = None
+    signing_algorithms: tuple[str, ...] = ()
+    is_machine: bool = False
 
 
 class Grant(_Stored, frozen=True, kw_only=True):
@@ -58,6 +63,10 @@ class Grant(_Stored, frozen=True, kw_only=True):
     refresh_at: float | None = None
     expires_at: float | None = None
     revoked: str | None = None
+
+    @property
+    def is_renewable(self) -> bool:
+        return bool(self.refresh_token) or self.terms.is_machine
 
     def secrets(self) -> list[str]:
         return list(filter(None, (self.access_token, self.refresh_token, self.terms.client.secret)))

@@ -79,6 +79,11 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.material or self.oauth.grant)
 
     @property
+    def logs_in_as_machine(self) -> bool:
+        grant = self.settings.oauth and self.settings.oauth.grant
+        return self.spec.authentication == "oauth" and grant == "client_credentials"
+
+    @property
     def missing(self) -> MaterialNames:
         needed = {*self.spec.referenced_names(), *(self.confinement.broker or ())}
         unfilled = needed.difference(self.material.env or ())

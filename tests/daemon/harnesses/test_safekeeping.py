@@ -1,6 +1,7 @@
 """`harness --replace` never destroys the only copy of a credential."""
 
 import json
+import tempfile
 
 import pytest
 import tomlkit
@@ -196,3 +197,31 @@ def test_a_server_named_like_opencodes_table_destroys_no_entry(daemon, paddock, 
     content = {"mcp": {"servers": {"mine": {"type": "local", "command": ["y", TOKEN]}}}}
     file = write(home / ".config/opencode/opencode.json", content)
     assert "cannot register `servers`" in refusal(paddock, file, "opencode")
+
+
+def test_the_only_lasting_copy_of_a_key_stays_unless_that_is_confirmed(start_daemon, home, scratch):
+    secrets = scratch / "secrets"
+    (secrets / "filed").mkdir(parents=True)
+    (secrets / "filed/GH_TOKEN").write_text(TOKEN)
+    entries = {
+        "github": GITHUB,
+        "filed": {"command": "filed-mcp", "env": {"GH_TOKEN": TOKEN}},
+        "referred": {"command": "referred-mcp", "env": {"GH_TOKEN": "${FROM_THE_SHELL}"}},
+        "plain": {"command": "plain-mcp"},
+    }
+    file = write(home / ".claude.json", {"mcpServers": entries})
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        daemon = start_daemon("--state-dir", f"{memory}/state", "--secrets-dir", secrets)
+        variables = {"FROM_THE_SHELL": "another-token"}
+        assert daemon.cli("import", "claude", env=variables).returncode == 0
+        assert daemon.cli("rotate", "filed", "--from-files").returncode == 0
+        words = "harness", "claude", "--replace", "--json"
+
+        done = daemon.cli(*words, env=variables)
+        retired = {each["entry"] for each in json.loads(done.stdout)["retired"]}
+        assert (done.returncode, retired) == (1, {"filed", "referred", "plain"})
+        assert json.loads(file.read_text())["mcpServers"]["github"] == GITHUB
+        assert TOKEN not in done.stdout + done.stderr
+
+        assert daemon.cli(*words, "--yes").returncode == 0
+        assert TOKEN not in file.read_text()

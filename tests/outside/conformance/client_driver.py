@@ -29,13 +29,16 @@ def main(url):
     fields = {"authentication": "oauth"} if scenario.startswith("auth/") else {}
     if "client_id" in context:
         fields["oauth"] = {"clientId": context["client_id"]}
-        fields["material"] = {"clientSecret": context["client_secret"]}
+        secret = context.get("client_secret") or context["private_key_pem"]
+        fields["material"] = {"clientSecret": secret}
     # Given this URL, another scenario would try to fetch it, and nobody serves it.
     flags = ["--oauth-client-metadata-url", CLIENT_METADATA_URL] * (scenario == "auth/basic-cimd")
     # One scenario's server lists a tool, but answers no call.
     calls = [] if scenario == "json-schema-ref-no-deref" else context.get("toolCalls")
     with tempfile.TemporaryDirectory(prefix="paddock-") as home, Daemon(home, *flags) as daemon:
         server = daemon.add("judge", url=url, **fields)
+        if scenario.startswith("auth/client-credentials"):
+            daemon.put_settings(server, oauth={"grant": "client_credentials"})
         for logins in range(LOGINS + 1):
             try:
                 use(daemon, calls)

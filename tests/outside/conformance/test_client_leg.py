@@ -91,3 +91,11 @@ def test_the_fallbacks_of_2025_03_26_pass(modules, tmp_path):
         "auth/2025-03-26-oauth-metadata-backcompat": [],
         "auth/2025-03-26-oauth-endpoint-fallback": [],
     }
+
+
+@pytest.mark.parametrize("revision", [LEGACY, MODERN])
+@pytest.mark.parametrize("method", ["basic", "jwt"])
+def test_the_extension_for_client_credentials_passes(modules, tmp_path, method, revision):
+    scenario = f"auth/client-credentials-{method}"
+    selection = "--scenario", scenario, "--spec-version", revision, "--force"
+    assert run_suite(modules, tmp_path, *selection) == {scenario: []}

@@ -31,6 +31,8 @@ from paddock_protocol.operations import CREATE_SERVER, DELETE_SERVER
         "paddock add memory --set MEMORY_FILE_PATH=/workspace/memory.jsonl -- npx -y memory-server",
         "paddock add docs https://docs.example.com/mcp --bearer file:token.txt",
         "paddock add tracker https://tracker.example.com/mcp --auth oauth",
+        "paddock add billing https://billing.example.com/mcp --grant client_credentials "
+        "--client-id ID --private-key file:key.pem",
     ],
     cls=TargetCommand,
 )
@@ -73,7 +75,9 @@ def add(
     cli.report(server, f"Added {name} ({server.transport}, {wording.policy(server.tool_policy)}).")
     _say_notes(cli, notes)
     if not cli.as_json:
-        step = "login" if server.authentication == "oauth" else "check"
+        overrides = new.settings and new.settings.oauth
+        needs_person = not overrides or overrides.grant == "authorization_code"
+        step = "login" if server.authentication == "oauth" and needs_person else "check"
         output.note(f"Next: `paddock {step} {name}`")
 
 

@@ -31,7 +31,13 @@ secret_options: Final = option_group(
         "-H", "--header", multiple=True, metavar="NAME[=SOURCE]", help="A header to send."
     ),
     click.option("--bearer", metavar="SOURCE", help="A token for the Authorization header."),
-    click.option("--client-secret", metavar="SOURCE", help="An OAuth client's secret."),
+    click.option(
+        "--client-secret",
+        "--private-key",
+        "client_secret",
+        metavar="SOURCE",
+        help="An OAuth client's secret, or its private key in PEM.",
+    ),
 )
 
 

@@ -17,7 +17,9 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from paddock_agent.cli.support import output
 from paddock_protocol.extraction import Extraction
 
-_SECRET_OPTION: Final = re.compile(r"\s['\"]?(--(env|header|bearer|client-secret)|-[eH])")
+_SECRET_OPTION: Final = re.compile(
+    r"\s['\"]?(--(env|header|bearer|client-secret|private-key)|-[eH])"
+)
 
 
 def typed_lines(root: click.Command, shared: list[str]) -> Iterator[str]:

@@ -64,6 +64,11 @@ server_options: Final = option_group(
     ),
     click.option("--client-id", metavar="ID", help="A registered OAuth client; '' for none."),
     click.option("--scope", multiple=True, metavar="SCOPE", help="An OAuth scope; '' for none."),
+    click.option(
+        "--grant",
+        type=click.Choice(["authorization_code", "client_credentials"]),
+        help="With client_credentials, the daemon logs in by itself, as the OAuth client.",
+    ),
     *(option for setting in SETTINGS for option in _options_for(setting)),
 )
 
@@ -91,9 +96,11 @@ def draft_from(name: str | None, options: Mapping[str, Any], variables: Collecti
         known = ", ".join(variables) or "none"
         raise click.UsageError(f"{unknown[0]} is not a plain variable. The server has: {known}.")
     settings = _settings_patch(options)
+    if options["grant"]:
+        settings["oauth"] = settings.get("oauth", {}) | {"grant": options["grant"]}
     material = read_material(options)
     implied = "headers" if material.headers else None
-    if options["client_id"] is not None or options["scope"]:
+    if options["client_id"] is not None or options["scope"] or options["grant"]:
         implied = "oauth"
     draft = Draft(
         name=name,
