@@ -44,13 +44,13 @@ def surely_pass(checks: list[PathsToCheck]) -> bool:
     for check in checks:
         if len(check.paths) > _MOST_AT_ONCE:
             return False
-        roots, pattern, starts = _as_written(check.folders, check.excepted)
+        roots, pattern, others = _as_written(check.folders, check.excepted)
         for path in check.paths:
             if not (_PLAIN_PATH.fullmatch(path) and (inner := f"{path}/").startswith(roots)):
                 return False
             if (pattern and pattern.match(inner)) or not is_surely_without_links(path):
                 return False
-        if starts and not all(map(is_surely_without_links, starts)):
+        if others and not all(map(is_surely_without_links, others)):
             return False
     return True
 
@@ -59,10 +59,18 @@ def surely_pass(checks: list[PathsToCheck]) -> bool:
 def _as_written(
     folders: tuple[str, ...], globs: tuple[str, ...]
 ) -> tuple[tuple[str, ...], re.Pattern[str] | None, list[str]]:
-    """Returns the folders as prefixes, the globs' pattern, and the paths that globs begin with."""
-    starts = [start[0] for start in map(_LITERAL_START.match, globs) if start]
+    """Returns the folders as prefixes, the globs' pattern, and the rule's own paths to look up.
+
+    Those are the paths that globs begin with, and the folders, since `PathResolver` refuses a call
+    if it cannot resolve any one of them. A single folder is looked up as a part of the call's path.
+    """
+    others = [start[0] for start in map(_LITERAL_START.match, globs) if start]
     roots = tuple(f"{folder.rstrip('/')}/" for folder in folders)
-    return roots, compile_globs(globs) if globs else None, starts
+    if len(folders) > 1:
+        others += folders
+        if not all(_PLAIN_PATH.fullmatch(root[:-1]) for root in roots):
+            roots = ()  # No path begins with one of these, so each is left to `PathResolver`.
+    return roots, compile_globs(globs) if globs else None, others
 
 
 class PathChecks:

@@ -126,6 +126,26 @@ def test_no_path_makes_a_glob_try_every_way_to_match():
     assert not pattern.match("/" + "a" * 4000 + "/")
 
 
+@settings(seeded, max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from(["a", "b", "down", "away", "new", "file"]), max_size=3),
+    st.lists(st.sampled_from(["in/away", "in/loop", "in/file/x", "out", "/proc/x"]), max_size=2),
+    st.lists(st.sampled_from(["in/down", "in/a", "out/back/a/*", "in/loop"]), max_size=2),
+)
+def test_no_path_passes_at_once_that_the_resolver_would_refuse(root, names, folders, globs):
+    if not (root / "in/file").exists():
+        (root / "in/file").touch()
+        (root / "in/loop").symlink_to("loop")
+        (root / "in").chmod(0o777)
+    folders, globs = ([str(root / name) for name in each] for each in (["in", *folders], globs))
+    check = PathsToCheck(1, "path", [str(root.joinpath("in", *names))], (*folders,), (*globs,))
+    try:
+        is_refused = bool(PathResolver().violations_in([check]))
+    except CannotCheck:
+        is_refused = True
+    assert not (is_refused and surely_pass([check]))
+
+
 def test_a_cached_name_passes_at_once_only_until_it_becomes_a_link(root):
     check = PathsToCheck(1, "path", [f"{root}/in/a/file"], (f"{root}/in",), (f"{root}/in/key",))
     (root / "in/a/file").touch()
