@@ -9,6 +9,7 @@ cancelled, so a server that asked for many slow names would otherwise take them 
 
 import base64
 import math
+import os
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,7 +37,7 @@ _NEXT_ADDRESS_SECONDS: Final = 0.25
 _LOOKUP_BEHIND_PROXY_SECONDS: Final = 1
 _KEEPALIVE_SECONDS: Final = 60
 _LOOKUPS_AT_ONCE: Final = 8
-# The first connection loads httpx and the root certificates in a thread, which takes 0.1 s.
+# httpx and the root certificates are loaded in a thread at first need, which takes 0.1 s.
 _LOADING: Final = trio.CapacityLimiter(1)
 
 
@@ -162,8 +163,9 @@ def _prefers_direct(destination: Destination, traffic: Traffic) -> bool:
 
 
 async def _proxy_for(destination: Destination, traffic: Traffic) -> "httpx.Proxy | None":
-    # A server that reaches no outside host does not make the daemon load httpx.
-    if is_loopback(destination.host):
+    # Without a proxy, the daemon is spared a thread and the loading of httpx.
+    has_proxy = any(name.lower().endswith("_proxy") and os.environ[name] for name in os.environ)
+    if not has_proxy or is_loopback(destination.host):
         return None
     url = f"{'http' if traffic == 'http' else 'https'}://{destination}"
     return await trio.to_thread.run_sync(_sandbox_proxy, url, limiter=_LOADING)

@@ -49,10 +49,18 @@ trio.run(main)
 """
 
 
-def test_the_large_modules_are_not_imported_on_the_event_loop():
-    done = subprocess.run([sys.executable, "-c", FIRST_USE], capture_output=True, env={})
+def imported_on_the_loop(**env):
+    done = subprocess.run([sys.executable, "-c", FIRST_USE], capture_output=True, env=env)
     assert done.returncode == 0, done.stderr
-    on_loop = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def test_httpx_is_not_imported_where_the_sandbox_has_no_proxy():
+    assert "httpx" not in imported_on_the_loop()
+
+
+def test_the_large_modules_are_not_imported_on_the_event_loop():
+    on_loop = imported_on_the_loop(HTTPS_PROXY="http://proxy.example.test")
     large = ("cryptography", "httptools", "httpx", "paddock_supervisor.egress.proxy")
     assert [name for name in large if on_loop[name]] == []
     assert "dns" not in on_loop
