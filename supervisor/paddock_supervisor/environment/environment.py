@@ -221,7 +221,7 @@ async def open_environment(
     environment_id = contents.identity.environment_id
     services.audit.open(store.path.with_name("audit"), environment_id, contents.events)
     services.audit.record("daemon.started", f"Paddock {__version__} has started")
-    services.marks.open(store.path.with_name("marks.json"))
+    services.marks.open(store.path.with_name("marks.json"), mirror)
     async with trio.open_nursery() as outer:
         outer.start_soon(services.audit.run)
         await outer.start(services.rate_files.run, store.path.with_name("rates"))

@@ -1,5 +1,7 @@
 """The marks that the Environment's rules name: listing them, reporting them and clearing them."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from paddock_protocol.calls import Mark
@@ -15,9 +17,15 @@ class NamedMarks:
         self._redactor = services.redactor
         self._marks = services.marks
         self._marks.is_named, self._marks.on_named = self._is_named, self._report
+        self._marks.to_copy = self._without_secrets
 
     def all(self) -> list[Mark]:
-        return [self._redact(mark) for mark in self._marks.all() if self._is_named(mark)]
+        return list(map(self._redact, self._named(self._marks.all())))
+
+    def _without_secrets(self) -> list[Mark]:
+        """A redacted name might match no rule, whereas an empty one matches all."""
+        named = self._named(self._marks.all())
+        return [each if self._redact(each) == each else replace(each, tool="") for each in named]
 
     def _redact(self, mark: Mark) -> Mark:
         return replace(mark, tool=self._redactor.text(mark.tool))
@@ -40,12 +48,16 @@ class NamedMarks:
             raise ControlError("storage_failed", cause) from None
 
     def _is_named(self, mark: Mark) -> bool:
-        return any(
-            earlier.matches(mark.server, mark.tool)
+        return bool(self._named([mark]))
+
+    def _named(self, marks: Iterable[Mark]) -> list[Mark]:
+        after = [
+            earlier
             for server in self._registry.servers.values()
             for rule in server.stored.rules
             for earlier in rule.after or ()
-        )
+        ]
+        return [m for m in marks if any(earlier.matches(m.server, m.tool) for earlier in after)]
 
     def _report(self, mark: Mark) -> None:
         mark, server = self._redact(mark), self._registry.find(mark.server)

@@ -172,6 +172,7 @@ class Registry:
 
     async def write_mirror(self) -> None:
         if self.mirror.path:
+            await self._services.marks.renew_copy()  # No rule is mirrored without its marks.
             document = self._document(ServerRecord.mirror_entry)
             document = replace(document, secret_folders=dict(self.secret_folders) or None)
             await trio.to_thread.run_sync(self.mirror.write, document)

@@ -5,10 +5,14 @@ what the agent has read by then. A mark belongs to a server's name, and so outla
 
 A killed daemon must not forget a mark whose call it has sent. So a call that a rule names is sent
 only once its mark is in the file. No other call waits for the file.
+
+A reboot empties the state directory, and the mirror then brings back the rules, while a harness may
+resume its conversation. So the marks that rules name also have a copy beside the mirror.
 """
 
 import logging
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -20,6 +24,7 @@ from paddock_protocol.calls import Mark
 from paddock_protocol.rules import LONGEST_TOOL_NAME, EarlierCall
 from paddock_protocol.shapes import now
 from paddock_supervisor.base.files import write_atomically
+from paddock_supervisor.state.mirror import Mirror
 
 # A harness chooses the names. Any further tools of a server share one mark, which counts for all.
 _MOST_TOOLS: Final = 512
@@ -39,8 +44,8 @@ class Marks:
     """The marks of all servers, by the names of the server and the tool.
 
     `version` rises with each change, and `stored` are the keys of the marks that are in the file.
-    The owner sets `is_named`, which tells whether a rule names a mark, and `on_named`, which is
-    called when such a mark is set.
+    The owner sets `is_named`, which tells whether a rule names a mark, `on_named`, which is called
+    when such a mark is set, and `to_copy`, which returns all such marks, free of secrets.
     """
 
     def __init__(self) -> None:
@@ -49,24 +54,23 @@ class Marks:
         self.expected: dict[object, ExpectedCall] = {}
         self.is_named: Callable[[Mark], bool] = lambda mark: False
         self.on_named: Callable[[Mark], None] = lambda mark: None
+        self.to_copy: Callable[[], list[Mark]] = list
         self._marks: dict[tuple[str, str], Mark] = {}
         self._path: Path | None = None
+        self._mirror = Mirror(None)
+        self._copied: list[Mark] = []
         self._stored_version = 0
         self._writing = trio.Lock()
         self._fewer_expected = trio.Event()
 
-    def open(self, path: Path) -> None:
+    def open(self, path: Path, mirror: Mirror) -> None:
         """Blocks."""
-        self._path = path
-        try:
-            marks = msgspec.json.decode(path.read_bytes(), type=list[Mark])
-        except FileNotFoundError:
-            marks = []
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            _log.warning("every rule with `after` applies, as %s is unusable: %s", path, error)
-            marks = [Mark("", "", now())]
-        self._marks = {(mark.server, mark.tool): mark for mark in marks}
-        self.stored = set(self._marks)
+        self._path, self._mirror = path, mirror
+        if (marks := _read(path)) is not None:
+            self.stored = {(mark.server, mark.tool) for mark in marks}
+        elif mirror.marks_path and (marks := _read(mirror.marks_path)):
+            self.version += 1
+        self._marks = {(mark.server, mark.tool): mark for mark in marks or ()}
 
     def all(self) -> Iterable[Mark]:
         return self._marks.values()
@@ -105,12 +109,25 @@ class Marks:
             async with self._writing:
                 if self._stored_version < wanted:
                     version, marks = self.version, dict(self._marks)
+                    if (named := self.to_copy()) != self._copied:
+                        await self._copy(named)
                     if self._path:
                         data = msgspec.json.encode(list(marks.values()))
                         await trio.to_thread.run_sync(write_atomically, self._path, data, 0o600)
                     self._stored_version = version
                     # Some may have been cleared, and even set again, during the write.
                     self.stored = {key for key in marks if self._marks.get(key) is marks[key]}
+
+    async def renew_copy(self) -> None:
+        """For when the rules have changed, or a rollback may have brought back an older copy."""
+        async with self._writing:
+            await self._copy(self.to_copy())
+        with suppress(OSError):  # The next call that a rule names tries again, and reports it.
+            await self.store()
+
+    async def _copy(self, named: list[Mark]) -> None:
+        await trio.to_thread.run_sync(self._mirror.write_marks, named)
+        self._copied = named
 
     def expects(self, after: Collection[EarlierCall], before: float) -> bool:
         """Whether a call that `after` names arrived before that time, and is still on its way."""
@@ -125,3 +142,13 @@ class Marks:
     async def wait_while_expecting(self, after: Collection[EarlierCall], before: float) -> None:
         while self.expects(after, before):
             await self._fewer_expected.wait()
+
+
+def _read(path: Path) -> list[Mark] | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=list[Mark])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        _log.warning("every rule with `after` applies, as %s is unusable: %s", path, error)
+        return [Mark("", "", now())]

@@ -9,6 +9,7 @@ from typing import Final
 import msgspec
 
 from paddock_protocol import shapes
+from paddock_protocol.calls import Mark
 from paddock_protocol.config import Configuration
 from paddock_protocol.errors import ControlError
 from paddock_protocol.validation import validate_configuration, validate_entry
@@ -22,7 +23,12 @@ class Mirror:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.stale = False
+        self.marks_path = path and path.with_name(f"{path.name}.marks")
+        self._unwritten: set[Path] = set()
+
+    @property
+    def stale(self) -> bool:
+        return bool(self._unwritten)
 
     def read(self) -> Configuration | None:
         """None if there is no mirror. It names commands to run, so any fault stops the daemon."""
@@ -40,18 +46,27 @@ class Mirror:
 
     def write(self, configuration: Configuration) -> None:
         """A failure only sets `stale`, since the change is in the database already."""
-        if self.path is None:
-            return
-        document = msgspec.json.format(msgspec.json.encode(configuration)) + b"\n"
+        if self.path:
+            self._write(self.path, configuration)
+
+    def write_marks(self, marks: list[Mark]) -> None:
+        """A daemon that has never had a mark to keep gets no such file."""
+        if (path := self.marks_path) and (marks or os.path.lexists(path)):
+            self._write(path, marks)
+        elif path:
+            self._unwritten.discard(path)
+
+    def _write(self, path: Path, content: object) -> None:
+        document = msgspec.json.format(msgspec.json.encode(content)) + b"\n"
         try:
-            self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            write_atomically(self.path, document, 0o600)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(path, document, 0o600)
         except OSError as error:
             if not self.stale:
-                _log.warning("cannot write the mirror %s: %s", self.path, error.strerror)
-            self.stale = True
+                _log.warning("cannot write the mirror %s: %s", path, error.strerror)
+            self._unwritten.add(path)
         else:
-            self.stale = False
+            self._unwritten.discard(path)
 
 
 def _validate(configuration: Configuration) -> None:

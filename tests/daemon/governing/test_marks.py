@@ -218,6 +218,55 @@ def test_a_mark_outlasts_a_kill_a_damaged_file_and_a_fork(daemon, web):
     assert post(daemon) == DENIED
 
 
+@pytest.fixture
+def mirrored(start_daemon, scratch):
+    daemon = start_daemon("--mirror", str(scratch / "servers.json"))
+    daemon.add_scripted()
+    daemon.add_scripted("web", material={"env": {"KEY": "echo-0123456789abcdef"}})
+    return daemon
+
+
+@pytest.mark.parametrize("is_rule_first", [True, False])
+def test_a_reboot_brings_back_the_marks_with_the_rules(mirrored, scratch, is_rule_first):
+    daemon = mirrored
+    if not is_rule_first:
+        fetch(daemon)
+        assert not (scratch / "servers.json.marks").exists()
+    set_rules(daemon, {"id": "scripted"}, DENY)
+    fetch(daemon)
+    before = marks(daemon)
+    daemon.reboot()
+    assert (marks(daemon), post(daemon)) == (before, DENIED)
+    assert daemon.api.delete("marks").is_success
+    daemon.reboot()
+    assert post(daemon) == "ok"
+
+
+def test_the_mirrored_marks_hold_no_secret_and_outlast_a_rollback(mirrored, scratch):
+    daemon, copy = mirrored, scratch / "servers.json.marks"
+    set_rules(daemon, {"id": "scripted"}, DENY)
+    daemon.harness("web").call("echo-0123456789abcdef")
+    assert "0123456789abcdef" not in copy.read_text()
+    lease = data(daemon.api.post("rollbacks", json={}), 201)
+    copy.unlink()
+    assert daemon.api.delete(f"rollbacks/{lease['id']}").is_success
+    daemon.reboot()
+    assert post(daemon) == DENIED
+
+
+def test_marks_that_cannot_be_mirrored_make_the_mirror_stale(mirrored, scratch):
+    daemon = mirrored
+    set_rules(daemon, {"id": "scripted"}, DENY)
+    (obstacle := scratch / "servers.json.marks").mkdir()
+    fetch(daemon)
+    assert data(daemon.api.get("status"))["mirrorStale"]
+    obstacle.rmdir()
+    daemon.add_scripted("other")
+    assert not data(daemon.api.get("status"))["mirrorStale"]
+    daemon.reboot()
+    assert post(daemon) == DENIED
+
+
 @pytest.mark.own_daemon
 def test_a_named_call_is_not_sent_while_its_mark_cannot_be_stored(daemon, web):
     (obstacle := daemon.state_dir / "marks.json").mkdir()
