@@ -19,7 +19,7 @@ from .account import Account, Users
 from .failure import CannotStart
 from .folders import FolderFinder
 from .keeper import NO_MOUNTS, NO_NETWORK_LIMIT, LaunchError, kernel, tree
-from .limits import enforce, require_visible
+from .limits import SizeLimits, require_visible
 from .network import Network, NetworkAccess
 from .server import ServerProcess
 from .variables import files_named_by, variables_for
@@ -69,6 +69,7 @@ class Launcher:
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         try:
             async with trio.open_nursery() as self._watchers:
+                self._size_limits = SizeLimits(self._watchers)
                 task_status.started()
                 await trio.sleep_forever()
         finally:
@@ -143,7 +144,7 @@ class Launcher:
                 raise CannotStart(error.cause, remedy) from None
             if limits.memory_mib or limits.processes:
                 require_visible(server, limits, record.spec.name)
-                self._watchers.start_soon(enforce, server, limits, report)
+                self._watchers.start_soon(self._size_limits.enforce, server, limits, report)
             yield server
 
     async def cannot_enforce(self) -> dict[str, str]:

@@ -28,6 +28,29 @@ async def test_a_server_past_its_limit_is_killed_within_a_second(launcher, mock_
         )
 
 
+@pytest.mark.parametrize("growth", ["held = b'x' * (60 << 20)", "os.fork()"])
+async def test_an_idle_server_is_not_measured_until_it_runs_again(launcher, monkeypatch, growth):
+    code = (
+        "import os, threading, time\n"
+        f"def grow(): input('ready'); {growth}; time.sleep(60)\n"
+        "threading.Thread(target=grow).start()"
+    )
+    limits = {"memory_mib": 50, "processes": 1}
+    async with running(launcher, sys.executable, "-S", "-c", code, **limits) as server:
+        await server.stdout.receive_some()
+        listings, descendants = [], server.keeper.descendants
+        monkeypatch.setattr(
+            server.keeper, "descendants", lambda: listings.append(1) or descendants()
+        )
+        with trio.fail_after(20):
+            count = 0
+            while not listings or count != len(listings):
+                count = len(listings)
+                await trio.sleep(0.6)
+            await server.stdin.send_all(b"\n")
+            assert "past its" in await server.wait_for_exit()
+
+
 async def test_pages_that_processes_share_count_once(launcher):
     code = "import os; held = b'x' * (40 << 20); os.fork(); os.fork(); print(flush=True); input()"
     async with running(launcher, sys.executable, "-S", "-c", code, memory_mib=100) as server:
