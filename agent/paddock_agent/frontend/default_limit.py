@@ -15,10 +15,11 @@ from typing import Final, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from paddock_protocol.config import ConfiguredServer
+from paddock_protocol.config import ConfiguredServer, MergePatch
 from paddock_protocol.confinement import PROJECT, Confinement, FileLimits, describe, lies_in
 from paddock_protocol.package_commands import PackageRequest, request_of
 from paddock_protocol.presets import preset_for
+from paddock_protocol.servers import Material
 from paddock_protocol.settings import Settings
 from paddock_protocol.status import Status
 
@@ -65,13 +66,75 @@ def with_default_limit(
         return server, [f"it gets no file limit: {cause}"]
     files, closed = default_file_limit(server, status)
     limits = replace(server.confinement or Confinement(), files=files)
-    notes = [f"its files are limited: it {describe(limits)['files']}"]
+    return replace(server, confinement=limits), _notes(server.name, files, closed)
+
+
+def with_limit_updated(
+    server: ConfiguredServer, patch: MergePatch, status: Status
+) -> tuple[MergePatch, list[str]]:
+    """An edit that also moves the default limit to the paths it names, and what to tell the user.
+
+    What was added to the limit by hand stays. A limit that was tightened by hand is not widened.
+    """
+    files = server.confinement and server.confinement.files
+    if not (files and _request_of(server)):
+        return patch, []
+    edited = _patched(server, patch)
+    if not edited.command:
+        return patch, []
+    old, new = default_file_limit(server, status), default_file_limit(edited, status)
+    closed = [path for path in new.closed if path not in old.closed]
+    if old.files == new.files and not closed:
+        return patch, []
+    is_tightened = _except(old.files.write, files.write) or _except(
+        old.files.read, files.read + files.write
+    )
+    if is_tightened:
+        command = f"paddock confine {edited.name} --write PATH"
+        return patch, [f"its file limit was set by hand and stays; to add to it, run `{command}`"]
+    read = _moved(files.read, old.files.read, new.files.read)
+    write = _moved(files.write, old.files.write, _except(new.files.write, read))
+    notes = _notes(edited.name, replace(files, read=read, write=write), closed)
+    return patch | {"confinement": {"files": {"read": read, "write": write}}}, notes
+
+
+def _patched(server: ConfiguredServer, patch: MergePatch) -> ConfiguredServer:
+    """The server after a patch, in the parts that its default limit depends on."""
+    old, given = server.settings or Settings(), patch.get("settings", {})
+    env = _without_nulls(((old.env or {}) | given["env"]) if given.get("env") else None)
+    settings = replace(old, cwd=given.get("cwd", old.cwd), env=env if "env" in given else old.env)
+    secrets = _without_nulls(patch.get("material", {}).get("env"))
+    return replace(
+        server,
+        **{key: patch[key] for key in ("name", "args") if key in patch},
+        command=None if "url" in patch else patch.get("command", server.command),
+        settings=settings,
+        material=Material(env=secrets) if secrets else None,
+    )
+
+
+def _without_nulls(variables: dict[str, str | None] | dict[str, str] | None) -> dict[str, str]:
+    return {name: value for name, value in (variables or {}).items() if value is not None}
+
+
+def _moved(listed: list[str], old: list[str], new: list[str]) -> list[str]:
+    kept = _except(listed, _except(old, new))
+    return kept + _except(new, kept)
+
+
+def _except(paths: list[str], others: list[str]) -> list[str]:
+    """A folder is listed with a final slash until it has been made, so that does not count."""
+    return [path for path in paths if path.rstrip("/") not in {each.rstrip("/") for each in others}]
+
+
+def _notes(name: str, files: FileLimits, closed: list[str]) -> list[str]:
+    notes = [f"its files are limited: it {describe(Confinement(files=files))['files']}"]
     if closed:
         notes.append(
             f"{', '.join(closed)} stays closed to it, since no HOME or socket is opened by "
-            f"default; if it needs that, run `paddock confine {server.name} --write PATH`"
+            f"default; if it needs that, run `paddock confine {name} --write PATH`"
         )
-    return replace(server, confinement=limits), notes
+    return notes
 
 
 def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit:

@@ -42,6 +42,28 @@ def test_add_and_import_limit_a_package_and_nothing_else_does(daemon, scratch):
         assert files_of(daemon, name) is None, name
 
 
+def test_an_edit_moves_the_default_limit_and_keeps_what_was_set_by_hand(daemon, scratch):
+    old, new, extra, data = (f"{scratch}/{name}" for name in ("old", "new", "extra", "data"))
+    run(daemon, "add", "notes", "--", "npx", "notes", old)
+    run(daemon, "confine", "notes", "--read", extra, "--hide", f"{PROJECT}/.env")
+    for name in "old", "new", "data":
+        (scratch / name).mkdir()
+    by_hand = {"read": [extra], "hide": [f"{PROJECT}/.env"]}
+    assert new in run(daemon, "edit", "notes", "--dry-run", "--", "npx", "notes", new)
+    assert files_of(daemon, "notes") == by_hand | {"write": [PROJECT, f"{old}/"]}
+    for words, write in (
+        (["--", "npx", "notes", new], [PROJECT, new]),
+        (["--set", f"DATA_DIR={data}"], [PROJECT, new, data]),
+        (["--name", "notes"], [PROJECT, new, data]),
+        (["--unset", "DATA_DIR"], [PROJECT, new]),
+    ):
+        run(daemon, "edit", "notes", *words)
+        assert files_of(daemon, "notes") == by_hand | {"write": write}, words
+    run(daemon, "confine", "notes", "--drop", new)
+    assert "paddock confine" in run(daemon, "edit", "notes", "--", "npx", "notes", old)
+    assert files_of(daemon, "notes") == by_hand | {"write": [PROJECT]}
+
+
 def test_without_landlock_it_is_added_free_and_the_status_says_so(start_daemon):
     daemon = start_daemon(launcher=without("landlock"))
     assert "Landlock" in run(daemon, "add", "notes", "--", "npx", "notes")

@@ -13,12 +13,12 @@ from paddock_agent.cli.support.invocation import Invocation, command, yes_option
 from paddock_agent.cli.support.options import check_tool_names, unconfined_option
 from paddock_agent.cli.support.server_options import TargetCommand, draft_from, server_options
 from paddock_agent.frontend import wording
-from paddock_agent.frontend.default_limit import with_default_limit
+from paddock_agent.frontend.default_limit import with_default_limit, with_limit_updated
 from paddock_agent.frontend.draft import Verdict, exact_policy_patch
 from paddock_agent.frontend.errors import about_one_server
 from paddock_agent.frontend.text import one_line
 from paddock_protocol import shapes
-from paddock_protocol.config import ConfiguredServer
+from paddock_protocol.config import ConfiguredServer, MergePatch, ServerConfig
 from paddock_protocol.operations import CREATE_SERVER, DELETE_SERVER
 
 
@@ -109,13 +109,24 @@ def edit(cli: Invocation, server: str, name: str | None, **options: Any) -> None
     # A wrong name should fail before the prompt for a secret appears.
     current = cli.config(server)
     draft = draft_from(name, options, current.settings.env or ())
-    changed = change_server(cli, current.id, draft.patch, draft.exposure(current.name))
+    notes: list[str] = []
+
+    def patch_for(config: ServerConfig) -> MergePatch:
+        patch = draft.patch(config)
+        if config.confinement.files:
+            patch, notes[:] = with_limit_updated(config, patch, cli.client.get_status())
+        if cli.dry_run:
+            _say_notes(cli, notes)
+        return patch
+
+    changed = change_server(cli, current.id, patch_for, draft.exposure(current.name))
     after = cli.client.get_server(changed.after.id)
     if after.revision != changed.before.revision:
         outcome = f"is now at revision {after.revision}"
     else:
         outcome = "is changed, and its sessions go on" if changed.differs else "is unchanged"
     cli.report(after, f"{after.name} {outcome}.")
+    _say_notes(cli, notes)
 
 
 @command("remove", DELETE_SERVER.summary, examples=["paddock remove git", "paddock remove -y git"])

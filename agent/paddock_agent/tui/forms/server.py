@@ -4,7 +4,7 @@ import os
 from typing import Any, Final
 
 from paddock_agent.frontend import wording
-from paddock_agent.frontend.default_limit import with_default_limit
+from paddock_agent.frontend.default_limit import with_default_limit, with_limit_updated
 from paddock_agent.frontend.draft import Draft, is_url, patch_between
 from paddock_agent.frontend.errors import UsageError, about_one_server
 from paddock_agent.frontend.wording import sentence
@@ -61,15 +61,17 @@ class ServerForm(ConfigForm):
     async def save(self) -> str | None:
         draft, name = self._draft(), self.typed("name")
         exposure = draft.exposure(name)
+        status = await self.app.client.get_status()
         if not self._is_new:
-            return await self.send(draft.patch(self.config), f"Saved {name}.", exposure)
+            patch, notes = with_limit_updated(self.config, draft.patch(self.config), status)
+            done = " ".join([f"Saved {name}.", *map(sentence, notes)])
+            return await self.send(patch, done, exposure)
         entry = draft.new_server()
         with about_one_server():
             preview = await self.app.client.add_servers([entry], dry_run=True)
         consequences = [*(preview.consequences or ()), *exposure]
         if not await confirm_losses(self.app, consequences):
             return None
-        status = await self.app.client.get_status()
         server, notes = with_default_limit(shapes.convert(entry, ConfiguredServer), status)
         await self.app.client.add_servers([server])
         step = "l to log in" if draft.authentication == "oauth" else "c to check it"
