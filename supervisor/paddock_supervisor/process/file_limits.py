@@ -11,7 +11,9 @@ from paddock_protocol.remedies import Remedy
 
 from .account import Account, Users
 from .failure import CannotStart
-from .keeper import Inodes, kernel
+from .keeper import PLACEHOLDER_FILES, PLACEHOLDER_FOLDERS, Inodes, kernel
+
+_PLACEHOLDERS: Final = {*PLACEHOLDER_FILES, *PLACEHOLDER_FOLDERS, "hooks"}
 
 # The keeper's options for a process that only shows whether this machine allows the mounts.
 TRIAL: Final = {
@@ -87,6 +89,11 @@ class BoundPaths:
                     if inode or os.access(path, os.F_OK, effective_ids=True):
                         try:
                             found = os.stat(path)
+                        except FileNotFoundError:
+                            # As after `git clean`. The next start makes the placeholder again.
+                            if os.path.basename(path) in _PLACEHOLDERS:
+                                return path
+                            continue
                         except OSError:
                             continue
                         if (found.st_dev, found.st_ino) != inode:

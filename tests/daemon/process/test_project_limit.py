@@ -15,7 +15,7 @@ IDENTITY = "git config --global user.name Ada; git config --global user.email ad
 @pytest.fixture(scope="module", params=["/tmp", "/var/tmp"])
 def sandbox(request):
     with open_sandbox(parent=request.param) as sandbox:
-        sandbox.as_agent(f"{IDENTITY}; echo free > ~/.bashrc")
+        sandbox.as_agent(f"{IDENTITY}; echo free > ~/.bashrc; mkdir ~/.claude")
         yield sandbox
 
 
@@ -64,6 +64,70 @@ def test_what_would_run_code_later_cannot_be_changed(sandbox, daemon):
         assert fails(confined, script), script
     moves = "open('f', 'w'); os.rename('f', 'tools/f'); os.rename('tools/f', '.git/f')"
     assert pry(confined, moves) == "done"
+
+
+def test_what_would_run_code_later_cannot_be_created(sandbox, daemon):
+    library = new_project(sandbox)
+    project = new_project(
+        sandbox,
+        f"git -c protocol.file.allow=always submodule -q add {library} .deps/library;"
+        "rm -r .git/modules/.deps/library/hooks; git init -q vendor/nested; touch check;"
+        "ln -s ../../check .git/hooks/pre-push; git config core.hooksPath missing/hooks",
+    )
+    view = (
+        f"cd {project}; git status -s; git submodule status; git worktree list;"
+        "git -C .deps/library rev-parse --show-toplevel; git -C vendor/nested status -s"
+    )
+    before = sandbox.as_agent(view)
+    confined = prying(sandbox, daemon, project, files=FILES)
+    git_folders = ".git", ".git/modules/.deps/library", "vendor/nested/.git"
+    names = "commondir", "config.worktree", "config", "hooks/pre-commit"
+    for path in (
+        *(f"{folder}/{name}" for folder in git_folders for name in names),
+        *(".claude/settings.json", ".deps/library/.git", "missing/hooks/pre-commit", "check"),
+    ):
+        assert fails(confined, f"mkdir -p $(dirname {path}); echo x > {path}"), path
+        assert fails(confined, f"mkdir -p $(dirname {path}); ln -sf x {path}"), path
+    assert sandbox.as_agent(view) == shell(confined, view) == before
+    assert not (project / ".gemini").exists()
+    for folder in ".", ".deps/library", "vendor/nested":
+        assert not fails(confined, f"git -C {folder} commit -qm More --allow-empty")
+
+
+def test_a_bare_repository_stays_bare(sandbox, daemon):
+    base = sandbox.workspace / new_name("bare")
+    sandbox.as_agent(
+        f"git clone -q --bare {new_project(sandbox)} {base}/.git; git -C {base} worktree add -q a"
+    )
+    assert not fails(prying(sandbox, daemon, base / "a", files=FILES), "git status")
+    assert sandbox.as_agent(f"git -C {base} rev-parse --is-inside-work-tree") == "false"
+
+
+@pytest.mark.parametrize("in_worktree", [False, True])
+def test_in_a_subfolder_git_works_on_the_whole_checkout(sandbox, daemon, in_worktree):
+    top = new_project(sandbox)
+    if in_worktree:
+        sandbox.as_agent(f"git -C {top} worktree add -q {top}-tree")
+        top = top.with_name(f"{top.name}-tree")
+    sandbox.as_agent(f"cd {top}; mkdir -p a/b; touch .env a/b/.env .mcp.json")
+    confined = prying(sandbox, daemon, top / "a/b", files=FILES | {"hide": [f"{PROJECT}/.env"]})
+    work = (
+        "git checkout -qB side; touch f ../../g; git add f ../../g; git commit -qm Both;"
+        "git log -1 --format=%an --name-only; git checkout -q -; ls ../.."
+    )
+    assert shell(confined, work) == shell(prying(sandbox, daemon, top / "a/b"), work)
+    assert not fails(confined, work)
+    for script in (
+        *("cat .env", "cat ../../.env", "touch ../../.mcp.json", "touch ../../../x"),
+        "touch $(git rev-parse --git-path hooks)/pre-commit",
+    ):
+        assert fails(confined, script), script
+
+
+def test_a_checkout_that_is_the_agents_home_is_not_opened(sandbox, daemon):
+    sandbox.as_agent("git init -q ~; mkdir ~/notes")
+    confined = prying(sandbox, daemon, f"{sandbox.agent_home}/notes", files=FILES)
+    assert not fails(confined, "touch x") and fails(confined, "cat ../.bashrc")
 
 
 def test_a_protected_path_can_be_listed_as_writable(sandbox, daemon):
@@ -140,6 +204,7 @@ def test_a_hidden_path_is_neither_read_nor_written(sandbox, daemon):
         ("echo secret > later", "cat later"),
         ("git config user.name Other", "echo x >> .git/config"),
         ("echo {} > .mcp.json", "echo x > .mcp.json"),
+        ("git clean -qfd -e .env", "mkdir -p .claude; touch .claude/settings.json"),
         ("mv .git old; git init -q", "touch .git/hooks/pre-commit"),
     ],
 )

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 
-from . import TEMPORARY, Inodes, LaunchError, furnishing, git, landlock, mounts, program
+from . import TEMPORARY, Inodes, LaunchError, furnishing, git, landlock, mounts, program, worktrees
 from .listed import NONE, PROJECT, READ, WRITE, ListedPaths
 from .program import is_within, resolve_links
 
@@ -154,15 +154,26 @@ class FileLimit:
         if workspace and any(is_within(link, [os.path.realpath(workspace)]) for link in links):
             cause = f"{PROJECT} would be {real}, through a link, which the baseline does not allow"
             raise LaunchError("bad_file_limit", cause)
-        project = None if is_within(os.path.realpath(self._agent_home or "/"), [real]) else real
+        home = os.path.realpath(self._agent_home or "/")
+        project = worktrees.up_to_checkout(real)
+        # Git needs the whole checkout. But that must not open a HOME, or get around a baseline.
+        is_outside = workspace and not is_within(project[-1], [os.path.realpath(workspace)])
+        if is_outside or is_within(home, project):
+            project = [] if is_within(home, [real]) else [real]
         if project and any(path.startswith(PROJECT) for path in write):
             if any(is_within(link, writable) for link in links):
-                cause = f"{PROJECT} would be {project}, through a link that the server can change"
+                cause = f"{PROJECT} would be {real}, through a link that the server can change"
                 raise LaunchError("bad_file_limit", cause)
-            writable.append(project)
-        self._project = project if project and PROJECT in write else None
+            writable.append(project[-1])
+        self._project = project[-1] if project and PROJECT in write else None
         self._layers = [
-            ListedPaths(**each, project=project, writable=writable, agent_home=self._agent_home)
+            ListedPaths(
+                **each,
+                project=project,
+                writable=writable,
+                agent_home=self._agent_home,
+                has_mounts=self.has_mounts,
+            )
             for each in limits
         ]
         for layer in self._layers:

@@ -1,4 +1,4 @@
-"""Reads git's configuration: which files of a project git would run, and who the agent is.
+"""Reads git's configuration, and finds in it who the agent is.
 
 Git itself is not run. That would cost milliseconds at every start, and need git to be installed.
 """
@@ -7,7 +7,6 @@ import os
 
 from .worktrees import read_text
 
-_MOST_FOLDERS = 32
 _DEEPEST_INCLUDE = 4
 # What decides the content and the author of a commit. None of it is a secret or names a program.
 _PERSONAL = (
@@ -15,28 +14,6 @@ _PERSONAL = (
     *("committer.name", "committer.email", "init.defaultbranch", "core.autocrlf", "core.eol"),
     "safe.directory",
 )
-
-
-def code_in(git_folder: str, checkout: str, home: str) -> list[str]:
-    """The paths that decide what git runs for a repository. Some of them may not exist."""
-    # Git takes the hooks and the configuration from the folder that `commondir` names.
-    names = ("hooks", "config", "config.worktree", "commondir")
-    paths = [f"{git_folder}/{name}" for name in names]
-    for _, key, value in _entries(f"{git_folder}/config"):
-        if key == "core.hookspath":
-            paths.append(_path(value, checkout, home))
-        elif key in ("include.path", "includeif.path"):
-            paths.append(_path(value, git_folder, home))
-    # A submodule's name may have slashes, and the submodule may have others within it.
-    pending = [f"{git_folder}/modules", f"{git_folder}/worktrees"]
-    for folder in pending:
-        if os.path.exists(f"{folder}/HEAD"):
-            paths += filter(os.path.lexists, (f"{folder}/{name}" for name in names))
-            inside = [f"{folder}/modules"]
-        else:
-            inside = [f"{folder}/{name}" for name in _names_in(folder)]
-        pending += list(filter(os.path.isdir, inside))[: max(0, _MOST_FOLDERS - len(pending))]
-    return paths
 
 
 class Identity:
@@ -57,12 +34,12 @@ class Identity:
 
     def _filtered(self, path: str, depth: int) -> str:
         here, text = os.path.dirname(path), ""
-        for header, key, value in _entries(path):
+        for header, key, value in entries(path):
             if key == "core.excludesfile":
-                self.ignored.append(_path(value, here, self._home))
+                self.ignored.append(path_in(value, here, self._home))
                 kept = _quoted(self.ignored[-1])
             elif key in ("include.path", "includeif.path") and depth < _DEEPEST_INCLUDE:
-                included = self._filtered(_path(value, here, self._home), depth + 1)
+                included = self._filtered(path_in(value, here, self._home), depth + 1)
                 self.files[copy := f"{self._folder}/gitconfig-{len(self.files)}"] = included
                 kept = _quoted(copy)
             elif key in _PERSONAL:
@@ -74,10 +51,10 @@ class Identity:
         return text
 
 
-def _entries(path: str) -> list[tuple[str, str, str]]:
+def entries(path: str) -> list[tuple[str, str, str]]:
     """Each setting's section header, its key without any subsection, and its value as written."""
     text = read_text(os.path.realpath(path)).removeprefix("\ufeff").replace("\r\n", "\n")
-    entries, header = [], ""
+    found, header = [], ""
     for line in map(str.strip, text.replace("\\\n", "").split("\n")):
         setting = line
         if line.startswith("["):
@@ -86,11 +63,11 @@ def _entries(path: str) -> list[tuple[str, str, str]]:
         name, equals, value = setting.partition("=")
         if equals:
             key = f"{header.partition(' ')[0]}.{name.strip()}".lower()
-            entries.append((header, key, value.strip()))
-    return entries
+            found.append((header, key, value.strip()))
+    return found
 
 
-def _path(value: str, start: str, home: str) -> str:
+def path_in(value: str, start: str, home: str) -> str:
     if value.startswith('"'):
         path = value[1:].partition('"')[0]
     else:
@@ -102,10 +79,3 @@ def _quoted(path: str) -> str:
     """Quotes are added only where they must be, since GitPython keeps them in an include."""
     escaped = path.replace("\\", "\\\\").replace('"', '\\"')
     return f'"{escaped}"' if "#" in path or ";" in path else escaped
-
-
-def _names_in(folder: str) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []

@@ -5,23 +5,19 @@ Do this outside any user namespace, in which no link would appear to be root's.
 
 import os
 
-from . import LaunchError, git, worktrees
+from . import LaunchError, worktrees
+from .guards import Guards
 from .program import is_within, resolve_links
 
 PROJECT = "${project}"
 NONE, READ, WRITE = range(3)
-
-# Harnesses start the servers and run the hooks that these name. Husky's are git's hooks.
-_RUN_LATER = (
-    *(".mcp.json", ".claude", ".codex", ".gemini", ".cursor", ".vscode", ".opencode"),
-    *("opencode.json", "opencode.jsonc", ".husky"),
-)
 
 
 class ListedPaths:
     """One file limit. `writable` has the folders in which the server could have planted a link.
 
     `spellings` maps each path, as it was listed, to its real path. `links` has those on the way.
+    `project` has the session's folder, and then the folders above it up to the top of its checkout.
     """
 
     def __init__(
@@ -30,9 +26,10 @@ class ListedPaths:
         write: list[str],
         hide: list[str],
         *,
-        project: str | None,
+        project: list[str],
         writable: list[str],
         agent_home: str | None,
+        has_mounts: bool,
     ) -> None:
         self._project = project
         self._writable = writable
@@ -45,12 +42,13 @@ class ListedPaths:
                 if entry.endswith("/"):
                     _make_folder(real)
         for entry in (each for each in read if each not in write):
-            self.granted |= {self._trusted(path): READ for path in self._expand(entry)}
-        self.hidden = [self._follow(path) for entry in hide for path in self._expand(entry)]
-        self.guarded: list[str] = []
+            paths = self._expand(entry, at_each_level=PROJECT in write)
+            self.granted |= {self._trusted(path): READ for path in paths}
+        paths = [path for entry in hide for path in self._expand(entry, at_each_level=True)]
+        self.hidden = list(map(self._follow, paths))
+        self.guarded: set[str] = set()
         if PROJECT in write:
-            for folder in self.written:
-                self._guard(folder, agent_home or "/")
+            self._guard(Guards(self._may_write, agent_home or "/", has_mounts=has_mounts))
 
     @property
     def written(self) -> list[str]:
@@ -64,33 +62,31 @@ class ListedPaths:
             path = os.path.dirname(path)
         return self.granted.get(path, READ if path in self.guarded else NONE)
 
-    def _expand(self, entry: str) -> list[str]:
+    def _may_write(self, path: str) -> bool:
+        return self.access_to(path) == WRITE
+
+    def _expand(self, entry: str, *, at_each_level: bool = False) -> list[str]:
+        """A session in a subfolder gets the whole checkout, so `.env` must be hidden there too."""
         if not entry.startswith(PROJECT):
             return [entry]
         if not self._project:
             return []
         if inside := entry.removeprefix(PROJECT).strip("/"):
-            return [f"{self._project}/{inside}"]
-        return [self._project, *(worktrees.git_folders_of(self._project) or ())[1:]]
+            folders = self._project if at_each_level else self._project[:1]
+            return [f"{folder}/{inside}" for folder in folders]
+        top = self._project[-1]
+        return [*self._project, *(worktrees.git_folders_of(top) or ())[1:]]
 
-    def _guard(self, folder: str, agent_home: str) -> None:
+    def _guard(self, guards: Guards) -> None:
         """Make read-only what would run code later, unless it is itself listed as writable."""
-        marker = f"{folder}/.git"
-        paths = [f"{folder}/{name}" for name in _RUN_LATER]
-        if os.path.isdir(marker):
-            git_folder = os.path.realpath(marker)
-        else:
-            git_folder = (worktrees.git_folders_of(folder) or ("", ""))[1]
-            paths.append(marker)
-        if os.path.isfile(f"{git_folder}/HEAD") and self.access_to(git_folder) == WRITE:
-            # Only what exists can be mounted. Git takes no notice of an empty folder of hooks.
-            _make_folder(f"{git_folder}/hooks")
+        for folder in self._project:
+            guards.add_project(folder)
+        for folder in self.written:
+            if not folder.endswith("/.git"):
+                guards.add_tree(folder)
+        for marker in guards.markers:
             self.links += resolve_links(marker)[0]
-            paths += git.code_in(git_folder, folder, agent_home)
-        if folder != self._project:
-            # Each missing path is looked for before every call.
-            paths = list(filter(os.path.lexists, paths))
-        self.guarded += [real for real in map(self._follow, paths) if self.access_to(real) == WRITE]
+        self.guarded = set(filter(self._may_write, map(self._follow, dict.fromkeys(guards.paths))))
 
     def _follow(self, path: str) -> str:
         links, real = resolve_links(path)

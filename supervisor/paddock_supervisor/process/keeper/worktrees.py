@@ -23,6 +23,25 @@ def checkout_of(folder: str) -> str | None:
     return folder
 
 
+def up_to_checkout(folder: str) -> list[str]:
+    """`folder`, and then the folders above it up to the top of its checkout, if it is in one.
+
+    Like git, this disregards another user's repository, such as one that was planted in /tmp.
+    """
+    folders, top = [folder], checkout_of(folder)
+    if top is None or not (_is_repository(f"{top}/.git") or git_folders_of(top)):
+        return folders
+    try:
+        owners = {os.lstat(path).st_uid for path in (top, f"{top}/.git")}
+        if owners - {os.geteuid(), os.lstat(folder).st_uid}:
+            return folders
+    except OSError:
+        return folders
+    while folders[-1] != top:
+        folders.append(os.path.dirname(folders[-1]))
+    return folders
+
+
 def git_folders_of(checkout: str) -> tuple[str, str] | None:
     """For a worktree: its own git folder, and the repository's, which contains that one.
 
