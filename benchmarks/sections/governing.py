@@ -26,6 +26,15 @@ Monitor.report_call = lambda *_: None
 main()
 """
 
+# Under the systemd unit, whose `RestrictSUIDSGID` takes the call away, each path needs a thread.
+_WITHOUT_OPENAT2 = """
+from paddock_agent.cli.main import main
+from paddock_supervisor.pipeline.rules import cached_lookup
+assert cached_lookup._OPENAT2
+cached_lookup._OPENAT2 = -1
+main()
+"""
+
 _TEXT = {"type": "string", "maxLength": 100, "pattern": "^[a-z0-9 ]+$"}
 ON_A_PATH = {"tools": ["echo"], "paths": {"path": ["/usr"]}, "otherwise": "ask"}
 ASKING = {"tools": ["merge_*"], "ask": True}
@@ -48,6 +57,7 @@ WITH_NEW_KEYS = [
     ON_A_PATH | {"except": ["**/.env", "**/.git"], "after": [{"server": "*", "tools": ["ec*"]}]},
 ]
 UNSEEN = "The ten, with a new file's name in each call"
+IN_THREAD = "The ten, without `openat2`, as under systemd"
 NINE = "The nine that are not on a path"
 ONE_PATH, NEW_KEYS = "One rule, on a path", "The ten, with `when`, `except` and `after`"
 NO_TRAIL, TRAIL, TEN = "No events of calls", "The trail", "Ten rules, of which four apply"
@@ -58,6 +68,7 @@ RULES = {
     TEN: TEN_RULES,
     NEW_KEYS: WITH_NEW_KEYS,
     UNSEEN: TEN_RULES,
+    IN_THREAD: TEN_RULES,
     NINE: [rule for rule in TEN_RULES if rule != ON_A_PATH],
     "The ten, and `record`": [*TEN_RULES, {"tools": ["echo"], "record": True}],
 }
@@ -102,7 +113,8 @@ def measure(options):
 def _started(stack, name):
     subject = stack.enter_context(prepared(PaddockBridge))
     program, *arguments = subject.daemon.command
-    patched = [sys.executable, "-c", _WITHOUT_TRAIL] if name == NO_TRAIL else [program]
+    patch = {NO_TRAIL: _WITHOUT_TRAIL, IN_THREAD: _WITHOUT_OPENAT2}.get(name)
+    patched = [sys.executable, "-c", patch] if patch else [program]
     subject.launch([*patched, *arguments])
     subject.settle()
     (server,) = data(subject.daemon.api.get("mcp-servers"))

@@ -27,7 +27,7 @@ def is_surely_without_links(path: str) -> bool:
     """Names that do not exist are no links.
 
     It is also false if a name is not cached, and wherever the call is missing: before Linux 5.12,
-    in gVisor, and under some filters of system calls.
+    in gVisor, and under the systemd unit, whose `RestrictSUIDSGID` filters it out.
     """
     descriptor: int = _syscall(_OPENAT2, _AT_FDCWD, path.encode(), _HOW, len(_HOW))
     if descriptor < 0:
