@@ -33,6 +33,7 @@ CONSEQUENCES: Final = {
     "home_changed": "gives {server} another HOME, and leaves its files in the old one",
     "runs_apart": "runs {server} {values}",
     "pins_cleared": "forgets which tools of {server} are approved",
+    "after_unmatched": "hides later calls of {server} from the rules that apply after {values}",
     "cannot_start": "keeps {server} from starting: {values}",
 }
 

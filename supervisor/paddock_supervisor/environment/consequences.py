@@ -8,6 +8,7 @@ from paddock_protocol.config import CONSEQUENCES, Consequence
 from paddock_protocol.confinement import describe, is_allowed
 from paddock_protocol.credentials import holds_credential
 from paddock_protocol.remedies import Remedy
+from paddock_protocol.rules import EarlierCall
 from paddock_supervisor.environment.registry import Edit
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.process import CannotStart
@@ -28,6 +29,7 @@ async def predict_consequences(edits: Iterable[Edit], services: Services) -> lis
             found += _dropped_credentials(old, old.without_credentials())
         if edit.old and edit.new:
             found += _losses(edit.old, edit.new)
+            found += _unmatched_after(edit.old, edit.new, services.marks.named_calls())
         if old and new and _changes_home(old, new, users_apart):
             found.append(_consequence("home_changed", new))
         if new and edit.new is not edit.old:
@@ -68,6 +70,15 @@ def _losses(old: ServerRecord, new: ServerRecord) -> Iterator[Consequence]:
             yield _consequence("host_allowed", new, hosts)
     if old.pins is not None and new.pins is None:
         yield _consequence("pins_cleared", new)
+
+
+def _unmatched_after(
+    old: ServerRecord, new: ServerRecord, after: Iterable[EarlierCall]
+) -> Iterator[Consequence]:
+    """A rule names a server by a glob, which a new name may no longer match."""
+    before, now = old.spec.name, new.spec.name
+    if lost := {c.server for c in after if c.matches(before, "") and not c.matches(now, "")}:
+        yield _consequence("after_unmatched", new, sorted(lost), confirm=True)
 
 
 def _changes_home(old: ServerRecord, new: ServerRecord, users_apart: bool) -> bool:

@@ -1,11 +1,10 @@
 """The marks that the Environment's rules name: listing them, reporting them and clearing them."""
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from paddock_protocol.calls import Mark
 from paddock_protocol.errors import ControlError
+from paddock_protocol.rules import EarlierCall
 from paddock_supervisor.environment.registry import Registry
 from paddock_supervisor.environment.services import Services
 
@@ -16,15 +15,16 @@ class NamedMarks:
         self._audit = services.audit
         self._redactor = services.redactor
         self._marks = services.marks
-        self._marks.is_named, self._marks.on_named = self._is_named, self._report
+        self._marks.named_calls = self._named_calls
+        self._marks.on_named = self._report
         self._marks.to_copy = self._without_secrets
 
     def all(self) -> list[Mark]:
-        return list(map(self._redact, self._named(self._marks.all())))
+        return list(map(self._redact, self._marks.named()))
 
     def _without_secrets(self) -> list[Mark]:
         """A redacted name might match no rule, whereas an empty one matches all."""
-        named = self._named(self._marks.all())
+        named = self._marks.named()
         return [each if self._redact(each) == each else replace(each, tool="") for each in named]
 
     def _redact(self, mark: Mark) -> Mark:
@@ -47,17 +47,13 @@ class NamedMarks:
             cause = f"the marks are cleared, but a restart would bring them back: {error.strerror}"
             raise ControlError("storage_failed", cause) from None
 
-    def _is_named(self, mark: Mark) -> bool:
-        return bool(self._named([mark]))
-
-    def _named(self, marks: Iterable[Mark]) -> list[Mark]:
-        after = [
+    def _named_calls(self) -> list[EarlierCall]:
+        return [
             earlier
             for server in self._registry.servers.values()
             for rule in server.stored.rules
             for earlier in rule.after or ()
         ]
-        return [m for m in marks if any(earlier.matches(m.server, m.tool) for earlier in after)]
 
     def _report(self, mark: Mark) -> None:
         mark, server = self._redact(mark), self._registry.find(mark.server)

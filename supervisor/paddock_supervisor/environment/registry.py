@@ -117,6 +117,8 @@ class Registry:
         )
         for draft in drafts:
             self._services.audit.add(draft)
+        for old, new in pairs:
+            self._services.marks.follow_rename(old.spec.name, new.spec.name)
         closed: list[StateMachine] = []
         for server_id in deleted:
             server = self.servers.pop(server_id)
@@ -171,8 +173,8 @@ class Registry:
                 await self.write_mirror()
 
     async def write_mirror(self) -> None:
+        await self._services.marks.catch_up()  # No rule is mirrored without its marks.
         if self.mirror.path:
-            await self._services.marks.renew_copy()  # No rule is mirrored without its marks.
             document = self._document(ServerRecord.mirror_entry)
             document = replace(document, secret_folders=dict(self.secret_folders) or None)
             await trio.to_thread.run_sync(self.mirror.write, document)

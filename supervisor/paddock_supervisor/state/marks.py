@@ -18,6 +18,7 @@ from typing import Final, NamedTuple
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from paddock_protocol.callers import Caller
 from paddock_protocol.calls import Mark
@@ -44,15 +45,15 @@ class Marks:
     """The marks of all servers, by the names of the server and the tool.
 
     `version` rises with each change, and `stored` are the keys of the marks that are in the file.
-    The owner sets `is_named`, which tells whether a rule names a mark, `on_named`, which is called
-    when such a mark is set, and `to_copy`, which returns all such marks, free of secrets.
+    The owner sets three functions. `named_calls` returns the `after` of all rules, `on_named` is
+    called when a mark that they name is set, and `to_copy` returns those marks, free of secrets.
     """
 
     def __init__(self) -> None:
         self.version = 0
         self.stored: Collection[tuple[str, str]] = ()
         self.expected: dict[object, ExpectedCall] = {}
-        self.is_named: Callable[[Mark], bool] = lambda mark: False
+        self.named_calls: Callable[[], list[EarlierCall]] = list
         self.on_named: Callable[[Mark], None] = lambda mark: None
         self.to_copy: Callable[[], list[Mark]] = list
         self._marks: dict[tuple[str, str], Mark] = {}
@@ -72,14 +73,18 @@ class Marks:
             self.version += 1
         self._marks = {(mark.server, mark.tool): mark for mark in marks or ()}
 
-    def all(self) -> Iterable[Mark]:
-        return self._marks.values()
+    def named(self) -> list[Mark]:
+        after = self.named_calls()
+        return [mark for mark in self._marks.values() if _is_among(mark, after)]
+
+    def is_named(self, mark: Mark) -> bool:
+        return _is_among(mark, self.named_calls())
 
     def first(self, after: Collection[EarlierCall], but: str | None = None) -> Mark | None:
         """The oldest mark that `after` names. `but` is the id of a call to leave out."""
         for mark in self._marks.values():
             is_own = but is not None and mark.call_id == but
-            if not is_own and any(each.matches(mark.server, mark.tool) for each in after):
+            if not is_own and _is_among(mark, after):
                 return mark
         return None
 
@@ -95,6 +100,13 @@ class Marks:
         if self.is_named(mark):
             self.on_named(mark)
         return mark
+
+    def follow_rename(self, old: str, new: str) -> None:
+        """The marks count under both names, since a rule may have either. `store` writes that."""
+        for (server, tool), mark in list(self._marks.items()):
+            if server == old and (new, tool) not in self._marks:
+                self._marks[new, tool] = replace(mark, server=new)
+                self.version += 1
 
     def clear(self, keep: Collection[Mark | None] = ()) -> None:
         """Forgets the marks in memory. `store` writes that."""
@@ -118,10 +130,11 @@ class Marks:
                     # Some may have been cleared, and even set again, during the write.
                     self.stored = {key for key in marks if self._marks.get(key) is marks[key]}
 
-    async def renew_copy(self) -> None:
-        """For when the rules have changed, or a rollback may have brought back an older copy."""
-        async with self._writing:
-            await self._copy(self.to_copy())
+    async def catch_up(self) -> None:
+        """Brings both files up to date, after a change of the servers or a rollback."""
+        if self._mirror.path:
+            async with self._writing:
+                await self._copy(self.to_copy())
         with suppress(OSError):  # The next call that a rule names tries again, and reports it.
             await self.store()
 
@@ -142,6 +155,10 @@ class Marks:
     async def wait_while_expecting(self, after: Collection[EarlierCall], before: float) -> None:
         while self.expects(after, before):
             await self._fewer_expected.wait()
+
+
+def _is_among(mark: Mark, after: Iterable[EarlierCall]) -> bool:
+    return any(each.matches(mark.server, mark.tool) for each in after)
 
 
 def _read(path: Path) -> list[Mark] | None:

@@ -125,6 +125,22 @@ def test_a_rule_knows_of_a_call_that_came_before_it_on_a_server_that_is_gone(dae
     assert post(daemon) == DENIED
 
 
+@pytest.mark.parametrize(("name", "is_lost"), [("web2", False), ("pages", True)])
+def test_a_rename_keeps_the_marks_and_asks_before_it_leaves_a_rule_behind(
+    daemon, server, web, name, is_lost
+):
+    fetch(daemon)
+    path, rename = "mcp-servers/web/config", {"name": name}
+    foreseen = data(daemon.api.patch(path, json=rename, params={"dryRun": "true"}))["consequences"]
+    assert [each["code"] for each in foreseen if each.get("confirm")] == (
+        ["after_unmatched"] if is_lost else []
+    )
+    data(daemon.api.patch(path, json=rename))
+    assert post(daemon) == DENIED
+    set_rules(daemon, server, DENY | {"after": [{"server": name, "tools": ["echo"]}]})
+    assert post(daemon) == DENIED
+
+
 def test_a_held_call_is_judged_again_when_a_mark_is_set(daemon, server, web):
     only_good = AFTER | {"arguments": {"required": ["text"]}}
     set_rules(daemon, server, {"tools": ["echo"], "ask": True}, ASK, only_good)
