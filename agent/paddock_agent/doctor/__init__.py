@@ -15,6 +15,7 @@ SEVERITIES: Final[dict[str, Severity]] = {
     "harness_bypass": "error",
     "harness_unread": "error",
     "secret_in_definition": "error",
+    "secret_file_exposed": "error",
     "secret_in_ps": "error",
     "secret_in_plain_variable": "error",
     "masking_off": "error",

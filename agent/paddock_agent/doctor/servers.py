@@ -51,6 +51,9 @@ class ServerChecks:
 
     def _readable_secrets(self) -> Iterator[tuple[str, str, str]]:
         server, extraction = self.server, Extraction()
+        if (remedy := self.status.last_error_remedy) and remedy.action == "protect_secret_file":
+            problem = f"It {self.status.last_error_cause}."
+            yield "secret_file_exposed", problem, "sudo chown DAEMON FILE && sudo chmod 400 FILE"
         if server.url:
             target = [extraction.from_url(server.url)]
         else:

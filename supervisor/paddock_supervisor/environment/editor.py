@@ -146,16 +146,18 @@ class Editor:
             message = f"new values for {', '.join(names.flat())}"
             return await self._save(old, new, "credentials.rotated", message)
 
-    async def store_files(
+    async def draft_from_files(
         self, old: ServerRecord, material: Material, digests: dict[str, str]
-    ) -> None:
-        """Store what was read from a server's secret files. The caller holds the write lock."""
+    ) -> Edit:
+        """Check what a server's secret files hold. The caller has the write lock, and commits."""
         new = await self._next_record(old, replace(old.document(), material=material))
         if digests != old.file_digests:
             new = replace(new, file_digests=digests)
         names = ", ".join(materials.names_of(material.new_since(old.material)).flat())
         event = "credentials.rotated" if names else ""
-        await self._save(old, new, event, f"new values for {names}, from files")
+        edit = Edit(old, new, event, f"new values for {names}, from files")
+        await self._submit([edit], dry_run=True)
+        return edit
 
     async def remove_credentials(self, server: str) -> ServerRecord:
         async with self._editing(server) as old:

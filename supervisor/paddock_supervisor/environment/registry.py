@@ -148,10 +148,10 @@ class Registry:
             await self.commit([Edit(server.record, record)])
         return True
 
-    async def bind_secret_folder(self, folder: str, destination: str) -> None:
+    async def bind_secret_folders(self, destinations: Mapping[str, str]) -> None:
         """The caller is `writing`."""
-        if self.secret_folders.get(folder) != destination:
-            folders = {**self.secret_folders, folder: destination}
+        folders = {**self.secret_folders, **destinations}
+        if folders != self.secret_folders:
             await self.storage.save(lambda store: store.save_secret_folders(folders))
             self.secret_folders = folders
             await self.write_mirror()

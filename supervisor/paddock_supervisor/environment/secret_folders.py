@@ -9,8 +9,9 @@ So the destination that a folder first served is recorded apart from the server,
 """
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Final
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Final, NamedTuple
 
 import trio
 
@@ -18,7 +19,7 @@ from paddock_protocol.errors import ControlError, Unavailable
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.servers import CLIENT_SECRET, Material
 from paddock_supervisor.environment.editor import Editor
-from paddock_supervisor.environment.registry import Registry
+from paddock_supervisor.environment.registry import Edit, Registry
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import SecretSource
 from paddock_supervisor.state.changes import recipient_of
@@ -26,6 +27,15 @@ from paddock_supervisor.state.identity import digest_of
 from paddock_supervisor.state.records import ServerRecord
 
 _POLL_SECONDS: Final = 1.0
+
+
+class _Reading(NamedTuple):
+    """The files of the server that had `record`, or the reason why they cannot be used."""
+
+    record: ServerRecord
+    version: object
+    values: dict[str, str]
+    error: ControlError | None = None
 
 
 class SecretFolders:
@@ -48,25 +58,36 @@ class SecretFolders:
         """Bring the wanted servers up to date. A refusal is reported, and never raised."""
         servers = self._registry.servers
         self._settled = {key: each for key, each in self._settled.items() if key in servers}
-        records = [record for record in self._registry.records() if wanted(record)]
+        records = list(filter(wanted, self._registry.records()))
         if not records:
             return
-        stale = await trio.to_thread.run_sync(self._stale_among, records, abandon_on_cancel=True)
-        for server in filter(None, map(self._registry.servers.get, stale)):
-            try:
-                await self._take(server, on_request=False)
-            except ControlError as error:
-                _report(server, error)
+        readings = await trio.to_thread.run_sync(
+            self._read_changed, records, abandon_on_cancel=True
+        )
+        if readings:
+            # A failed write is reported by the storage, and is tried again at the next poll.
+            with suppress(ControlError):
+                async with self._registry.writing():
+                    await self._store(await self._plan_all(readings))
 
     async def fill_missing(self) -> None:
         await self.update(lambda record: record.missing)
 
     async def take_all(self, server_id: str) -> ServerRecord:
         """Take every file of a server, and let its folder serve its present destination."""
-        server = self._registry.get(server_id)
-        while not await self._take(server, on_request=True):
+        while True:
             server = self._registry.get(server_id)
-        return server.record
+            reading = await trio.to_thread.run_sync(
+                self._read, server.record, abandon_on_cancel=True
+            )
+            if not reading.values:
+                names = ", ".join(reading.record.material_names.flat()) or "it names no secret"
+                cause = f"{reading.record.spec.name} has no secret file ({names})"
+                raise ControlError("secret_file_refused", cause)
+            async with self._registry.writing():
+                if self._current(reading):
+                    await self._store([(reading, await self._edit(reading, reading.values))])
+                    return server.record
 
     def names_in_files(self, record: ServerRecord) -> set[str]:
         """The names whose stored value its folder would supply again."""
@@ -76,60 +97,80 @@ class SecretFolders:
         stored = _values(record.material).items()
         return {name for name, value in stored if record.file_digests.get(name) == digest_of(value)}
 
-    def _stale_among(self, records: list[ServerRecord]) -> list[str]:
-        def is_settled(record: ServerRecord) -> bool:
+    def _read_changed(self, records: list[ServerRecord]) -> list[_Reading]:
+        readings = []
+        for record in records:
             try:
-                return self._settled.get(record.id) == (record, self._version(record))
-            except ControlError:
-                return False
-
-        return [record.id for record in records if not is_settled(record)]
+                if self._settled.get(record.id) != (record, self._version(record)):
+                    readings.append(self._read(record))
+            except ControlError as error:
+                readings.append(_Reading(record, None, {}, error))
+        return readings
 
     def _version(self, record: ServerRecord) -> object:
         names = record.material_names
         return self._files.version(record.spec.name, names) if names else None
 
-    def _read(self, record: ServerRecord) -> tuple[object, dict[str, str]]:
+    def _read(self, record: ServerRecord) -> _Reading:
         """The files as they were at one moment, so that a key never gets another key's id."""
         while version := self._version(record):
             values = self._files.read(record.spec.name, record.material_names)
             if self._version(record) == version:
-                return version, values
-        return version, {}
+                return _Reading(record, version, values)
+        return _Reading(record, version, {})
 
-    async def _take(self, server: ManagedServer, *, on_request: bool) -> bool:
-        """Returns False if the server has changed while its files were read."""
-        old = server.record
-        self._settled.pop(old.id, None)
-        version, values = await trio.to_thread.run_sync(self._read, old, abandon_on_cancel=True)
-        if on_request and not values:
-            names = ", ".join(old.material_names.flat()) or "any secret, since it names none"
-            raise ControlError("secret_file_refused", f"{old.spec.name} has no file for {names}")
-        digests = {name: digest_of(value) for name, value in values.items()}
+    def _current(self, reading: _Reading) -> ManagedServer | None:
+        """Its server, unless that has changed while the files were read."""
+        server = self._registry.servers.get(reading.record.id)
+        return server if server and server.record is reading.record else None
+
+    async def _plan_all(self, readings: list[_Reading]) -> list[tuple[_Reading, Edit | None]]:
+        planned = []
+        for reading in readings:
+            if server := self._current(reading):
+                try:
+                    planned.append((reading, await self._plan(reading)))
+                except ControlError as error:
+                    self._settled.pop(reading.record.id, None)
+                    _report(server, error)
+        return planned
+
+    async def _plan(self, reading: _Reading) -> Edit | None:
+        """Returns None if the folder has nothing for this server."""
+        if reading.error:
+            raise reading.error
+        old = reading.record
         taken = {
             name: value
-            for name, value in values.items()
-            if on_request
-            or name in old.missing.flat()
-            or old.file_digests.get(name, digests[name]) != digests[name]
+            for name, value in reading.values.items()
+            if name in old.missing.flat()
+            or old.file_digests.get(name) not in (None, digest_of(value))
         }
-        if values and (on_request or self._may_serve(old)):
-            async with self._registry.writing():
-                if self._registry.servers.get(old.id) is not server or server.record is not old:
-                    return False
-                await self._registry.bind_secret_folder(old.spec.name, _destination(old))
-                material = _with_values(old, taken)
-                await self._editor.store_files(old, material, old.file_digests | digests)
-        elif taken:
-            raise ControlError(
-                "secret_file_refused",
-                f"the secret files of {old.spec.name} have served another command or URL",
-                remedy=Remedy("take_secret_files", old.spec.name),
-            )
-        server.refused_files = None
-        # A record that has just changed is looked at once more, and is then found up to date.
-        self._settled[old.id] = old, version
-        return True
+        if reading.values and self._may_serve(old):
+            return await self._edit(reading, taken)
+        if taken:
+            cause = f"the secret files of {old.spec.name} have served another command or URL"
+            remedy = Remedy("take_secret_files", old.spec.name)
+            raise ControlError("secret_file_refused", cause, remedy=remedy)
+        return None
+
+    async def _edit(self, reading: _Reading, taken: Mapping[str, str]) -> Edit:
+        old = reading.record
+        seen = {name: digest_of(value) for name, value in reading.values.items()}
+        material = _with_values(old, taken)
+        return await self._editor.draft_from_files(old, material, old.file_digests | seen)
+
+    async def _store(self, planned: Sequence[tuple[_Reading, Edit | None]]) -> None:
+        """All servers share one commit, since each commit rewrites the whole mirror."""
+        edits = [edit for _, edit in planned if edit]
+        served = {edit.record.spec.name: _destination(edit.record) for edit in edits}
+        await self._registry.bind_secret_folders(served)
+        if changed := [edit for edit in edits if edit.new is not edit.old]:
+            await self._registry.commit(changed)
+        for reading, _ in planned:
+            server = self._registry.servers[reading.record.id]
+            server.refused_files = None
+            self._settled[reading.record.id] = server.record, reading.version
 
     def _may_serve(self, record: ServerRecord) -> bool:
         return self._registry.secret_folders.get(record.spec.name) in (None, _destination(record))

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import struct
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.confined import answer, confined_sandbox
-from tests.support.daemon import SERVERS, data, definition, error
+from tests.support.daemon import BIN, SERVERS, data, definition, error
 from tests.support.mock_api import MockApi
 from tests.support.users import AGENT, DAEMON, needs_root, pry
 from tests.support.waiting import eventually
@@ -93,6 +94,18 @@ def test_a_changed_file_is_a_rotation_also_in_a_run_or_while_the_daemon_is_down(
     mount(secrets / "vault", API_TOKEN=KEY)
     daemon.start()
     assert variable(daemon.harness("vault")) == KEY
+
+
+def test_a_value_that_is_no_credential_waits_for_the_run_to_end(daemon, secrets):
+    mount(secrets / "region", REGION="eu")
+    apply(daemon, prying(name="region") | {"materialNames": {"env": ["REGION"]}})
+    run = data(daemon.api.post("runs", json={}), 201)
+    mount(secrets / "region", REGION="us")
+    eventually(lambda: daemon.events("credentials.refused"))
+    assert variable(daemon.harness("region"), "REGION") == "eu"
+    daemon.api.delete(f"runs/{run['id']}")
+    eventually(lambda: status(daemon)["revision"] == 2)
+    assert variable(daemon.harness("region"), "REGION") == "us"
 
 
 def test_a_folder_serves_another_destination_only_on_request(daemon):
@@ -219,6 +232,10 @@ def test_a_file_that_the_agent_can_read_or_replace_is_refused(among_users, name,
     found = status(daemon)
     assert found["missing"] == ["API_TOKEN"]
     assert found["lastErrorRemedy"] == {"action": "protect_secret_file"}
+    if name == "anyone":
+        doctor = ["nsenter", "--mount", f"--target={daemon.process.pid}", BIN / "paddock", "doctor"]
+        doctor += ["--json", "--runtime-dir", daemon.runtime_dir]
+        assert b"secret_file_exposed" in subprocess.run(doctor, capture_output=True).stdout
     told = daemon.harness(name, "http", greet=False).request("initialize")
     assert str(secrets) not in json.dumps(told)
 
