@@ -185,8 +185,10 @@ def options_from(
 def _with_room_on_disk(options: Options) -> Options:
     """A container's user may have no HOME that it can write to. Its state then stays in memory."""
     folder = options.state_dir.parent
-    with suppress(OSError):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+    # With `parents=True`, a umask of 002 would let the group write above the keys and the mirror.
+    for each in (*reversed(folder.parents), folder):
+        with suppress(OSError):
+            each.mkdir(0o700)
     if os.access(folder, os.W_OK) or os.path.exists(options.state_dir):
         return options
     return replace(options, state_dir=options.runtime_dir / "state", is_personal=False)

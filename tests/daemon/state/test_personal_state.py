@@ -139,6 +139,16 @@ def test_a_sandboxs_state_stays_in_memory_and_is_not_taken_from_it(personal):
         assert sandboxed.get(server, "credentials")["stored"] == ["API_TOKEN"]
 
 
+def test_no_umask_opens_the_folders_that_it_makes(personal):
+    umask = os.umask(0o002)
+    try:
+        with personal() as daemon:
+            made = daemon.state_dir, *daemon.state_dir.parents[:3]
+    finally:
+        os.umask(umask)
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in made} == {0o700}
+
+
 def test_a_second_state_in_memory_neither_replaces_the_one_on_disk_nor_is_deleted(personal):
     with personal() as daemon:
         server = add_key(daemon)
