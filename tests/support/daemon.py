@@ -94,6 +94,7 @@ class Daemon:
         finally:
             self._resources.close()
             self._resources = lasting
+            self.api.event_hooks = {}
             for holder in self.status()["lock"]["holders"]:
                 self.api.delete(f"{holder['kind']}s/{holder['id']}")
             for token in data(self.api.get("tokens")):
