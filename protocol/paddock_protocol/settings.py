@@ -38,7 +38,8 @@ class Setting:
     default: Any = UNSET
     stdio_only: bool = False
     # Whether a PUT or an applied document that leaves it out keeps its value, rather than resets
-    # it. A new setting must be kept, or programs that do not know of it would undo it.
+    # it. A new setting must be kept, or programs that do not know of it would undo it. A kept one
+    # needs a default, since sending that is how it is reset.
     kept: bool = True
     # Whether a change of it raises the revision, and so fences the open sessions.
     fences: bool = True
@@ -124,13 +125,14 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
         ).meta(),
     ] = UNSET
     project: Annotated[
-        Annotated[str, Meta(min_length=1, max_length=4096)] | UnsetType,
+        Annotated[str, Meta(max_length=4096)] | UnsetType,
         Setting(
             "Offer it only to sessions in this folder or in one of its git worktrees",
             kind="path",
             flag="--project",
             label="Project",
             metavar="DIR",
+            default="",
         ).meta(),
     ] = UNSET
     pin_tools: Annotated[
@@ -249,14 +251,8 @@ class Settings(ClosedShape, frozen=True, kw_only=True, omit_defaults=False):
         return Settings(**{each.name: each.value_in(self) for each in changed})
 
     def fill_omitted(self, old: "Settings") -> "Settings":
-        """These settings, with the value from `old` for each kept setting that they omit.
-
-        Settings that give every kept default are those of an export, and so are complete. An export
-        can only leave out a setting such as `project`, which has no value that means "none".
-        """
+        """These settings, with the value from `old` for each kept setting that they omit."""
         omitted = [each for each in SETTINGS if each.kept and getattr(self, each.name) is UNSET]
-        if all(each.default is UNSET for each in omitted):
-            return self
         return structs.replace(self, **{each.name: getattr(old, each.name) for each in omitted})
 
 

@@ -109,7 +109,7 @@ class Editor:
 
     async def replace_settings(self, server: str, given: SettingsAtRevision) -> ServerRecord:
         async with self._editing(server) as old:
-            document = replace(old.document(), settings=given.fill_omitted(old.settings))
+            document = replace(old.document(), settings=changes.fill_settings(old, given))
             with shapes.relative_to("settings"):
                 new = await self._next_revision(old, document, given.revision)
             return await self._save(old, new, "settings.updated", "the settings were replaced")

@@ -44,10 +44,13 @@ def fill_omitted(old: ServerRecord, entry: ConfiguredServer) -> ConfiguredServer
         validate_material(entry, entry.material)
         kept = replace(kept, material_names=None)
     if entry.settings is not None:
-        settings = migration.with_migrated_cwd(old, entry.settings)
-        entry = replace(entry, settings=settings.fill_omitted(old.settings))
+        entry = replace(entry, settings=fill_settings(old, entry.settings))
     given = {name: value for name, value in asdict(entry).items() if value is not None}
     return replace(kept, **given | asdict(shapes.narrow(entry, ServerSpec)))
+
+
+def fill_settings(old: ServerRecord, given: Settings) -> Settings:
+    return migration.with_migrated_cwd(old, given).fill_omitted(old.settings)
 
 
 def has_new_destination(old: ServerSpec, new: ServerSpec) -> bool:

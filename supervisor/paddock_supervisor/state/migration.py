@@ -31,7 +31,7 @@ def as_it_ran(record: ServerRecord, workdir: str, users_apart: bool) -> ServerRe
 
 
 def with_migrated_cwd(old: ServerRecord, given: Settings) -> Settings:
-    """Keep the `cwd` that `as_it_ran` gave, if a document of an earlier release is applied."""
+    """Keep the `cwd` that `as_it_ran` gave, if the settings are written for an earlier release."""
     is_kept = old.tenancy and old.tenancy.cwd_migrated and given.install is given.cwd is UNSET
     return replace(given, cwd=old.settings.cwd) if is_kept else given
 

@@ -110,7 +110,8 @@ def test_a_project_outlasts_a_put_that_omits_it_and_an_export_restores_it(daemon
     server = add_resident(daemon)
     export = data(daemon.api.get("mcp-config"))
     change(daemon, server, settings={"project": str(app)})
-    assert daemon.put_settings(server)["project"] == str(app)
+    all_others = {k: v for k, v in export["servers"][0]["settings"].items() if k != "project"}
+    assert daemon.put_settings(server, **all_others)["project"] == str(app)
     data(daemon.api.put("mcp-config", json=export))
     assert "project" not in daemon.get(server, "settings")
 

@@ -54,7 +54,7 @@ def test_only_the_entries_of_one_project_get_a_project(daemon, paddock, scratch,
     paddock("import", "claude")
     paddock("import", scratch / "any.json")
     placed = {
-        server["name"]: [key for key in ("cwd", "project") if key in server["settings"]]
+        server["name"]: [key for key in ("cwd", "project") if server["settings"].get(key)]
         for server in data(daemon.api.get("mcp-config"))["servers"]
     }
     assert placed == {

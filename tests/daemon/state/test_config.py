@@ -61,7 +61,7 @@ def test_the_document_is_the_servers_entry_in_the_export(daemon):
     assert [document] == exported(daemon)["servers"]
     assert document["materialNames"] == {"env": ["API_KEY"]}
     assert (document["rules"], document["confinement"]) == ([], {})
-    assert {each.key for each in SETTINGS if each.kept} - document["settings"].keys() == {"project"}
+    assert {each.key for each in SETTINGS if each.kept} <= document["settings"].keys()
 
 
 def test_a_name_works_wherever_an_id_does(daemon):

@@ -16,6 +16,7 @@ from tests.support.harness import text_of
 
 HERE = Path(__file__).parent
 DEFAULT_SETTINGS = {
+    "project": "",
     "env": {},
     "maskResults": True,
     "runAs": "auto",
@@ -147,6 +148,15 @@ def test_a_mirror_of_format_2_seeds_whole_and_only_once(start_from_mirror):
     before = {server["name"]: server for server in exported(daemon)["servers"]}
     daemon.reboot()
     assert {server["name"]: server for server in exported(daemon)["servers"]} == before
+
+
+def test_settings_that_an_earlier_program_puts_keep_a_migrated_cwd(start_from_mirror):
+    old = definition("old", command="true") | {"materialNames": {}}
+    daemon = start_from_mirror(json.dumps({"version": 1, "servers": [old]}))
+    (server,) = data(daemon.api.get("mcp-servers"))
+    settings = daemon.put_settings(server)
+    assert (settings["cwd"], settings["revision"]) == (os.getcwd(), server["revision"])
+    assert "cwd" not in daemon.put_settings(server, install="launcher")
 
 
 @pytest.mark.parametrize(
