@@ -10,6 +10,13 @@ import socket
 VERSION = "2025-11-25"
 PATIENCE_SECONDS = 30
 
+_INFO = {"name": "bench", "version": "1"}
+_MODERN_META = {
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientInfo": _INFO,
+    "io.modelcontextprotocol/clientCapabilities": {"roots": {}, "elicitation": {"form": {}}},
+}
+
 _READ_BYTES = 1024 * 1024
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _SESSION = re.compile(rb"\r\nmcp-session-id: *(\S+)", re.IGNORECASE)
@@ -20,24 +27,25 @@ class BadAnswer(Exception):
 
 
 class Client:
-    """`send` one message; `receive` waits for at least one read, and returns what it completed."""
+    """`send` one message; `receive` waits for at least one read, and returns what it completed.
+
+    `common_params` are those that every request must carry.
+    """
 
     def __init__(self):
         self.ids = itertools.count(1)
         self.offered = {}
+        self.common_params = {}
 
     def initialize(self, capabilities=None):
-        about = {
-            "capabilities": capabilities or {},
-            "clientInfo": {"name": "bench", "version": "1"},
-        }
+        about = {"capabilities": capabilities or {}, "clientInfo": _INFO}
         greeting = self.request("initialize", {"protocolVersion": VERSION, **about})
         self.offered = greeting["capabilities"]
         self.notify(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
         return self
 
     def request(self, method, params):
-        request_id = next(self.ids)
+        request_id, params = next(self.ids), params | self.common_params
         message = {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
         self.send(json.dumps(message).encode())
         while not (answers := [each for each in self.receive() if "method" not in each]):
@@ -74,6 +82,15 @@ class LineClient(Client):
         lines[0] = b"".join([*self._unfinished[:-1], lines[0]])
         self._unfinished = [rest]
         return [json.loads(line) for line in lines]
+
+
+class ModernLineClient(LineClient):
+    """Speaks revision 2026-07-28, which has no handshake: each request introduces its client."""
+
+    def initialize(self):
+        self.common_params = {"_meta": _MODERN_META}
+        self.offered = self.request("server/discover", {})["capabilities"]
+        return self
 
 
 class HttpClient(Client):

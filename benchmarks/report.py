@@ -24,8 +24,9 @@ COLUMNS = {
 # The work; Paddock's row; the figure; the rows of which the best is the yardstick; the bound.
 RATIOS = (
     ("Calls a second through the bridge", "bridge", "calls_per_second", PEERS, 3),
-    ("Calls a second over HTTP", "http", "calls_per_second", PEERS, 1.5),
-    ("A 16 MiB result through the bridge", "bridge", "large_ms", ["direct"], 2),
+    ("The same, across eras", "eras", "calls_per_second", PEERS, 3),
+    ("Calls a second over HTTP", "http", "calls_per_second", PEERS, 2.5),
+    ("A 16 MiB result through the bridge", "bridge", "large_ms", ["direct"], 1.5),
     ("Idle memory, with a bridge", "bridge", "idle_mib", PEERS, 1),
     ("Start to ready", "http", "start_ms", PEERS, 1),
 )

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import install, usage
-from benchmarks.clients import PATIENCE_SECONDS, BadAnswer, HttpClient, LineClient
+from benchmarks.clients import PATIENCE_SECONDS, BadAnswer, HttpClient, LineClient, ModernLineClient
 from benchmarks.usage import ECHO
 from tests.support.daemon import Daemon, data, deny
 from tests.support.node import node_bin
@@ -24,6 +24,8 @@ LOOPBACK_ONLY = Path(__file__).parents[1] / "tests/support/loopback_only.cjs"
 
 class Subject(ExitStack):
     """Making one prepares it. `start` launches it, and returns a client that has yet to greet."""
+
+    line_client = LineClient
 
     def __init__(self, home):
         super().__init__()
@@ -52,7 +54,7 @@ class Subject(ExitStack):
 
     def over_stdio(self, command, env=None):
         process = self.launch(command, env)
-        return LineClient(process.stdout, process.stdin)
+        return self.line_client(process.stdout, process.stdin)
 
     def over_http(self, path="/mcp", token=None):
         self.wait_until(self._listens)
@@ -120,6 +122,12 @@ class PaddockBridge(Paddock):
     client = Paddock.bridge
 
 
+class PaddockAcrossEras(PaddockBridge):
+    """A 2026-07-28 harness calls the echo server, which speaks 2025-11-25."""
+
+    line_client = ModernLineClient
+
+
 class Peer(Subject):
     def __init__(self, command_for, home, env=None):
         super().__init__(home)
@@ -171,10 +179,17 @@ PEERS = {
     "npm-mcp-proxy": partial(Peer, _npm_proxy),
     "supergateway": partial(Peer, _supergateway),
 }
-SUBJECTS = {"direct": Direct, "bridge": PaddockBridge, "http": Paddock, **PEERS}
+SUBJECTS = {
+    "direct": Direct,
+    "bridge": PaddockBridge,
+    "eras": PaddockAcrossEras,
+    "http": Paddock,
+    **PEERS,
+}
 TITLES = {
     "direct": "direct stdio",
     "bridge": "Paddock, bridge",
+    "eras": "Paddock, across eras",
     "http": "Paddock, HTTP",
     "pypi-mcp-proxy": f"PyPI mcp-proxy {install.PYPI['mcp-proxy']}",
     "fastmcp": f"fastmcp {install.PYPI['fastmcp']}",

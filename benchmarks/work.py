@@ -1,26 +1,26 @@
 """The calls that are timed. Every answer is compared with what was asked."""
 
+import json
 import time
 
 from benchmarks.clients import BadAnswer
 
 MIB = 1024 * 1024
 
-_ECHO = (
-    b'{"jsonrpc":"2.0","id":%d,"method":"tools/call",'
-    b'"params":{"name":"echo","arguments":{"text":"call number %d"}}}'
-)
+_ECHO = b'{"jsonrpc":"2.0","id":%%d,"method":"tools/call","params":%b}'
 
 
 def echoes(client, in_flight=1, seconds=0):
     """Keep so many calls in flight. Returns how long each took, and how long all did."""
+    params = {"name": "echo", "arguments": {"text": "call number %d"}, **client.common_params}
+    template = _ECHO % json.dumps(params, separators=(",", ":")).encode()
     began = time.perf_counter()
     sent_at, durations = {}, []
 
     def send():
         number = next(client.ids)
         sent_at[number] = time.perf_counter()
-        client.send(_ECHO % (number, number))
+        client.send(template % (number, number))
 
     for _ in range(in_flight):
         send()
