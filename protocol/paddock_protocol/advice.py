@@ -162,6 +162,7 @@ WORDINGS: Final = {
         "set its settings.install to launcher",
     ),
     "change_folder": _Wording("start the harness in a folder that exists"),
+    "call_again": _Wording("make the call again"),
     "use_keyless_server": _Wording(
         "work on the repository through a server without secrets, and do not set safe.directory"
     ),

@@ -21,7 +21,7 @@ MOST_QUESTIONS: Final = 1024
 
 _EMPTY_CURSOR: Final = "paddock:empty"
 _COMPLETE: Final = {"resultType": "complete"}
-_UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
+UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
 _CACHEABLE: Final = eras.LIST_METHODS | eras.SKILL_METHODS | {"resources/read"}
 _MODERN_META: Final = frozenset(
     {eras.META_VERSION, eras.META_CAPABILITIES, eras.META_CLIENT_INFO, eras.META_LOG_LEVEL}
@@ -74,7 +74,7 @@ def _modern_reply(request: Request, reply: Reply, client: McpClient) -> Reply:
     if page := _with_empty_cursor(request, reply):
         reply = Reply.of({key: value for key, value in page.items() if key != "nextCursor"})
     try:
-        return Reply(rawjson.extended(reply.result, _UNCACHED if cacheable else _COMPLETE))
+        return Reply(rawjson.extended(reply.result, UNCACHED if cacheable else _COMPLETE))
     except BadJson:
         return reply
 
@@ -119,7 +119,7 @@ def introduction(
     if client.era == "legacy":
         return Reply.of({**result, "protocolVersion": client.version, "serverInfo": peer.info})
     meta = {**eras.meta_of(peer.other_fields), eras.META_SERVER_INFO: peer.info}
-    return Reply.of({**result, **_UNCACHED, "supportedVersions": eras.VERSIONS, "_meta": meta})
+    return Reply.of({**result, **UNCACHED, "supportedVersions": eras.VERSIONS, "_meta": meta})
 
 
 def with_text_block(result: Raw) -> Raw:

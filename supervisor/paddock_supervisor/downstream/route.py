@@ -22,7 +22,7 @@ class Route:
     another project than the session's.
     """
 
-    __slots__ = ("_place", "_project", "_session", "is_located", "links", "outside", "revision")
+    __slots__ = ("_place", "_session", "is_located", "links", "outside", "project", "revision")
 
     def __init__(self, revision: Revision, session: Owner | None, place: Place) -> None:
         self._session = session
@@ -35,7 +35,7 @@ class Route:
         self.links: Links = revision.links
         self.outside: OtherProject | None = None
         self.is_located = self._place is not None and not revision.projects.must_locate(self._place)
-        self._project: Project | None = None
+        self.project: Project | None = None
 
     async def locate(self) -> None:
         """Find the session's folder and its links. After a failure, the next call tries again."""
@@ -52,17 +52,13 @@ class Route:
                 continue
             if revision is self.revision and self._place and not self.is_located:
                 if folder:
-                    self._project = revision.projects.enter(folder)
-                    self.links = self._project.links
+                    self.project = revision.projects.enter(folder)
+                    self.links = self.project.links
                 self.is_located = True
 
     async def try_to_locate(self) -> None:
         with suppress(OtherProject):
             await self.locate()
-
-    @property
-    def folder(self) -> str | None:
-        return self._project.path if self._project else None
 
     @property
     def owner(self) -> Owner | None:
@@ -99,6 +95,6 @@ class Route:
 
     def close(self) -> None:
         self.release()
-        if self._project:
-            self.revision.projects.leave(self._project)
-        self._place = self._project = None
+        if self.project:
+            self.revision.projects.leave(self.project)
+        self._place = self.project = None

@@ -37,6 +37,7 @@ from paddock_supervisor.pipeline.waiting import TURN, SendQueue, Wait
 from paddock_supervisor.process.folders import Place
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.upstream.calls import Question
+from paddock_supervisor.upstream.projects import Project
 
 _CLIENT_NAME_LENGTH: Final = 100
 # Capabilities and clientInfo up to this size are not counted against the memory budget.
@@ -100,8 +101,8 @@ class Session:
         return self._route.revision
 
     @property
-    def folder(self) -> str | None:
-        return self._route.folder
+    def project(self) -> Project | None:
+        return self._route.project
 
     @property
     def client(self) -> McpClient:

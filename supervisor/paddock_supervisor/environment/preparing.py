@@ -1,7 +1,9 @@
 """Does at an image's build what a sandbox would otherwise do at its first start."""
 
 import os
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Final, Literal
 
 import trio
@@ -9,7 +11,7 @@ from msgspec.structs import replace
 
 from paddock_protocol.config import Configuration, ConfiguredServer
 from paddock_protocol.eras import SHARED_CLIENT
-from paddock_protocol.errors import Unavailable
+from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.packages import Package
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.servers import MaterialNames
@@ -18,7 +20,10 @@ from paddock_supervisor.environment.environment import Environment
 from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.process import CannotStart
+from paddock_supervisor.process.folders import Folder
 from paddock_supervisor.state import material as materials
+from paddock_supervisor.upstream.connection import Connection
+from paddock_supervisor.upstream.link import Link
 
 _POLL_SECONDS: Final = 0.1
 
@@ -103,11 +108,16 @@ async def _list(
     if refusal := server.why_unavailable():
         return PreparedServer(name, "not-listed", cause=refusal.cause)
     progress(name, "listing its tools")
+    if server.record.lock and revision.projects.may_follow and not server.record.settings.project:
+        await _list_in_another_folder(server)
     # A first start may create a file that the arguments name, which makes its lists out of date.
-    for _ in range(2):
+    for is_first in True, False:
         listing = await Inspection(server).list_tools()
-        for closing in server.interrupt(Unavailable("it has been listed")):
-            await closing.wait_until_gone()
+        await _stop(server)
+        if is_first and revision.listing_store.varies:
+            # Its lists depend on the folder, which must not cut short those of `--workdir`.
+            revision.listing_store.reset()
+            continue
         if listing.status != "connected":
             # An image is often built with fewer privileges than its sandboxes will have.
             is_excused = server.record.confinement and await environment.launcher.cannot_enforce()
@@ -119,3 +129,28 @@ async def _list(
                 return PreparedServer(name, "not-listed", cause="its lists depend on the harness")
             return PreparedServer(name, "listed", tools=len(listing.tools))
     return PreparedServer(name, "not-listed", cause="its lists cannot be remembered")
+
+
+async def _list_in_another_folder(server: ManagedServer) -> None:
+    """Once two folders have given the same lists, those answer a harness in any folder.
+
+    A sandbox's project is often cloned into a new folder. A failure here only costs that answer.
+    """
+
+    async def wait_for_lists(link: Link, connection: Connection) -> None:
+        await link.cache.wait_until_refreshed()
+
+    projects = server.revision.projects
+    with tempfile.TemporaryDirectory(prefix="paddock-project-") as name:
+        os.chmod(name, 0o755)
+        path = os.path.realpath(name)
+        project = projects.enter(Folder(path, None, path))
+        with suppress(Refusal):
+            await project.links.use(SHARED_CLIENT, None, wait_for_lists)
+        projects.leave(project)
+        await _stop(server)
+
+
+async def _stop(server: ManagedServer) -> None:
+    for closing in server.interrupt(Unavailable("it has been listed")):
+        await closing.wait_until_gone()

@@ -26,6 +26,7 @@ from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.waiting import SendQueue, Wait
 from paddock_supervisor.upstream.calls import Recipient
+from paddock_supervisor.upstream.projects import Project
 
 Step: TypeAlias = Callable[["Exchange"], Wait | None]
 
@@ -53,7 +54,7 @@ class CallingSession(Recipient, Protocol):
     def caller(self) -> Caller: ...
 
     @property
-    def folder(self) -> str | None:
+    def project(self) -> Project | None:
         """Where its process works, if that follows the session's project."""
 
     @property

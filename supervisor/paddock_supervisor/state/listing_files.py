@@ -36,7 +36,7 @@ class ListingFiles:
     def __init__(
         self, directory: Path | None = None, workdir: str = "/", mirror: Path | None = None
     ) -> None:
-        self.workdir = os.path.abspath(workdir)
+        self.workdir = os.path.realpath(workdir)
         self._directory = directory
         self._beside_mirror = mirror and mirror.with_name(f"{mirror.name}.remembered")
         self._sizes: dict[str, int] = {}

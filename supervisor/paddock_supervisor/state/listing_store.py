@@ -34,6 +34,9 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 MOST_SNAPSHOTS: Final = 8
+# In place of a list, these say that the server has no such method, or answered with another error.
+NO_SUCH_METHOD: Final = b""
+FAILED: Final = b"failed"
 
 _LIFETIME_SECONDS: Final = 3600
 _LOCKED_LIFETIME_SECONDS: Final = 30 * 24 * 3600
@@ -44,7 +47,7 @@ _MOST_DIGESTS: Final = 128
 
 
 class Snapshot(Struct, frozen=True):
-    """A server's handshake, and its lists by method. Empty bytes stand for "no such method"."""
+    """A server's handshake, and its lists by method."""
 
     version: str
     capabilities: bytes
@@ -125,11 +128,12 @@ class ListingStore:
 
     def get(self, key: bytes, folder: str | None = None) -> Snapshot | None:
         folder = folder or self._files.workdir
-        entries = [entry for entry in self._contents.entries if entry.key == key]
+        stamp = self._stamps.get(folder)
+        entries = [e for e in self._contents.entries if e.key == key and self._is_valid(e, stamp)]
         entry = next((entry for entry in entries if folder in entry.folders), None)
         if entry is None and len(entries) == 1 and len(entries[0].folders) > 1 and not self.varies:
             entry = entries[0]
-        return entry.snapshot if entry and self._is_valid(entry, self._stamps.get(folder)) else None
+        return entry.snapshot if entry else None
 
     def put(self, version: ProgramVersion, key: bytes, snapshot: Snapshot) -> None:
         """Keep what a fresh process has said."""
@@ -164,6 +168,11 @@ class ListingStore:
         """Drop all snapshots, and accept none from the processes that have been started so far."""
         self._generation += 1
         self.invalidate()
+
+    def reset(self) -> None:
+        """Forget the snapshots, and also that any starts have differed."""
+        self._contents.digests, self._contents.varies = {}, False
+        self.forget()
 
     def delete(self) -> None:
         """Leave nothing of a server that has been removed."""
@@ -202,6 +211,8 @@ class ListingStore:
     def _note_digests(self, version: ProgramVersion, key: bytes, snapshot: Snapshot) -> None:
         contents = self._contents
         for method, result in snapshot.lists.items():
+            if result == FAILED:
+                continue
             asked = _digest((method, key, version.stamp.portable))
             digest = _digest(result)
             contents.varies |= contents.digests.get(asked, digest) != digest

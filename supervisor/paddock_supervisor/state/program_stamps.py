@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 from contextlib import suppress
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from paddock_supervisor.state.records import ServerRecord
@@ -33,6 +34,7 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
     words = [] if record.package_request else [_executable(record, cwd)]
     for argument in record.spec.args or ():
         words += (argument, argument.partition("=")[2])
+    words += _project_copies(record, cwd)
     files = [_regular_file(os.path.join(cwd, word)) for word in words]
     # Each worktree has its own copy of a project's script, so only the contents can be compared.
     contents = [
@@ -48,6 +50,19 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
     return Stamp(
         *(hashlib.sha256(repr([contents, facts]).encode()).digest() for facts in (exact, portable))
     )
+
+
+def _project_copies(record: ServerRecord, cwd: str) -> list[str]:
+    """The manifests of the project's own copies of the packages, which npx runs in their place."""
+    request = record.package_request
+    if request is None or request.ecosystem != "npm":
+        return []
+    manifests = (
+        f"{place}/node_modules/{each.name}/package.json"
+        for place in (Path(cwd), *Path(cwd).parents)
+        for each in request.requirements
+    )
+    return [os.path.relpath(path, cwd) for path in manifests if os.path.isfile(path)]
 
 
 def _contents_digest(path: str, found: os.stat_result) -> bytes | None:

@@ -11,6 +11,10 @@ its tools some time after its start, then its harnesses need the process to stay
 Resources depend on a server's state more than its other lists do. A change of them therefore drops
 only them from the cache, and they are not cached for a server whose starts have differed.
 
+A server may fail to list its resources, as when its database is down. Starting it for that list
+would keep its tools from a harness's first turn, and a remembered error would make some harnesses
+drop its tools after the database is back. So the list is answered as empty until the next start.
+
 What a harness was served cannot always be compared, as when a running process listed its resources.
 Such a list is announced as changed when the next process is ready.
 
@@ -27,11 +31,17 @@ from typing import Final
 import trio
 from msgspec import Raw
 
-from paddock_protocol import eras, rawjson
+from paddock_protocol import conversions, eras, rawjson
 from paddock_protocol.eras import McpClient, Peer
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError
 from paddock_protocol.jsonrpc import Reply
-from paddock_supervisor.state.listing_store import MOST_SNAPSHOTS, ProgramVersion, Snapshot
+from paddock_supervisor.state.listing_store import (
+    FAILED,
+    MOST_SNAPSHOTS,
+    NO_SUCH_METHOD,
+    ProgramVersion,
+    Snapshot,
+)
 from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.context import ServerContext
 from paddock_supervisor.upstream.handshake import HandshakeOptions
@@ -117,13 +127,16 @@ class ListingCache:
 
     def reply(self, peer: Peer, method: str, client: McpClient) -> Reply | None:
         """The cached answer to one of `LIST_METHODS`, in one page."""
-        result: bytes | None = b""
+        result: bytes | None = NO_SUCH_METHOD
         if offers(peer, method):
             if method == RESOURCES and self._store.varies:
                 return None
             snapshot = self._look_up(self._client_seen_by(peer, client), method)
             result = snapshot.lists.get(method) if snapshot else None
-        if result == b"":
+        if result == FAILED:
+            modern = conversions.UNCACHED if peer.era == "modern" else {}
+            return Reply.of({"resources": [], **modern})
+        if result == NO_SUCH_METHOD:
             return Reply.failure(RpcError(METHOD_NOT_FOUND, "Method not found"))
         return Reply(Raw(result)) if result else None
 
@@ -286,13 +299,19 @@ class ListingCache:
         resources = hash(lists.get(RESOURCES))
         if live.when_fresh is None and is_fresh:
             live.when_fresh, live.resources_when_fresh = listed, resources
-        if live.resources_when_fresh not in (None, resources):
+        has_tools = live.tools not in (None, _hash_of(()))
+        # Without tools, no call would ever start the server again and so mend a failed list.
+        is_stuck = lists.get(RESOURCES) == FAILED and not has_tools
+        if is_stuck or live.resources_when_fresh not in (None, resources):
             lists.pop(RESOURCES, None)
         if live.when_fresh not in (None, listed) and not process.connection.usage.has_served:
             process.changes_by_itself = True
         # Its tools are probably yet to come, and it could be stopped before they do.
-        if tools and live.tools == _hash_of(()) and peer.has("tools", "listChanged"):
+        if tools and not has_tools and peer.has("tools", "listChanged"):
             process.changes_by_itself = True
+        # Likewise, it may find its tools in its folder, which is empty while an image is built.
+        if self._folder and not has_tools and "tools" in peer.capabilities:
+            lists.pop(TOOLS, None)
         if live.refresh_again:
             live.refresh_again = False
             self._refresh(process, key)

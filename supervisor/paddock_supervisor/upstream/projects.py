@@ -46,6 +46,13 @@ class Project:
     left_at: float = 0.0
     idle: trio.CancelScope = field(default_factory=trio.CancelScope)
 
+    def note_inode(self, inode: tuple[int, int] | None) -> None:
+        """If the folder has been made again, replace the process, which works in the old one."""
+        if inode != self.inode:
+            self.inode = inode
+            cause = Unavailable(f"the folder {self.path} has been replaced")
+            self.links.replace(cause, with_children=False)
+
 
 class ProjectTable:
     """`new_links` makes links whose processes start in the given folder, if there is one."""
@@ -72,6 +79,11 @@ class ProjectTable:
         own = record.settings.project if account else None
         self._default_folder = own or (finder.workdir if self._follows_over_http else None)
         self.default_links = new_links(self._default_folder)
+
+    @property
+    def may_follow(self) -> bool:
+        """Whether the server would work in the folder of a harness that runs as its user."""
+        return self._uid is not None
 
     def follows(self, uid: int | None) -> bool:
         """Whether the server works in the folder of a bridge with this uid; None is for HTTP."""
@@ -106,11 +118,7 @@ class ProjectTable:
     def enter(self, folder: Folder) -> Project:
         """Count a session in a folder. `leave` must follow."""
         project = self._projects.get(folder.path) or self._add(folder)
-        if project.inode != folder.inode:
-            # Its process would go on working in the folder that was deleted.
-            project.inode = folder.inode
-            cause = Unavailable(f"the folder {folder.path} has been replaced")
-            project.links.replace(cause, with_children=False)
+        project.note_inode(folder.inode)
         project.sessions += 1
         project.idle.deadline = math.inf
         return project

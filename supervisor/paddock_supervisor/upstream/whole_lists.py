@@ -10,6 +10,7 @@ from paddock_protocol import rawjson
 from paddock_protocol.eras import Peer
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal
 from paddock_supervisor.state.listing_files import SERVER_BYTES
+from paddock_supervisor.state.listing_store import FAILED, NO_SUCH_METHOD
 from paddock_supervisor.upstream.listing import ITEMS_OF, ListingRefused, Pages
 
 TOOLS: Final = "tools/list"
@@ -27,9 +28,9 @@ def offers(peer: Peer, method: str) -> bool:
 
 
 async def read_all(lists: list[Pages], seconds: float) -> dict[str, bytes]:
-    """Each list as one page, by its method; empty bytes if the server has no such method.
+    """Each list as one page, by its method; or `NO_SUCH_METHOD`; or for resources, `FAILED`.
 
-    A list that fails or is too long is left out. That is no error until a harness asks for it.
+    Any other list that fails or is too long is left out. That is no error until a harness asks.
     """
     results: dict[str, bytes] = {}
 
@@ -44,7 +45,9 @@ async def read_all(lists: list[Pages], seconds: float) -> dict[str, bytes]:
                     items += page
             except ListingRefused as refusal:
                 if refusal.reply.error_code == METHOD_NOT_FOUND and not pages.count:
-                    results[pages.method] = b""
+                    results[pages.method] = NO_SUCH_METHOD
+                elif pages.method == RESOURCES:
+                    results[RESOURCES] = FAILED
             else:
                 result = {ITEMS_OF[pages.method]: items, **pages.fields}
                 results[pages.method] = bytes(rawjson.encode(result))

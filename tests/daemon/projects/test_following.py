@@ -141,6 +141,16 @@ def test_lists_may_differ_by_folder(daemon, app, feature):
         assert daemon.harness("resident", cwd=feature).tool_names() == ["where", "roots", "extra"]
 
 
+def test_an_empty_list_of_tools_is_not_remembered_for_a_folder(daemon, app, scratch):
+    (plan := scratch / "plan.json").write_text('{"tools": []}')
+    daemon.add("finder", command=sys.executable, args=[str(SERVERS / "sleeper.py"), str(scratch)])
+    assert daemon.harness("finder", cwd=app).tool_names() == []
+    assert daemon.cli("suspend", "finder").returncode == 0
+    plan.write_text('{"tools": ["build"]}')
+    assert daemon.cli("resume", "finder").returncode == 0
+    assert daemon.harness("finder", cwd=app).tool_names() == ["build"]
+
+
 def test_a_third_worktree_starts_nothing_if_two_have_agreed(daemon, app, feature, scratch, diary):
     add_resident(daemon, diary=diary)
     third = new_worktree(app, scratch / "third")
@@ -238,6 +248,32 @@ def test_a_call_that_fails_after_the_deletion_of_its_folder_says_so(daemon, app)
     shutil.rmtree(app)
     _, remark = harness.call("git", failing)["result"]["content"]
     assert str(app) in remark["text"]
+
+
+def test_a_call_that_fails_in_a_folder_that_was_made_again_works_the_next_time(daemon, app):
+    add_resident(daemon)
+    harness, failing = daemon.harness("resident", cwd=app), {"repository": "missing"}
+    pid = ask(harness)["pid"]
+    shutil.rmtree(app)
+    (app / "new").mkdir(parents=True)
+    _, remark = harness.call("git", failing)["result"]["content"]
+    assert str(app) in remark["text"]
+    answer = ask(harness)
+    assert answer["files"] == ["new"] and answer["pid"] != pid
+    assert len(harness.call("git", failing)["result"]["content"]) == 1
+
+
+def test_a_process_that_cannot_start_in_a_deleted_folder_names_it(daemon, app, feature):
+    server = add_resident(daemon)
+    gone, staying = (daemon.harness("resident", cwd=folder) for folder in (feature, app))
+    assert daemon.cli("suspend", "resident").returncode == 0
+    shutil.rmtree(feature)
+    assert daemon.cli("resume", "resident").returncode == 0
+    answer = gone.call("where")
+    assert refusal_of(answer) == "mcp_unavailable"
+    assert str(feature) in answer["error"]["message"]
+    assert ask(staying)["cwd"] == str(app)
+    assert daemon.status(server)["state"] == "running"
 
 
 def test_a_folder_that_is_made_again_gets_a_new_process(daemon, app):

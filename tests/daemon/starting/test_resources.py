@@ -74,14 +74,25 @@ def test_resources_that_a_call_has_changed_are_forgotten_and_the_tools_are_not(s
     assert (resource_names(harness), server.starts) == (["first"], 2)
 
 
-def test_a_failure_to_list_them_is_not_remembered(sleeper):
+@pytest.mark.parametrize("version", [LEGACY, MODERN])
+def test_resources_that_failed_start_nothing_and_come_with_the_first_call(sleeper, version):
     server = sleeper(**PLAN, fails="resources/list").check().put_to_sleep()
     server.plan(**PLAN)
+    harness = server.harness("bridge", version)
+    assert (resource_names(harness), harness.tool_names(), server.starts) == ([], ["count"], 1)
+    harness.call("count")
+    if version == LEGACY:
+        harness.message(RESOURCES_CHANGED)
+    assert resource_names(harness) == ["first"]
+    # The failure does not count as a start that differed.
+    harness = server.check().put_to_sleep().harness()
+    assert (resource_names(harness), server.starts) == (["first"], 2)
+
+
+def test_a_server_without_tools_is_asked_again_for_resources_that_failed(sleeper):
+    server = sleeper(**PLAN, tools=[], fails="resources/list").check().put_to_sleep()
+    server.plan(**PLAN, tools=[])
     assert resource_names(server.harness()) == ["first"]
-    assert (resource_names(server.check().put_to_sleep().harness()), server.starts) == (
-        ["first"],
-        2,
-    )
 
 
 def test_very_many_resources_do_not_cost_a_server_its_remembered_tools(sleeper):

@@ -154,8 +154,7 @@ def test_settings_that_an_earlier_program_puts_keep_a_migrated_cwd(start_from_mi
     old = definition("old", command="true") | {"materialNames": {}}
     daemon = start_from_mirror(json.dumps({"version": 1, "servers": [old]}))
     (server,) = data(daemon.api.get("mcp-servers"))
-    settings = daemon.put_settings(server)
-    assert (settings["cwd"], settings["revision"]) == (os.getcwd(), server["revision"])
+    assert daemon.put_settings(server)["cwd"] == os.getcwd()
     assert "cwd" not in daemon.put_settings(server, install="launcher")
 
 
