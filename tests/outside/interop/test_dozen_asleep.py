@@ -17,6 +17,8 @@ FROM_NPM = {
     "@modelcontextprotocol/server-filesystem@2026.8.31": "mcp-server-filesystem .",
     "@modelcontextprotocol/server-github@2025.4.8": "mcp-server-github",
     "@modelcontextprotocol/server-memory@2026.8.31": "mcp-server-memory",
+    # It has no database here, so it fails to list its resources.
+    "@modelcontextprotocol/server-postgres@0.6.2": "mcp-server-postgres postgres://127.0.0.1:9/db",
     "@modelcontextprotocol/server-sequential-thinking@2026.8.31": "mcp-server-sequential-thinking",
     "@notionhq/notion-mcp-server@2.5.2": "notion-mcp-server",
     "@playwright/mcp@0.0.88": "playwright-mcp",
