@@ -56,6 +56,7 @@ class AuditTrail:
     store: EventStore
 
     def __init__(self, redactor: Redactor, options: TrailOptions | None = None) -> None:
+        self.environment_id = ""
         self.runs: list[str] | None = None
         self.last_seq = 0
         self.readable_seq = 0
@@ -86,7 +87,7 @@ class AuditTrail:
         """Blocks. `committed` are the drafts that the database has."""
         self._new_store = partial(EventStore, directory, size=self._options.size)
         self._audit_log = AuditLog(self._options.log_path) if self._options.log_path else None
-        self.store = self._new_store(environment_id)
+        self.environment_id, self.store = environment_id, self._new_store(environment_id)
         self.last_seq = self.readable_seq = self.store.last_seq
         for draft in self.store.missing_from_files(committed):
             self.add(draft)
@@ -121,7 +122,7 @@ class AuditTrail:
 
     def add(self, draft: Event) -> None:
         """Number and record an event, and write it to the daemon's log too."""
-        event = replace(draft, seq=self.last_seq + 1, environment_id=self.store.environment_id)
+        event = replace(draft, seq=self.last_seq + 1, environment_id=self.environment_id)
         if is_call_event(event.type):
             self.add_call(event)
         else:
@@ -170,7 +171,7 @@ class AuditTrail:
 
     def restart(self, environment_id: str) -> None:
         """Begins an empty trail after a fork, which ends the followers' streams. Blocks."""
-        self.store = self._new_store(environment_id)
+        self.environment_id, self.store = environment_id, self._new_store(environment_id)
         self._calls, self._rest, self._in_thread = [], [], []
         self.last_seq = self._dropped = 0
         self._wake_readers(0)

@@ -50,7 +50,7 @@ def render(
     descriptors: int,
 ) -> str:
     # No server's name or Environment's id has a character that a label would need escaped.
-    info = [f'{{environment="{trail.store.environment_id}",version="{__version__}"}} 1']
+    info = [f'{{environment="{trail.environment_id}",version="{__version__}"}} 1']
     labelled = [(f'server="{name}"', metrics) for name, metrics in servers.items()]
 
     def each(attribute: str) -> list[str]:

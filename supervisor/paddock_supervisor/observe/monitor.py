@@ -102,7 +102,7 @@ class Monitor:
                 self.redact_caller(call.caller),
                 runs,
                 call.arguments,
-                environment_id=audit.store.environment_id,
+                environment_id=audit.environment_id,
             )
         )
 

@@ -26,7 +26,7 @@ class Spans(Filter):
     def __init__(self, provider: TracerProvider, record: ServerRecord, monitor: Monitor) -> None:
         self._tracer = provider.get_tracer("paddock", __version__)
         self._server_name = record.spec.name
-        self._environment_id = monitor.audit.store.environment_id
+        self._environment_id = monitor.audit.environment_id
         self._redact = monitor.redact
         self._open: dict[CallRecord, tuple[Span, int | None]] = {}
 
