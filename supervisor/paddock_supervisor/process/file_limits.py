@@ -11,9 +11,9 @@ from paddock_protocol.remedies import Remedy
 
 from .account import Account, Users
 from .failure import CannotStart
-from .keeper import PLACEHOLDER_FILES, PLACEHOLDER_FOLDERS, Inodes, kernel
+from .keeper import HARNESS_FOLDERS, Inodes, kernel
 
-_PLACEHOLDERS: Final = {*PLACEHOLDER_FILES, *PLACEHOLDER_FOLDERS, "hooks"}
+_PLACEHOLDERS: Final = {*HARNESS_FOLDERS, "hooks", "config.worktree"}
 
 # The keeper's options for a process that only shows whether this machine allows the mounts.
 TRIAL: Final = {
@@ -83,7 +83,7 @@ class BoundPaths:
     def find_replaced(self) -> str | None:
         """A path that has been created or replaced since the start. This precedes every call."""
         for uid, inodes in self._paths.items():
-            with _AsUser(uid):
+            with AsUser(uid):
                 for path, inode in inodes.items():
                     # Most are missing, and `access` says so without the cost of an exception.
                     if inode or os.access(path, os.F_OK, effective_ids=True):
@@ -104,7 +104,7 @@ class BoundPaths:
 def _who_can_see(path: str, uids: Sequence[int]) -> int | None:
     for uid in None, *uids:
         try:
-            with _AsUser(uid):
+            with AsUser(uid):
                 os.stat(path)
         except OSError as error:
             if isinstance(error, PermissionError):
@@ -113,7 +113,7 @@ def _who_can_see(path: str, uids: Sequence[int]) -> int | None:
     return None
 
 
-class _AsUser:
+class AsUser:
     """Within the block, this thread alone is checked as `uid` when it looks at files."""
 
     def __init__(self, uid: int | None) -> None:

@@ -18,6 +18,7 @@ from . import file_limits
 from .account import Account, Users
 from .failure import CannotStart
 from .folders import FolderFinder
+from .git_redirects import GitRedirects
 from .keeper import NO_MOUNTS, NO_NETWORK_LIMIT, LaunchError, kernel, tree
 from .limits import SizeLimits, require_visible
 from .network import Network, NetworkAccess
@@ -70,6 +71,7 @@ class Launcher:
         try:
             async with trio.open_nursery() as self._watchers:
                 self._size_limits = SizeLimits(self._watchers)
+                self._git_redirects = GitRedirects(self._watchers)
                 task_status.started()
                 await trio.sleep_forever()
         finally:
@@ -124,7 +126,7 @@ class Launcher:
                 if layers:
                     file_limits.require_enforceable(layers, self.no_mounts, record.spec.name)
                     options["file_limits"]["has_mounts"] = not self.no_mounts
-                started = self._start(account, argv, variables, options, access)
+                started = self._start(account, argv, variables, options, access, report)
                 try:
                     return await held.enter_async_context(started)
                 except LaunchError as error:
@@ -190,6 +192,7 @@ class Launcher:
         variables: Mapping[str, str],
         options: Mapping[str, Any],
         access: NetworkAccess | None = None,
+        report: Callable[[str, str], None] | None = None,
     ) -> AsyncIterator[ServerProcess]:
         """`options` are further arguments for keeper/launch.py."""
         arguments = {
@@ -214,6 +217,9 @@ class Launcher:
                 if inodes := await server.launch(arguments, access):
                     uids = [each.uid for each in (account, self.users.agent) if each and each.ids]
                     server.bound_paths = file_limits.BoundPaths(inodes, uids)
+                    if report:
+                        watch = self._git_redirects.watching(server, inodes, uids, report)
+                        descriptors.enter_context(watch)
                 yield server
             finally:
                 await server.stop()

@@ -76,12 +76,13 @@ def test_what_would_run_code_later_cannot_be_created(sandbox, daemon):
     )
     view = (
         f"cd {project}; git status -s; git submodule status; git worktree list;"
+        "git rev-parse --git-dir --git-common-dir --git-path hooks;"
         "git -C .deps/library rev-parse --show-toplevel; git -C vendor/nested status -s"
     )
     before = sandbox.as_agent(view)
     confined = prying(sandbox, daemon, project, files=FILES)
     git_folders = ".git", ".git/modules/.deps/library", "vendor/nested/.git"
-    names = "commondir", "config.worktree", "config", "hooks/pre-commit"
+    names = "config.worktree", "config", "hooks/pre-commit"
     for path in (
         *(f"{folder}/{name}" for folder in git_folders for name in names),
         *(".claude/settings.json", ".deps/library/.git", "missing/hooks/pre-commit", "check"),
@@ -94,13 +95,24 @@ def test_what_would_run_code_later_cannot_be_created(sandbox, daemon):
         assert not fails(confined, f"git -C {folder} commit -qm More --allow-empty")
 
 
-def test_a_bare_repository_stays_bare(sandbox, daemon):
-    base = sandbox.workspace / new_name("bare")
-    sandbox.as_agent(
-        f"git clone -q --bare {new_project(sandbox)} {base}/.git; git -C {base} worktree add -q a"
-    )
-    assert not fails(prying(sandbox, daemon, base / "a", files=FILES), "git status")
-    assert sandbox.as_agent(f"git -C {base} rev-parse --is-inside-work-tree") == "false"
+@pytest.mark.parametrize(
+    ("folder", "script"),
+    [
+        (".git", "echo ../other > .git/commondir"),
+        (".git", "echo ../other > f; mv f .git/commondir; chmod 0 .git"),
+        ("nested/.git", "while :; do ln -sf ../../f nested/.git/commondir; done"),
+    ],
+)
+def test_a_server_that_points_git_at_other_hooks_is_killed_and_undone(
+    sandbox, daemon, folder, script
+):
+    project = new_project(sandbox, "git init -q nested")
+    confined = prying(sandbox, daemon, project, files=FILES)
+    first = pid_of(confined)
+    failed = confined.call("run", {"code": f"os.system({f'{script}; sleep 120'!r})"})
+    assert f"{project}/{folder}/commondir" in failed["error"]["message"]
+    assert sandbox.as_agent(f"cd {project}/{folder}/..; git rev-parse --git-common-dir") == ".git"
+    assert first != pid_of(confined) == pid_of(confined)
 
 
 @pytest.mark.parametrize("in_worktree", [False, True])

@@ -25,10 +25,8 @@ TERM_SECONDS = 2
 # The name of TMPDIR within a server's own HOME.
 TEMPORARY = ".tmp"
 
-# What guards.py makes in a project and in a git folder, so that a server cannot. Git takes its
-# hooks and configuration from the folder that `commondir` names, which here is the same folder.
-PLACEHOLDER_FOLDERS = (".claude", ".codex", ".gemini", ".cursor", ".vscode", ".opencode")
-PLACEHOLDER_FILES = {"commondir": "./\n", "config.worktree": ""}
+# The folders of a project in which harnesses find hooks to run and servers to start.
+HARNESS_FOLDERS = (".claude", ".codex", ".gemini", ".cursor", ".vscode", ".opencode")
 
 NO_NETWORK_LIMIT = "no_network_limit"
 NO_MOUNTS = "no_mounts"

@@ -1,13 +1,13 @@
 """Finds the paths in a folder that would run code later, outside the server's limit.
 
-They are made read-only by mounts, and only what exists can be mounted. So a missing path gets a
-placeholder, wherever there is one that neither git nor a harness acts on. Placeholders stay, since
+They are made read-only by mounts, and only what exists can be mounted. So a missing path gets an
+empty placeholder, where neither git nor a harness takes notice of one. Placeholders stay, since
 removing one would also take its mount from every other server that works in the folder.
 """
 
 import os
 
-from . import PLACEHOLDER_FILES, PLACEHOLDER_FOLDERS, git, worktrees
+from . import HARNESS_FOLDERS, git, worktrees
 
 # The `typing` module would take milliseconds to import, at every start.
 TYPE_CHECKING = False
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 # Harnesses start the servers and run the hooks that these name. Husky's are git's hooks.
-_RUN_LATER = (*PLACEHOLDER_FOLDERS, ".mcp.json", "opencode.json", "opencode.jsonc", ".husky")
+_RUN_LATER = (*HARNESS_FOLDERS, ".mcp.json", "opencode.json", "opencode.jsonc", ".husky")
 # These bound the time that a start takes in a large project.
 _MOST_ENTRIES = 2000
 _MOST_REPOSITORIES = 64
@@ -40,7 +40,7 @@ class Guards:
         # An empty folder shows in no `git status`. Another user's would be closed to the harness.
         # A project that is still empty must stay so, or `git clone` and its like refuse it.
         if _entries_of(folder, 1) and os.stat(folder).st_uid == os.geteuid():
-            for name in filter(self._is_installed, PLACEHOLDER_FOLDERS):
+            for name in filter(self._is_installed, HARNESS_FOLDERS):
                 self._make(f"{folder}/{name}")
         self.paths += [f"{folder}/{name}" for name in _RUN_LATER]
         if not os.path.isdir(f"{folder}/.git"):
@@ -69,20 +69,14 @@ class Guards:
             return
         self._git_folders.add(git_folder)
         settings = git.entries(f"{git_folder}/config")
-        values = {key: value for _, key, value in settings}
-        # With any `commondir`, git ignores these two settings. A submodule does not need them.
-        needs_settings = values.get("core.bare") == "true" or (
-            "core.worktree" in values and "/modules/" not in git_folder
-        )
-        for name, text in PLACEHOLDER_FILES.items():
-            if not (name == "commondir" and needs_settings):
-                self._make(f"{git_folder}/{name}", text)
-            self.paths.append(f"{git_folder}/{name}")
+        self._make(f"{git_folder}/config.worktree", is_file=True)
+        # A missing `commondir` has no harmless placeholder, so the daemon watches for it.
+        self.paths += [f"{git_folder}/config.worktree", f"{git_folder}/commondir"]
         if git_folder.rpartition("/")[0].endswith("/worktrees") and not settings:
             # A worktree has the hooks and the configuration of its repository.
             return
-        if "core.worktree" in values:
-            checkout = os.path.realpath(self._path(values["core.worktree"], git_folder))
+        for value in (value for _, key, value in settings if key == "core.worktree"):
+            checkout = os.path.realpath(self._path(value, git_folder))
             self._add_checkout(checkout)
         self.paths.append(f"{git_folder}/config")
         self._add_hooks(f"{git_folder}/hooks")
@@ -107,24 +101,17 @@ class Guards:
         places = f"{self._agent_home}/{name}", f"{self._agent_home}/.config/{name[1:]}"
         return any(map(os.path.isdir, places))
 
-    def _make(self, path: str, text: str | None = None) -> None:
-        """Make a file with `text`, or else a folder, unless the path exists."""
+    def _make(self, path: str, *, is_file: bool = False) -> None:
+        """Make an empty placeholder, unless the path exists."""
         if not self._has_mounts or os.path.lexists(path):
             return
         if not self._may_write(path := os.path.realpath(path)):
             return
         try:
-            if text is None:
+            if is_file:
+                os.mknod(path, 0o666)
+            else:
                 os.makedirs(path)
-                return
-            # Git fails if it finds a `commondir` that is still empty, or that it may not read.
-            with open(draft := f"{path}.{os.getpid()}", "xb") as file:
-                os.fchmod(file.fileno(), 0o644)
-                file.write(text.encode())
-            try:
-                os.link(draft, path)
-            finally:
-                os.unlink(draft)
         except OSError:
             # Another process was first, or else the server cannot make the path either.
             return
