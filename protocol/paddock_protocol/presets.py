@@ -12,9 +12,11 @@ class Preset(ClosedShape, frozen=True, kw_only=True):
     """The facts about one package."""
 
     title: str
-    # The command as the package's README writes it, and the variables that it needs.
+    # The command as the package's README writes it, and the secret variables that it needs.
     command: list[str]
     variables: list[str] = []  # noqa: RUF012
+    # The plain variables that it needs, each with an example of a value.
+    examples: dict[str, str] = {}  # noqa: RUF012
     # Variables that name a file which the server writes, each with the file that it uses when the
     # variable is not set. That path is inside the package's own folder, and the server takes a
     # relative value of the variable as a path beside it.
