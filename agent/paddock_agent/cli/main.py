@@ -1,9 +1,12 @@
 """The entry point. A command's module is loaded only when it runs, so `serve` stays small."""
 
+import contextlib
+import gc
 import io
 import os
 import pkgutil
 import sys
+from collections.abc import Iterator
 from typing import Final
 
 import click
@@ -86,6 +89,17 @@ Examples:
 """
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What a command loads lasts as long as the process, so searching it for garbage is wasted."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -93,7 +107,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = pkgutil.resolve_name(f"paddock_agent.{_COMMANDS[cmd_name]}")
+        with _without_collecting():
+            command: click.Command = pkgutil.resolve_name(f"paddock_agent.{_COMMANDS[cmd_name]}")
         return command
 
     def resolve_command(

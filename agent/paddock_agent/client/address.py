@@ -1,16 +1,11 @@
 """Where a daemon's control API is, and the token that opens it."""
 
-import ipaddress
 import os
 import re
-import ssl
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
-
-import httpx
 
 from paddock_agent import runtime
 from paddock_agent.client.errors import (
@@ -24,8 +19,8 @@ from paddock_protocol.lifecycle import Forked
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.validation import origin
 
-# The daemon drops a connection that has idled for 5 s. Giving it up sooner avoids that race.
-_POOL: Final = httpx.Limits(max_connections=None, keepalive_expiry=2)
+if TYPE_CHECKING:
+    import ssl
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ class ControlIdentity:
     token: str = field(repr=False)
 
     def __post_init__(self) -> None:
-        # httpx would refuse the header too, but with the token in its message.
+        # The token goes into a header, and an error about that header would repeat it.
         if not re.fullmatch("[ -~]+", self.token):
             raise PaddockError("unauthorized", "cannot use the token: it is not one line of ASCII")
 
@@ -42,14 +37,9 @@ class ControlIdentity:
 class SocketAddress:
     """`control.sock`. Its directory is read for each request, so a fork by anyone is followed."""
 
-    base_url = "http://paddock"
-
     def __init__(self, runtime_dir: str | None) -> None:
         self._directory = runtime.find_dir(runtime_dir)
         self.where = f"{self._directory}/{runtime.CONTROL_SOCKET}"
-
-    def transport_options(self) -> dict[str, Any]:
-        return {"uds": self.where, "verify": False, "limits": _POOL}
 
     def identity(self) -> ControlIdentity:
         """Blocks while systemd starts a socket-activated daemon."""
@@ -86,7 +76,6 @@ class _GivenAddress:
 class CommandAddress(_GivenAddress):
     """A command whose standard streams lead to `paddock dial-stdio`."""
 
-    base_url = "http://paddock"
     _remedy = "check_command"
 
     def __init__(
@@ -106,26 +95,14 @@ class TcpAddress(_GivenAddress):
     _remedy = "check_address"
 
     def __init__(
-        self, url: str, identity: ControlIdentity, ssl_context: ssl.SSLContext | None
+        self, url: str, identity: ControlIdentity, ssl_context: "ssl.SSLContext | None"
     ) -> None:
-        self._scheme, self._host, self._port = origin(url)
+        self.scheme, self.host, self.port = origin(url)
         if "@" in urlsplit(url).netloc:
             raise ValueError("the URL cannot hold a user name or password; give token")
-        self.base_url = self.where = url
+        self.where = url
         self._identity = identity
-        self._ssl_context = ssl_context
-
-    def transport_options(self) -> dict[str, Any]:
-        verify = self._scheme == "https" and (self._ssl_context or ssl.create_default_context())
-        return {"proxy": self._proxy(), "verify": verify, "limits": _POOL}
-
-    def _proxy(self) -> str | None:
-        """httpx's own choice would send loopback to a proxy, and raises on IPv6 in NO_PROXY."""
-        if _is_loopback(self._host) or urllib.request.proxy_bypass(f"{self._host}:{self._port}"):
-            return None
-        proxies = urllib.request.getproxies()
-        proxy = proxies.get(self._scheme) or proxies.get("all")
-        return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        self.ssl_context = ssl_context
 
 
 Address = SocketAddress | TcpAddress | CommandAddress
@@ -137,7 +114,7 @@ def choose_address(
     command: Sequence[str | os.PathLike[str]] | None,
     token: str | None,
     environment_id: str,
-    ssl_context: ssl.SSLContext | None,
+    ssl_context: "ssl.SSLContext | None",
 ) -> Address:
     if url is None and command is None and token is None:
         return SocketAddress(None if runtime_dir is None else os.fspath(runtime_dir))
@@ -148,10 +125,3 @@ def choose_address(
         if command is not None and url is None:
             return CommandAddress(command, identity)
     raise TypeError("give either runtime_dir, or a token with one of url and command")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,18 +1,16 @@
 """The client for asyncio and trio."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Final, Self, TypeVar
 
 import anyio
-import httpx
 
-from paddock_agent.client.address import CommandAddress
 from paddock_agent.client.errors import PaddockError, ungrouped
+from paddock_agent.client.httpx_senders import AsyncHttpxSender
 from paddock_agent.client.methods import ApiMethods
 from paddock_agent.client.retries import OnLost, Renewal, Retries
-from paddock_agent.client.tunnel import AsyncCommandTransport
-from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
+from paddock_agent.client.wire import ApiCall, ApiRequest, FeedReader, failure
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
@@ -32,7 +30,7 @@ class AsyncClient(ApiMethods):
         await self.aclose()
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._sender.aclose()
 
     def follow_events(
         self, *, after: int = 0, limit: int | None = None, **filters: Any
@@ -84,53 +82,48 @@ class AsyncClient(ApiMethods):
             except PaddockError as error:
                 renewal.failed(error)
 
-    def _open(self, **options: Any) -> None:
-        transport: httpx.AsyncHTTPTransport
-        if isinstance(self._address, CommandAddress):
-            transport = AsyncCommandTransport(self._address.argv)
-        else:
-            transport = httpx.AsyncHTTPTransport(**self._address.transport_options())
-        self._http = httpx.AsyncClient(transport=transport, **options)
+    def _open(self, timeout: float | None) -> None:
+        self._sender = AsyncHttpxSender(self._address, timeout)
 
-    async def _respond(self, call: ApiCall[Any], *, stream: bool = False) -> httpx.Response:
-        """The successful response to a call, which is sent again while its replies are lost."""
+    async def _retrying(
+        self, call: ApiCall[Any], attempt: Callable[[ApiRequest], Awaitable[R]]
+    ) -> R:
+        """Makes attempts with the same request while their replies are lost."""
         identity = await anyio.to_thread.run_sync(self._address.identity, abandon_on_cancel=True)
-        request = call.request(self._http, identity, keyed=self._retry_seconds > 0)
+        request = call.request(identity, keyed=self._retry_seconds > 0)
         retries = Retries(self._retry_seconds, self._address)
         while True:
             try:
-                with transport_errors(self._address):
-                    response = await self._http.send(request, stream=stream)
-                    if response.is_success:
-                        return response
-                    await response.aread()
-                raise failure(response)
+                return await attempt(request)
             except PaddockError as error:
                 pause = retries.pause_after(error)
             await anyio.sleep(pause)
 
     async def _send(self, call: ApiCall[R]) -> R:
-        return self._noted(call.result(await self._respond(call)))
+        async def attempt(request: ApiRequest) -> R:
+            async with self._sender.send(request) as (head, body):
+                return call.result(head, b"".join([chunk async for chunk in body]))
+
+        return self._noted(await self._retrying(call, attempt))
 
     @contextlib.asynccontextmanager
     async def _follow(self, call: ApiCall[list[R]]) -> AsyncIterator[AsyncIterator[R]]:
-        response = await self._respond(call, stream=True)
+        async def attempt(request: ApiRequest) -> AsyncIterator[R]:
+            await reply.aclose()
+            head, body = await reply.enter_async_context(self._sender.send(request))
+            if not head.is_success:
+                raise failure(head, b"".join([chunk async for chunk in body]))
+            reader = FeedReader(call.operation, head)
+            return (entry async for chunk in body for entry in reader.feed(chunk))
 
-        async def entries() -> AsyncIterator[R]:
-            reader = FeedReader(call.operation, response)
-            with transport_errors(self._address):
-                async for chunk in response.aiter_bytes():
-                    for entry in reader.feed(chunk):
-                        yield entry
-
-        feed = entries()
-        try:
-            yield feed
-        finally:
-            # Closing would leave httpx's nested generators to the collector, and trio warns of
-            # that. A cancellation unwinds them all.
-            with anyio.CancelScope() as scope, contextlib.suppress(PaddockError):
-                scope.cancel()
-                async for _ in feed:
-                    pass
-            await response.aclose()
+        async with contextlib.AsyncExitStack() as reply:
+            feed = await self._retrying(call, attempt)
+            try:
+                yield feed
+            finally:
+                # Closing would leave httpx's nested generators to the collector, and trio warns of
+                # that. A cancellation unwinds them all.
+                with anyio.CancelScope() as scope, contextlib.suppress(PaddockError):
+                    scope.cancel()
+                    async for _ in feed:
+                        pass

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import ssl
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
@@ -11,6 +10,8 @@ from paddock_agent.client.wire import ApiCall
 from paddock_protocol.lifecycle import Forked
 
 if TYPE_CHECKING:
+    import ssl
+
     from paddock_agent.client.asynchronous import AsyncClient
     from paddock_agent.client.synchronous import Client
 
@@ -51,7 +52,7 @@ class BaseClient:
         environment_id: str = "local",
         timeout: float | None = 120,
         retry_seconds: float = 20,
-        ssl_context: ssl.SSLContext | None = None,
+        ssl_context: "ssl.SSLContext | None" = None,
     ) -> None:
         """Reach the daemon through `runtime_dir`, or else `url` or `command` with a `token`."""
         self._address = choose_address(
@@ -59,9 +60,9 @@ class BaseClient:
         )
         self._retry_seconds = retry_seconds
         self._child_tokens: dict[str, str] = {}
-        self._open(base_url=self._address.base_url, timeout=timeout, trust_env=False)
+        self._open(timeout)
 
-    def _open(self, **options: Any) -> None:
+    def _open(self, timeout: float | None) -> None:
         raise NotImplementedError
 
     def _noted(self, result: R) -> R:

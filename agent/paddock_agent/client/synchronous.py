@@ -3,20 +3,21 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import httpx
-
-from paddock_agent.client.address import CommandAddress
+from paddock_agent.client.address import SocketAddress
+from paddock_agent.client.control_socket import SocketSender
 from paddock_agent.client.errors import PaddockError
 from paddock_agent.client.methods import ApiMethods
 from paddock_agent.client.retries import OnLost, Renewal, Retries
-from paddock_agent.client.tunnel import CommandTransport
-from paddock_agent.client.wire import ApiCall, FeedReader, failure, transport_errors
+from paddock_agent.client.wire import ApiCall, ApiRequest, FeedReader, failure
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
+
+if TYPE_CHECKING:
+    from paddock_agent.client.httpx_senders import HttpxSender
 
 R = TypeVar("R")
 
@@ -31,7 +32,7 @@ class Client(ApiMethods):
         self.close()
 
     def close(self) -> None:
-        self._http.close()
+        self._sender.close()
 
     def follow_events(
         self, *, after: int = 0, limit: int | None = None, **filters: Any
@@ -88,42 +89,42 @@ class Client(ApiMethods):
             done.set()
             thread.join()
 
-    def _open(self, **options: Any) -> None:
-        transport: httpx.HTTPTransport
-        if isinstance(self._address, CommandAddress):
-            transport = CommandTransport(self._address.argv)
+    def _open(self, timeout: float | None) -> None:
+        self._sender: SocketSender | HttpxSender
+        if isinstance(self._address, SocketAddress):
+            self._sender = SocketSender(self._address, timeout)
         else:
-            transport = httpx.HTTPTransport(**self._address.transport_options())
-        self._http = httpx.Client(transport=transport, **options)
+            from paddock_agent.client import httpx_senders
 
-    def _respond(self, call: ApiCall[Any], *, stream: bool = False) -> httpx.Response:
-        """The successful response to a call, which is sent again while its replies are lost."""
-        request = call.request(self._http, self._address.identity(), keyed=self._retry_seconds > 0)
+            self._sender = httpx_senders.HttpxSender(self._address, timeout)
+
+    def _retrying(self, call: ApiCall[Any], attempt: Callable[[ApiRequest], R]) -> R:
+        """Makes attempts with the same request while their replies are lost."""
+        request = call.request(self._address.identity(), keyed=self._retry_seconds > 0)
         retries = Retries(self._retry_seconds, self._address)
         while True:
             try:
-                with transport_errors(self._address):
-                    response = self._http.send(request, stream=stream)
-                    if response.is_success:
-                        return response
-                    response.read()
-                raise failure(response)
+                return attempt(request)
             except PaddockError as error:
                 pause = retries.pause_after(error)
             time.sleep(pause)
 
     def _send(self, call: ApiCall[R]) -> R:
-        return self._noted(call.result(self._respond(call)))
+        def attempt(request: ApiRequest) -> R:
+            with self._sender.send(request) as (head, body):
+                return call.result(head, b"".join(body))
+
+        return self._noted(self._retrying(call, attempt))
 
     @contextlib.contextmanager
     def _follow(self, call: ApiCall[list[R]]) -> Iterator[Iterator[R]]:
-        response = self._respond(call, stream=True)
+        def attempt(request: ApiRequest) -> Iterator[R]:
+            reply.close()
+            head, body = reply.enter_context(self._sender.send(request))
+            if not head.is_success:
+                raise failure(head, b"".join(body))
+            reader = FeedReader(call.operation, head)
+            return (entry for chunk in body for entry in reader.feed(chunk))
 
-        def entries() -> Iterator[R]:
-            reader = FeedReader(call.operation, response)
-            with transport_errors(self._address):
-                for chunk in response.iter_bytes():
-                    yield from reader.feed(chunk)
-
-        with contextlib.closing(response):
-            yield entries()
+        with contextlib.ExitStack() as reply:
+            yield self._retrying(call, attempt)

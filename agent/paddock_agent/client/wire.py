@@ -2,28 +2,45 @@
 
 import contextlib
 import functools
+import os
 import re
-import secrets
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast, get_args
-from urllib.parse import quote
+from typing import Any, Generic, NamedTuple, TypeVar, cast, get_args
+from urllib.parse import quote, urlencode
 
-import httpx
 import msgspec
 from msgspec import inspect
 
 from paddock_agent.client.address import Address, ControlIdentity
 from paddock_agent.client.errors import NO_REPLY, UNEXPECTED_REPLY, PaddockError, own_error
-from paddock_agent.client.tunnel import CommandFailed
 from paddock_protocol.framing import LineSplitter
-from paddock_protocol.operations import FORK, IDEMPOTENCY_HEADER, Operation
+from paddock_protocol.operations import FORK, IDEMPOTENCY_HEADER, UPGRADE_PACKAGE, Operation
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.shapes import ErrorEnvelope
 from paddock_protocol.status import FeedQuery
 
 R = TypeVar("R")
 T = TypeVar("T")
+
+
+class ApiRequest(NamedTuple):
+    """The reply to a request that `is_slow` may be silent for longer than the client's timeout."""
+
+    method: str
+    target: str
+    headers: dict[str, str]
+    body: bytes
+    is_slow: bool
+
+
+class ReplyHead(NamedTuple):
+    status: int
+    request_id: str | None = None
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
 
 
 @dataclass(frozen=True)
@@ -35,34 +52,30 @@ class ApiCall(Generic[R]):
     body: object = None
     query: FeedQuery | None = None
 
-    def request(
-        self, http: httpx.Client | httpx.AsyncClient, identity: ControlIdentity, *, keyed: bool
-    ) -> httpx.Request:
+    def request(self, identity: ControlIdentity, *, keyed: bool) -> ApiRequest:
         """If it is `keyed`, the request can be sent again without a second effect.
 
         A fork always has a key, since the daemon answers a repeated fork only if it has one.
         """
         headers = {"Authorization": f"Bearer {identity.token}"}
         if (keyed and self.operation.method != "GET") or self.operation is FORK:
-            headers[IDEMPOTENCY_HEADER] = secrets.token_urlsafe(16)
+            headers[IDEMPOTENCY_HEADER] = os.urandom(16).hex()
         if self.body is not None:
             headers["Content-Type"] = "application/json"
-        following = self.query and self.query.follow
-        return http.build_request(
-            self.operation.method,
-            self._path(identity.environment_id),
-            params=msgspec.to_builtins(self.query),
-            headers=headers,
-            content=None if self.body is None else _encode(self.body),
-            timeout=httpx.Timeout(http.timeout.connect, read=None) if following else http.timeout,
-        )
+        target = self._path(identity.environment_id) + _query_string(self.query)
+        body = b"" if self.body is None else _encode(self.body)
+        # An upgrade may download for minutes, and is abandoned if its client leaves.
+        is_slow = bool(self.query and self.query.follow) or self.operation is UPGRADE_PACKAGE
+        return ApiRequest(self.operation.method, target, headers, body, is_slow)
 
-    def result(self, response: httpx.Response) -> R:
-        if response.status_code == self.operation.status == 204:
+    def result(self, head: ReplyHead, body: bytes) -> R:
+        if not head.is_success:
+            raise failure(head, body)
+        if head.status == self.operation.status == 204:
             return cast(R, None)
         if self.operation.document:
-            return cast(R, response.text)
-        return cast(R, _decode(response.content, _envelope(self.operation), response).data)
+            return cast(R, body.decode(errors="replace"))
+        return cast(R, _decode(body, _envelope(self.operation), head).data)
 
     def _path(self, environment_id: str) -> str:
         path = self.operation.path.replace("{environmentId}", _segment(environment_id))
@@ -72,43 +85,38 @@ class ApiCall(Generic[R]):
 
 
 class FeedReader(Generic[T]):
-    """The entries of a followed feed. httpx's line reader would also split at U+2028."""
+    """The entries of a followed feed, which end at line feeds alone and not at U+2028."""
 
-    def __init__(self, operation: Operation[list[T]], response: httpx.Response) -> None:
+    def __init__(self, operation: Operation[list[T]], head: ReplyHead) -> None:
         self._entry: type[T] = get_args(operation.reply)[0]
-        self._response = response
+        self._head = head
         self._lines = LineSplitter()
 
     def feed(self, chunk: bytes) -> list[T]:
         lines = [line for line in self._lines.feed(chunk) if isinstance(line, bytes)]
-        return [_decode(line, self._entry, self._response) for line in lines if line.strip()]
+        return [_decode(line, self._entry, self._head) for line in lines if line.strip()]
 
 
-def failure(response: httpx.Response) -> PaddockError:
-    error = _decode(response.content, ErrorEnvelope, response).error
-    status = response.status_code
-    return PaddockError(error.code, error.message, error.request_id, status, error.details)
+def failure(head: ReplyHead, body: bytes) -> PaddockError:
+    error = _decode(body, ErrorEnvelope, head).error
+    return PaddockError(error.code, error.message, error.request_id, head.status, error.details)
 
 
-@contextlib.contextmanager
-def transport_errors(address: Address) -> Iterator[None]:
-    try:
-        yield
-    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-        raise address.unreachable(_os_error(error)) from error
-    except httpx.RequestError as error:
-        problem = "timed out" if isinstance(error, httpx.TimeoutException) else "was cut"
-        cause = f"the connection to Paddock at {address.where} {problem}"
-        if isinstance(error.__cause__, CommandFailed):
-            raise own_error(NO_REPLY, f"{cause}: {error}", Remedy("check_command")) from error
-        raise own_error(NO_REPLY, cause, Remedy("read_daemon_log")) from error
+def lost_reply(
+    address: Address, *, timed_out: bool, command_error: str | None = None
+) -> PaddockError:
+    problem = "timed out" if timed_out else "was cut"
+    cause = f"the connection to Paddock at {address.where} {problem}"
+    if command_error:
+        return own_error(NO_REPLY, f"{cause}: {command_error}", Remedy("check_command"))
+    return own_error(NO_REPLY, cause, Remedy("read_daemon_log"))
 
 
-def _os_error(error: BaseException) -> OSError:
-    """The system's own error, which httpx and httpcore each wrap."""
-    while not isinstance(error, OSError) and (inner := error.__cause__ or error.__context__):
-        error = inner
-    return error if isinstance(error, OSError) else OSError(str(error) or "timed out")
+def _query_string(query: FeedQuery | None) -> str:
+    fields = msgspec.to_builtins(query) or {}
+    values = {k: str(v).lower() if isinstance(v, bool) else v for k, v in fields.items()}
+    with _utf8_only():
+        return f"?{urlencode(values)}" if values else ""
 
 
 def _segment(value: str) -> str:
@@ -119,8 +127,14 @@ def _segment(value: str) -> str:
 
 
 def _encode(body: object) -> bytes:
-    try:
+    with _utf8_only():
         return msgspec.json.encode(body)
+
+
+@contextlib.contextmanager
+def _utf8_only() -> Iterator[None]:
+    try:
+        yield
     except UnicodeError:
         raise PaddockError("invalid_request", "cannot send text that is not UTF-8") from None
 
@@ -130,13 +144,30 @@ def _envelope(operation: Operation[Any]) -> type[Any]:
     return msgspec.defstruct("Envelope", [("data", operation.reply)])
 
 
+def _decode(data: bytes, shape: type[T], head: ReplyHead) -> T:
+    try:
+        try:
+            return msgspec.json.decode(data, type=shape)
+        except msgspec.ValidationError:
+            return _decode_known_fields(data, shape)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        cause = f"cannot read the HTTP {head.status} reply: {error}"
+        remedy = Remedy("check_address")
+        raise own_error(UNEXPECTED_REPLY, cause, remedy, head.request_id, head.status) from None
+
+
+def _decode_known_fields(data: bytes, shape: type[T]) -> T:
+    """Drops the fields that a newer daemon has added, which a request's shape would refuse."""
+    known = _drop_unknown(msgspec.json.decode(data), _type_info(cast(Hashable, shape)))
+    return msgspec.convert(known, shape, str_keys=True)
+
+
 @functools.cache
 def _type_info(shape: Any) -> inspect.Type:
     return inspect.type_info(shape)
 
 
 def _drop_unknown(value: Any, shape: inspect.Type) -> Any:
-    """Drop the fields that a newer daemon has added, which a request's shape would refuse."""
     match shape, value:
         case inspect.StructType(fields=fields), dict():
             types = {field.encode_name: field.type for field in fields}
@@ -152,17 +183,3 @@ def _drop_unknown(value: Any, shape: inspect.Type) -> Any:
         case inspect.Metadata(type=inner), _:
             return _drop_unknown(value, inner)
     return value
-
-
-def _decode(data: bytes, shape: type[T], response: httpx.Response) -> T:
-    try:
-        known = _drop_unknown(msgspec.json.decode(data), _type_info(cast(Hashable, shape)))
-        return msgspec.convert(known, shape, str_keys=True)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise own_error(
-            UNEXPECTED_REPLY,
-            f"cannot read the HTTP {response.status_code} reply: {error}",
-            Remedy("check_address"),
-            response.headers.get("X-Request-Id"),
-            response.status_code,
-        ) from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from paddock_agent.client import gateway
+from paddock_agent.client import gateway, listings
 from paddock_agent.client.gateway import GatewaySession
 from paddock_protocol.hello import ListedServer
 
@@ -47,7 +47,9 @@ class SessionPool:
 
     async def servers(self) -> list[ListedServer]:
         """List the enabled servers, and end the sessions of all others and of older revisions."""
-        servers = await gateway.list_servers(self._runtime_dir)
+        servers = await trio.to_thread.run_sync(
+            listings.list_servers, self._runtime_dir, abandon_on_cancel=True
+        )
         for gone in self._slots.keys() - set(servers):
             self._slots.pop(gone).retire()
         return servers

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from paddock_agent.client import AsyncClient, Client, PaddockError
 from paddock_agent.client.address import ControlIdentity, TcpAddress
+from paddock_agent.client.httpx_senders import transport_options
 from paddock_protocol import operations
 from paddock_protocol.rules import Rule
 from paddock_protocol.status import FeedQuery
@@ -268,7 +269,7 @@ def test_another_host_is_reached_as_the_environment_says(monkeypatch):
     monkeypatch.setenv("no_proxy", "[::1],fd00::/8,direct.test")
 
     def proxy_for(url):
-        return TcpAddress(url, ControlIdentity("local", "token"), None).transport_options()["proxy"]
+        return transport_options(TcpAddress(url, ControlIdentity("local", "token"), None))["proxy"]
 
     assert proxy_for("http://sandbox.test:7420") == "http://127.0.0.1:3128"
     assert proxy_for("http://direct.test:7420") is None

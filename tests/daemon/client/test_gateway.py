@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from paddock_agent.client import Client, PaddockError, gateway
+from paddock_agent.client import Client, PaddockError, gateway, listings
 from paddock_protocol import rawjson
 from paddock_protocol.remedies import Remedy
 from tests.support.daemon import deny
@@ -35,10 +35,21 @@ def connect(daemon, server):
 async def test_only_enabled_servers_are_listed_and_reached(daemon, server):
     directory = str(daemon.runtime_dir)
     daemon.add_scripted("off", enabled=False)
-    assert [listed.id for listed in await gateway.list_servers(directory)] == [server["id"]]
-    assert await code_of(gateway.list_tools(directory, "off")) == "mcp_unavailable"
-    assert await code_of(gateway.list_tools(directory, "missing")) == "mcp_unavailable"
-    assert await code_of(gateway.list_servers(directory + "/x")) == "daemon_unreachable"
+    assert [
+        listed.id for listed in await trio.to_thread.run_sync(listings.list_servers, directory)
+    ] == [server["id"]]
+    assert (
+        await code_of(trio.to_thread.run_sync(listings.list_tools, directory, "off"))
+        == "mcp_unavailable"
+    )
+    assert (
+        await code_of(trio.to_thread.run_sync(listings.list_tools, directory, "missing"))
+        == "mcp_unavailable"
+    )
+    assert (
+        await code_of(trio.to_thread.run_sync(listings.list_servers, directory + "/x"))
+        == "daemon_unreachable"
+    )
 
 
 async def test_concurrent_calls_get_their_own_results_and_progress(connect):
@@ -89,7 +100,7 @@ async def test_calls_fail_when_the_daemon_dies(daemon, connect):
 
 async def test_the_clients_own_errors_have_a_cause_and_a_remedy(scratch):
     with pytest.raises(PaddockError) as on_mcp_socket:
-        await gateway.list_servers(str(scratch))
+        await trio.to_thread.run_sync(listings.list_servers, str(scratch))
     with pytest.raises(PaddockError) as on_control_socket, Client(scratch) as client:
         client.list_servers()
     for error in (on_mcp_socket.value, on_control_socket.value):

@@ -4,13 +4,12 @@ from typing import Any
 
 import click
 import msgspec
-import trio
 
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.completers import allowed_tool_names, server_argument
 from paddock_agent.cli.support.installing import check_when_installed, showing_steps
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.client import PaddockError, gateway
+from paddock_agent.client import PaddockError, listings
 from paddock_agent.client.errors import UNREACHABLE
 from paddock_agent.frontend import input_schemas, wording
 from paddock_agent.frontend.text import Cell, Styled, one_line
@@ -99,7 +98,7 @@ def _all_tools(cli: Invocation, server: str) -> ToolListing:
 def _allowed_tools(cli: Invocation, server: str) -> list[Tool]:
     """List the tools as a harness would. Without harness access, use the control API."""
     try:
-        listed = trio.run(gateway.list_tools, cli.runtime_dir, server)
+        listed = listings.list_tools(cli.runtime_dir, server)
         return [tool if cli.as_json else tool | {"effect": effect_of(tool)} for tool in listed]
     except PaddockError as as_harness:
         if as_harness.code != UNREACHABLE:

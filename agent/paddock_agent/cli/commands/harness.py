@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Final
 
 import click
-import trio
 
 from paddock_agent import runtime
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.client import gateway
+from paddock_agent.client import listings
 from paddock_agent.frontend.text import Styled, one_line
 from paddock_agent.harnesses.common.launchers import bridge_command, tool_set_command
 from paddock_agent.harnesses.common.setup import Place
@@ -82,7 +81,7 @@ def harness(
         raise click.UsageError("--only-sets needs a set, such as --set runtime.")
     target = HARNESSES[name]
     _require_access(cli.runtime_dir, tool_sets)
-    servers = trio.run(gateway.list_destinations, cli.runtime_dir)
+    servers = listings.list_destinations(cli.runtime_dir)
     bridges = [
         bridge_command(server.name, cli.runtime_dir, text=target.needs_text)
         for server in servers

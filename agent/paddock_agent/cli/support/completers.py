@@ -2,13 +2,12 @@
 
 import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Final
 
 import click
-import trio
 
-from paddock_agent.client import Client, PaddockError, gateway
+from paddock_agent.client import Client, PaddockError, listings
 from paddock_agent.frontend.input_schemas import properties
 
 _TIMEOUT_SECONDS: Final = 10
@@ -20,8 +19,10 @@ def server_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str
     with contextlib.suppress(PaddockError), _client(ctx) as client:
         return _offered((server.name for server in client.list_servers()), typed)
     # Without control access, offer the servers that a harness sees.
-    servers = _as_harness(gateway.list_servers, ctx.params["runtime_dir"])
-    return _offered((server.name for server in servers), typed)
+    with contextlib.suppress(PaddockError, TimeoutError):
+        servers = listings.list_servers(ctx.params["runtime_dir"], _TIMEOUT_SECONDS)
+        return _offered((server.name for server in servers), typed)
+    return []
 
 
 def allowed_tool_names(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
@@ -58,18 +59,10 @@ def _client(ctx: click.Context) -> Client:
 
 
 def _allowed_tools(ctx: click.Context) -> list[Any]:
-    return _as_harness(gateway.list_tools, ctx.params["runtime_dir"], ctx.params["server"])
-
-
-def _as_harness(request: Callable[..., Awaitable[list[Any]]], *arguments: str) -> list[Any]:
-    """Make a request on the MCP socket. The list is empty if that fails or takes too long."""
-
-    async def attempt() -> list[Any]:
-        with trio.move_on_after(_TIMEOUT_SECONDS), contextlib.suppress(PaddockError):
-            return await request(*arguments)
-        return []
-
-    return trio.run(attempt)
+    with contextlib.suppress(PaddockError, TimeoutError):
+        runtime_dir, server = ctx.params["runtime_dir"], ctx.params["server"]
+        return listings.list_tools(runtime_dir, server, _TIMEOUT_SECONDS)
+    return []
 
 
 def _offered(words: Iterable[str], typed: str) -> list[str]:
