@@ -16,14 +16,16 @@ import stat
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import groupby, pairwise
-from operator import attrgetter, lt
+from operator import attrgetter
 from pathlib import Path
 from typing import Final, NamedTuple
 
 import msgspec
 
 from paddock_protocol.status import Event
+from paddock_supervisor.observe.event_search import IntactSegments, LineSearch, are_rising
 
 _FEWEST_SEGMENTS: Final = 16
 _LARGEST_SEGMENT: Final = 256 * 1024
@@ -138,6 +140,7 @@ class Partition(EventFile):
         self._segment_size = min(_LARGEST_SEGMENT, size // _FEWEST_SEGMENTS)
         self._on_damage = on_damage
         self._durable = durable
+        self._intact = IntactSegments()
         self._segments = sorted(self._find_segments())
         # Nothing is added to an earlier daemon's segment, which may not even be writable.
         self._can_append = False
@@ -154,11 +157,11 @@ class Partition(EventFile):
         last: float = math.inf,
         *,
         backward: bool = False,
-        texts: Iterable[bytes] = (),
+        search: LineSearch | None = None,
     ) -> Iterator[Event]:
         """Yields the events whose `seq` is greater than `after` and at most `last`.
 
-        A segment that lacks one of `texts` is skipped, which is much quicker than decoding it.
+        With `search`, events that cannot match it may be left out.
         """
         if after >= self.last_seq:
             return
@@ -173,10 +176,20 @@ class Partition(EventFile):
             if place is None:
                 yield from _between(unwritten, after, last)[::step]
                 continue
-            data = self._contents(segments[place])
-            if data and all(text in data for text in texts):
-                events, _ = self._decode(segments[place], data, ends[place])
-                yield from _between(events, after, last_written)[::step]
+            events = self._events_in(segments[place], ends[place], search)
+            yield from _between(events, after, last_written)[::step]
+
+    def _events_in(self, segment: _Segment, end: float, search: LineSearch | None) -> list[Event]:
+        latest_time = partial(self._intact.latest_time, self._path_of(segment), segment.first_seq)
+        if search and search.since and (latest := latest_time(end)) and latest < search.since:
+            return []
+        data = self._contents(segment) or b""
+        if not (lines := search.lines_in(data) if search else data):
+            return []
+        if len(lines) < len(data) and latest_time(end):
+            with suppress(ValueError, msgspec.DecodeError):
+                return _DECODER.decode_lines(lines)
+        return self._decode(segment, data, end)[0]
 
     def _find_segments(self) -> Iterator[_Segment]:
         for path in self._path.glob(f"{self._name}-*.jsonl"):
@@ -205,8 +218,7 @@ class Partition(EventFile):
         """Returns the intact events, and the number of lines after the last of them."""
         with suppress(ValueError, msgspec.DecodeError):
             events = _DECODER.decode_lines(data)
-            seqs = [segment.first_seq - 1, *map(seq_of, events), end]
-            if all(map(lt, seqs, seqs[1:])):
+            if are_rising(map(seq_of, events), segment.first_seq, end):
                 return events, 0
         lines, decoded = data.removesuffix(b"\n").split(b"\n"), {}
         for number, line in enumerate(lines, 1):
@@ -231,6 +243,7 @@ class Partition(EventFile):
         excess = sum(each.disk_size for each in (*segments, newest)) + len(data) - self._size
         while excess > 0 and segments:
             self._path_of(segments[0]).unlink(missing_ok=True)
+            self._intact.forget(segments[0].first_seq)
             excess -= segments.pop(0).disk_size
         self._segments = segments if is_new else [*segments, newest]
         self._can_append = False

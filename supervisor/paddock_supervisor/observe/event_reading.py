@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from paddock_protocol.shapes import now
 from paddock_protocol.status import Event, EventQuery
 from paddock_supervisor.observe.event_files import Partition, seq_of
+from paddock_supervisor.observe.event_search import LineSearch
 from paddock_supervisor.observe.event_store import EventStore
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.pages import first_page
@@ -111,15 +112,16 @@ class _TrailPosition:
         return self._matching(events)
 
     def _read(
-        self, partition: Partition, last: int, backward: bool, texts: Iterable[bytes] = ()
+        self, partition: Partition, last: int, backward: bool, search: LineSearch | None = None
     ) -> Iterator[Event]:
         after = max(self.after, self._skipped.get(partition, 0))
-        return partition.read(after, last, backward=backward, texts=texts)
+        return partition.read(after, last, backward=backward, search=search)
 
     def _search(self, partition: Partition, last: int, backward: bool) -> Iterator[Event]:
         """Remembers how far it came, so that the next page does not search the same files again."""
         skipped = {} if backward else self._skipped
-        for event in self._matching(self._read(partition, last, backward, _texts(self._query))):
+        search = LineSearch(_texts(self._query), self._query.since)
+        for event in self._matching(self._read(partition, last, backward, search)):
             skipped[partition] = event.seq - 1
             yield event
         skipped[partition] = last
@@ -181,8 +183,12 @@ def _texts(query: EventQuery) -> list[bytes]:
     """Texts that must appear in the line of any event that matches."""
     globs = [glob.partition("[")[0] for glob in (query.type, query.tool) if glob]
     literals = [literal for glob in globs for literal in re.split(r"[*?]", glob)]
-    texts = query.server, query.run, query.mentions, *literals
-    return [_as_in_json(text) for text in texts if text]
+    parts = query.mentions, query.parent_pid and str(query.parent_pid), *literals
+    wholes = query.server, query.run, query.project and os.path.normpath(query.project)
+    return [
+        *(msgspec.json.encode(text) for text in wholes if text),
+        *(_as_in_json(text) for text in parts if text),
+    ]
 
 
 def _as_in_json(text: str) -> bytes:
