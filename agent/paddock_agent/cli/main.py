@@ -1,12 +1,11 @@
 """The entry point. A command's module is loaded only when it runs, so `serve` stays small."""
 
-import contextlib
+import functools
 import gc
 import io
 import os
 import pkgutil
 import sys
-from collections.abc import Iterator
 from typing import Final
 
 import click
@@ -89,15 +88,16 @@ Examples:
 """
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """What a command loads lasts as long as the process, so searching it for garbage is wasted."""
+@functools.cache
+def _load(name: str) -> click.Command:
+    # What a command loads lasts as long as the process, so searching it for garbage is wasted.
     gc.disable()
     try:
-        yield
+        command: click.Command = pkgutil.resolve_name(f"paddock_agent.{_COMMANDS[name]}")
     finally:
         gc.freeze()
         gc.enable()
+    return command
 
 
 class _LazyGroup(click.Group):
@@ -105,11 +105,7 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        with _without_collecting():
-            command: click.Command = pkgutil.resolve_name(f"paddock_agent.{_COMMANDS[cmd_name]}")
-        return command
+        return _load(cmd_name) if cmd_name in _COMMANDS else None
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
