@@ -1,6 +1,6 @@
 """The stdio server behind every subject. It does as little as it can, so the relay is what shows.
 
-Its one optional argument is how many further tools to list.
+Its one optional argument is how many further tools to list, or a JSON file that has them.
 """
 
 import json
@@ -15,7 +15,12 @@ def tool(name, argument, kind):
 
 TOOLS = [tool("echo", "text", "string"), tool("letters", "count", "integer")]
 TOOLS[0]["annotations"] = {"readOnlyHint": True}
-TOOLS += [tool(f"filler_{n}", "text", "string") for n in range(sum(map(int, sys.argv[1:])))]
+FURTHER = sys.argv[1] if sys.argv[1:] else "0"
+if FURTHER.isdigit():
+    TOOLS += [tool(f"filler_{n}", "text", "string") for n in range(int(FURTHER))]
+else:
+    with open(FURTHER, "rb") as listed:
+        TOOLS += json.load(listed)
 
 
 def answer(method, params):
