@@ -91,7 +91,8 @@ class BoundPaths:
                             found = os.stat(path)
                         except FileNotFoundError:
                             # As after `git clean`. The next start makes the placeholder again.
-                            if os.path.basename(path) in _PLACEHOLDERS:
+                            folder, name = os.path.split(path)
+                            if name in _PLACEHOLDERS and os.path.isdir(folder):
                                 return path
                             continue
                         except OSError:

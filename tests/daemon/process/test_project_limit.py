@@ -136,6 +136,20 @@ def test_in_a_subfolder_git_works_on_the_whole_checkout(sandbox, daemon, in_work
         assert fails(confined, script), script
 
 
+def test_a_session_inside_a_harnesss_folder_does_not_open_the_rest_of_it(sandbox, daemon):
+    project = new_project(sandbox, "mkdir -p .claude/skills/a")
+    confined = prying(sandbox, daemon, project / ".claude/skills/a", files=FILES)
+    assert not fails(confined, "touch x") and fails(confined, "touch ../../settings.json")
+
+
+def test_removing_another_worktree_is_no_reason_for_a_restart(sandbox, daemon):
+    project = new_project(sandbox, "git worktree add -q $PWD-tree")
+    confined = prying(sandbox, daemon, project, files=FILES)
+    first = pid_of(confined)
+    sandbox.as_agent(f"git -C {project} worktree remove {project}-tree")
+    assert pid_of(confined) == first
+
+
 def test_a_checkout_that_is_the_agents_home_is_not_opened(sandbox, daemon):
     sandbox.as_agent("git init -q ~; mkdir ~/notes")
     confined = prying(sandbox, daemon, f"{sandbox.agent_home}/notes", files=FILES)

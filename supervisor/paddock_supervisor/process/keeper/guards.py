@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 # Harnesses start the servers and run the hooks that these name. Husky's are git's hooks.
 _RUN_LATER = (*HARNESS_FOLDERS, ".mcp.json", "opencode.json", "opencode.jsonc", ".husky")
 # These bound the time that a start takes in a large project.
-_MOST_ENTRIES = 2000
+_MOST_ENTRIES = 1000
 _MOST_REPOSITORIES = 64
 
 

@@ -75,7 +75,7 @@ class ListedPaths:
             folders = self._project if at_each_level else self._project[:1]
             return [f"{folder}/{inside}" for folder in folders]
         top = self._project[-1]
-        return [*self._project, *(worktrees.git_folders_of(top) or ())[1:]]
+        return [self._project[0], top, *(worktrees.git_folders_of(top) or ())[1:]]
 
     def _guard(self, guards: Guards) -> None:
         """Make read-only what would run code later, unless it is itself listed as writable."""
