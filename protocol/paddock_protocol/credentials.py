@@ -22,6 +22,13 @@ _NUMBER: Final = re.compile(r"-?[0-9]{1,11}(\.[0-9]{1,6})?")
 _NAME_OR_FLAG: Final = re.compile(
     r"-{0,2}[A-Za-z][a-z]{0,14}(?:[-_.](?:[A-Za-z][a-z]{0,14}|[A-Z]{2,3}|v?\d{1,3}[a-z]?)){0,2}"
 )
+# A number with a unit, a version or a screen's size: 30s, 512MiB, 50%, 1.2.3, 1280x720.
+_QUANTITY: Final = re.compile(
+    r"\d{1,6}(?:\.\d{1,3})?(?:m?s|[mhd%]|[kmg](?:i?b)?)|v?\d{1,3}(?:\.\d{1,3}){2}|\d{2,4}x\d{2,4}",
+    re.IGNORECASE | re.ASCII,
+)
+# Long options, with no value but a size or a limit: --no-warnings --max-old-space-size=4096.
+_OPTIONS: Final = re.compile(r"(?:-(?:-[a-z]{1,15}){1,5}(?:-(?:size|limit)=[0-9]{1,9})?(?: |$))+")
 # As the last word of a name, each may or may not mean a secret.
 _SHORT_SECRETS: Final = ("pin", "code", "salt", "seed", "phrase", "login")
 _WAY_TO_LOG_IN: Final = re.compile(r"[a-z]+2?([_-][a-z]+)*")
@@ -140,7 +147,8 @@ def is_plain(name: str, value: str) -> bool:
         return _is_plain_url(value)
     if looks.mentions_a_secret(name) and not _WAY_TO_LOG_IN.fullmatch(value):
         return False
-    if looks.is_plain_word(value) or _NUMBER.fullmatch(value) or _NAME_OR_FLAG.fullmatch(value):
+    forms = _NUMBER, _QUANTITY, _NAME_OR_FLAG, _OPTIONS
+    if looks.is_plain_word(value) or any(form.fullmatch(value) for form in forms):
         return looks.last_word(name) not in _SHORT_SECRETS
     generated = any(map(looks.looks_generated, looks.RUN.findall(value)))
     return looks.names_a_setting(name) and not generated

@@ -77,11 +77,17 @@ def test_another_projects_entry_of_the_same_name_is_not_retired(paddock, scratch
 
 
 @pytest.mark.parametrize(
-    "value", ["100", "prod", "gemini-cli", "--headless", "us-east-1", "gpt-4o", "en_US", "2.5"]
+    "value",
+    [
+        *("100", "2.5", "30s", "512MiB", "1.2.3", "1280x720"),
+        *("prod", "gemini-cli", "us-east-1", "gpt-4o", "en_US"),
+        *("--headless", "--no-warnings --max-old-space-size=4096"),
+    ],
 )
 def test_a_number_a_flag_or_a_word_is_plain_unless_its_name_says_otherwise(value):
     assert is_plain("AGENT", value)
     assert not any(is_plain(name, value) for name in ("DB_PASSWORD", "API_KEY", "PIN"))
+    assert not is_plain("OPTIONS", f"--pin={value}")
 
 
 def test_harmless_variables_leave_a_server_in_its_project(daemon, paddock, app):
