@@ -1,3 +1,3 @@
 """Paddock's types and pure functions. Nothing here does I/O."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
