@@ -1,9 +1,14 @@
 """What a file limit takes away inside the folders that it grants, and when that is renewed."""
 
+import json
+import os
+
 import pytest
 
+from tests.support.checkouts import new_checkout
+from tests.support.daemon import SERVERS
 from tests.support.file_limits import PROJECT, fails, new_name, new_project, prying, shell
-from tests.support.users import confine, needs_root, open_sandbox, pry
+from tests.support.users import PYTHON, SERVER, confine, needs_root, open_sandbox, pry
 
 pytestmark = needs_root
 
@@ -148,6 +153,24 @@ def test_removing_another_worktree_is_no_reason_for_a_restart(sandbox, daemon):
     first = pid_of(confined)
     sandbox.as_agent(f"git -C {project} worktree remove {project}-tree")
     assert pid_of(confined) == first
+
+
+def test_another_users_repository_above_the_project_is_not_opened(sandbox, daemon):
+    top = new_project(sandbox, "mkdir app; touch file")
+    os.chown(top / ".git", SERVER.uid, SERVER.uid)
+    confined = prying(sandbox, daemon, top / "app", files=FILES)
+    assert not fails(confined, "touch x") and fails(confined, "cat ../file")
+
+
+def test_a_baseline_is_not_widened_by_a_checkout_above_the_workspace(start_daemon, scratch):
+    (work := new_checkout(scratch / "checkout") / "work").mkdir()
+    (baseline := scratch / "baseline.json").write_text(
+        json.dumps({"confinement": {"files": FILES}})
+    )
+    daemon = start_daemon("--workdir", work, "--baseline", baseline)
+    daemon.add("prying", command=PYTHON, args=["-S", str(SERVERS / "prying.py")])
+    confined = daemon.harness("prying", "http")
+    assert not fails(confined, "touch x") and fails(confined, "touch ../x")
 
 
 def test_a_checkout_that_is_the_agents_home_is_not_opened(sandbox, daemon):

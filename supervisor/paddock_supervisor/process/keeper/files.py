@@ -157,8 +157,8 @@ class FileLimit:
         home = os.path.realpath(self._agent_home or "/")
         project = worktrees.up_to_checkout(real)
         # Git needs the whole checkout. But that must not open a HOME, or get around a baseline.
-        is_outside = workspace and not is_within(project[-1], [os.path.realpath(workspace)])
-        if is_outside or is_within(home, project):
+        above_workspace = workspace and os.path.dirname(os.path.realpath(workspace))
+        if is_within(home, project) or (above_workspace and is_within(above_workspace, project)):
             project = [] if is_within(home, [real]) else [real]
         if project and any(path.startswith(PROJECT) for path in write):
             if any(is_within(link, writable) for link in links):
