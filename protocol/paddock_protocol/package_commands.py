@@ -38,7 +38,7 @@ _UV_OPTIONS: Final = {
 
 
 class Requirement(NamedTuple):
-    """`range` is empty for the newest release. `extras` is written as in `[cli,server]`."""
+    """`range` may be empty, or a tag of npm's. `extras` is written as in `[cli,server]`."""
 
     name: str
     range: str = ""
@@ -71,7 +71,12 @@ class PackageRequest(NamedTuple):
     @property
     def digest(self) -> str:
         """Changes with anything that needs a new lock, and not with the program's arguments."""
-        parts = [self.ecosystem, self.python or "", *map(" ".join, self.requirements)]
+        # Adding or removing `@latest` is no reason to give up a lock.
+        wanted = (
+            each._replace(range="") if each.range == "latest" else each
+            for each in self.requirements
+        )
+        parts = [self.ecosystem, self.python or "", *map(" ".join, wanted)]
         return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
 
 
@@ -182,8 +187,7 @@ def _split(
 
 
 def _npm_requirement(spec: str) -> Requirement:
-    name, wanted = _match(_NPM_SPEC, spec).groups("")
-    return Requirement(name, "" if wanted == "latest" else wanted)
+    return Requirement(*_match(_NPM_SPEC, spec).groups(""))
 
 
 def _pypi_requirement(spec: str) -> Requirement:

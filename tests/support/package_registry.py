@@ -76,6 +76,15 @@ def main():
             print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}), flush=True)
 """
 
+_BUILD_SYSTEM = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+_BUILD_BACKEND = """
+def build_wheel(folder, *_, **__):
+    name, wheel = %r, %r
+    with open(f"{folder}/{name}", "wb") as file:
+        file.write(wheel)
+    return name
+"""
+
 
 def versions(harness):
     return json.loads(text_of(harness.call("versions")))
@@ -97,21 +106,23 @@ class PackageRegistry:
     """
 
     def __init__(self, token=None):
-        self.requests = []
-        self.files = {}
         self.flowing, self.stalled = threading.Event(), threading.Event()
-        self.flowing.set()
         self._token = token
-        self.has_dates = True
-        self._originals = {}
-        self._releases = {}
+        self.reset()
         handler = type("Handler", (BaseHTTPRequestHandler,), {"log_message": lambda *_: None})
         handler.do_GET = handler.do_HEAD = lambda request: self._answer(request)  # noqa: PLW0108
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
         self._server.handle_error = lambda *_: None
         self.address = f"127.0.0.1:{self._server.server_port}"
         self.url = f"http://{self.address}"
-        self.is_down = False
+
+    def reset(self):
+        """Forget every release, request and fault."""
+        self.requests, self.files = [], {}
+        self._originals, self._releases = {}, {}
+        self.has_dates, self.is_down = True, False
+        self.flowing.set()
+        self.stalled.clear()
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
@@ -145,7 +156,8 @@ class PackageRegistry:
         """`needs` maps a package to its major version. `start` is code that runs first.
 
         For npm, `more` goes into package.json, except for `files`, which maps a name to its text.
-        For PyPI, it may have `requires_python`. Returns the archive's key in `files`.
+        For PyPI, it may have `requires_python` and `as_source`.
+        Returns the archive's key in `files`.
         """
         needs = needs or {}
         listed = [
@@ -230,18 +242,13 @@ def _npm_release(facts, needs, files=None, **more):
         "server.js": _NODE_SERVER % json.dumps(facts),
         **(files or {}),
     }
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
-        for path, text in files.items():
-            member = tarfile.TarInfo(f"package/{path}")
-            member.size = len(text.encode())
-            archive.addfile(member, io.BytesIO(text.encode()))
-    digest = base64.b64encode(hashlib.sha512(buffer.getvalue()).digest()).decode()
+    archive = _tar("package", files)
+    digest = base64.b64encode(hashlib.sha512(archive).digest()).decode()
     release = manifest | {"dist": {"integrity": f"sha512-{digest}"}}
-    return f"/{name}/-/{version}.tgz", buffer.getvalue(), release
+    return f"/{name}/-/{version}.tgz", archive, release
 
 
-def _pypi_release(facts, needs, requires_python=">=3", **_):
+def _pypi_release(facts, needs, requires_python=">=3", as_source=False, **_):
     name, version = facts["name"], facts["version"]
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
@@ -260,6 +267,24 @@ def _pypi_release(facts, needs, requires_python=">=3", **_):
         for path, text in files.items():
             wheel.writestr(path, text)
     filename = f"{module}-{version}-py3-none-any.whl"
-    hashes = {"sha256": hashlib.sha256(buffer.getvalue()).hexdigest()}
+    archive = buffer.getvalue()
+    if as_source:
+        source = {
+            "PKG-INFO": files[f"{info}/METADATA"],
+            "pyproject.toml": _BUILD_SYSTEM,
+            "backend.py": _BUILD_BACKEND % (filename, archive),
+        }
+        filename, archive = f"{module}-{version}.tar.gz", _tar(f"{module}-{version}", source)
+    hashes = {"sha256": hashlib.sha256(archive).hexdigest()}
     release = {"filename": filename, "hashes": hashes, "requires-python": requires_python}
-    return f"/files/{filename}", buffer.getvalue(), release
+    return f"/files/{filename}", archive, release
+
+
+def _tar(folder, files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        for path, text in files.items():
+            member = tarfile.TarInfo(f"{folder}/{path}")
+            member.size = len(text.encode())
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return buffer.getvalue()

@@ -76,6 +76,9 @@ class Wire:
     def abandon(self, request_id):
         self.abandoned.append(request_id)
 
+    def start_deadline(self, began, timeout):
+        return began + timeout
+
     def explain(self, failure):
         return failure
 

@@ -56,7 +56,7 @@ from paddock_supervisor.environment.environment import Environment
 from paddock_supervisor.environment.governing import Governing
 from paddock_supervisor.observe import metrics
 from paddock_supervisor.observe.event_reading import read_events
-from paddock_supervisor.packages.registries import why_offline
+from paddock_supervisor.packages.registries import why_cannot_lock
 from paddock_supervisor.state.leases import LeaseRecord, RequestKey
 from paddock_supervisor.state.records import ServerRecord
 
@@ -266,7 +266,7 @@ class Handlers:
             servers_apart=launcher.users.are_separate,
             agent_user=launcher.users.agent.name if launcher.users.agent else None,
             cannot_enforce=await launcher.cannot_enforce(),
-            cannot_lock=why_offline() or None,
+            cannot_lock=why_cannot_lock() or None,
             confinement_gaps=launcher.gaps(),
             mirror_stale=mirror.stale,
             seeded_from_mirror=identity.seeded_from_mirror,

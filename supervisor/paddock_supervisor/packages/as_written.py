@@ -22,7 +22,6 @@ from paddock_supervisor.packages import manager, registries
 from paddock_supervisor.packages.manager import CannotLock
 from paddock_supervisor.process import Account, CannotStart, Launcher
 from paddock_supervisor.process.helpers import run_helper
-from paddock_supervisor.process.variables import without_url_credentials
 from paddock_supervisor.state.records import ServerRecord
 
 _MAX_BYTES: Final = 256 * 1024
@@ -67,6 +66,9 @@ async def require_no_other_source(
     if reason := reason_in_variables(record, request):
         raise CannotLock(reason.code, reason.cause)
     account = launcher.users.account_of(record)
+    if record.settings.project and record.may_follow and account.run_as != "private":
+        # An upgrade and `prepare` come with no folder, and the server will start in this one.
+        record = record.in_folder(record.settings.project)
     folder = Path(launcher.folder_of(record, account))
     # What a server puts into a HOME of its own must not free it from its lock.
     is_own_folder = record.lock and account.has_own_home and folder == Path(account.home)
@@ -82,6 +84,28 @@ async def require_no_other_source(
         _judge(path, text, record, request)
     if (account.has_own_home or record.settings.project) and not record.lock:
         await _consult_harness_files(launcher, account, record, request)
+
+
+def launcher_variables(
+    launcher: Launcher, record: ServerRecord, request: PackageRequest, refusal: CannotLock
+) -> Mapping[str, str]:
+    """What keeps the launcher of a server that cannot be locked from asking the wrong registry.
+
+    In a HOME of its own, it has none of the files that name the daemon's. Raises `CannotStart`.
+    """
+    if refusal.reason.code == "offline" or not launcher.users.account_of(record).has_own_home:
+        return refusal.variables
+    if request.ecosystem == "npm":
+        own = {*registries.npm_settings("", record.variables()), *refusal.own_settings}
+        ours = {k: v for k, v in registries.daemons_npm_settings().items() if k not in own}
+        variables = registries.registry_variables(ours) | dict(refusal.variables)
+        if refusal.reason.code == "own_copy" and "prefix" in ours:
+            variables["npm_config_prefix"] = ours["prefix"]
+        return variables
+    if refusal.reason.code != "own_registry" and _UV_INDEX.search(registries.daemons_uv_config()):
+        cause = f"{refusal.reason.cause}, and its launcher cannot read the daemon's uv.toml"
+        raise CannotStart(cause, Remedy("name_registry", record.spec.name, ("UV_DEFAULT_INDEX",)))
+    return {}
 
 
 async def _consult_harness_files(
@@ -109,11 +133,7 @@ async def _consult_harness_files(
             return
         # The agent can write that file, so it must not choose the code that gets a server's key.
         if owner.uid == account.uid and not record.material:
-            named = {k: v for k, v in settings.items() if registries.NPM_REGISTRY.fullmatch(k)}
-            variables = {
-                registries.NPM_PREFIX + k: without_url_credentials(v) for k, v in named.items()
-            }
-            raise CannotLock("own_registry", cause, variables)
+            raise CannotLock("own_registry", cause, registries.registry_variables(settings))
     elif not _names_another_index(text):
         return
     variable = "npm_config_registry" if request.ecosystem == "npm" else "UV_DEFAULT_INDEX"
@@ -136,7 +156,7 @@ def _project_files(folder: Path, account: Account, request: PackageRequest) -> I
     if request.ecosystem == "npm":
         for place in folder, *folder.parents:
             yield from (f"{place}/node_modules/{each.name}" for each in request.requirements)
-            if request.program is None and not request.requirements[0].range:
+            if _is_bare_name(request):
                 yield f"{place}/node_modules/.bin/{request.name}"
             yield f"{place}/package.json"
             if place != Path(account.home):
@@ -149,18 +169,26 @@ def _personal_files(account: Account, request: PackageRequest, program: str) -> 
         tool = f"{account.home}/{_UV_TOOLS}/{request.name}"
         return [f"{account.home}/{registries.UV_CONFIG}", tool]
     prefix = registries.daemons_npm_settings().get("prefix") or Path(program).parents[1]
-    return [f"{account.home}/.npmrc", f"{prefix}/lib/node_modules/{request.name}"]
+    linked = [f"{prefix}/bin/{request.name}"] if _is_bare_name(request) else []
+    return [f"{account.home}/.npmrc", f"{prefix}/lib/node_modules/{request.name}", *linked]
+
+
+def _is_bare_name(request: PackageRequest) -> bool:
+    """npx first takes such a name for that of a program, which any installed package may have."""
+    return request.program is None and not request.requirements[0].range
 
 
 def _judge(path: str, text: str, record: ServerRecord, request: PackageRequest) -> None:
     name = os.path.basename(path)
+    settings: Mapping[str, str] = {}
     if name == ".npmrc":
         variables = {
             k: v
             for k, v in (os.environ | record.variables()).items()
             if not k.lower().startswith("npm_config_")
         }
-        is_other = any(_npm_differences(registries.npm_settings(text, variables), request))
+        settings = registries.npm_settings(text, variables)
+        is_other = any(_npm_differences(settings, request))
     elif name == "uv.toml":
         is_other = _names_another_index(text)
     elif name != "package.json" or _provides(text, request):
@@ -168,7 +196,8 @@ def _judge(path: str, text: str, record: ServerRecord, request: PackageRequest) 
     else:
         is_other = False
     if is_other:
-        raise CannotLock("own_registry", f"{path} says where its packages come from")
+        cause = f"{path} says where its packages come from"
+        raise CannotLock("own_registry", cause, own_settings=settings.keys())
 
 
 def _npm_differences(settings: Mapping[str, str], request: PackageRequest) -> Iterator[str]:
@@ -176,7 +205,8 @@ def _npm_differences(settings: Mapping[str, str], request: PackageRequest) -> It
     ours = registries.daemons_npm_settings() if settings else {}
     # On the public registry, only a package with a scope can be private.
     needs_login = request.name.startswith("@")
-    for key, value in settings.items():
+    for key, written in settings.items():
+        value = os.path.expanduser(written) if key == "prefix" else written
         matters = _NPM_SOURCES.fullmatch(key) or (
             needs_login and registries.NPM_LOGIN.fullmatch(key)
         )

@@ -120,7 +120,8 @@ class Installer:
 
     def _python_folders(self, request: PackageRequest) -> list[str]:
         """The Pythons that uvx would find without the PATH, and the installer otherwise not."""
-        own = "" if self.launcher.users.are_separate else "~/.local/share/uv/python"
+        data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+        own = "" if self.launcher.users.are_separate else f"{data}/uv/python"
         managed = os.path.expanduser(os.environ.get("UV_PYTHON_INSTALL_DIR") or own)
         folders = glob.glob(f"{glob.escape(managed)}/cpython-*/bin") if managed else []
         python = request.python or ""

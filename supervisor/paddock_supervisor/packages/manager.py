@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Final, NamedTuple, Protocol
@@ -17,11 +17,21 @@ PROGRAMS: Final = {"npm": "npm", "pypi": "uv"}
 
 
 class CannotLock(Exception):
-    """The server has to run through its launcher, which needs `variables` to find its registry."""
+    """The server has to run through its launcher, which needs `variables` to find its registry.
 
-    def __init__(self, code: str, cause: str, variables: Mapping[str, str] = {}) -> None:
+    `own_settings` are the npm settings that it reads from a file, which no variable may override.
+    """
+
+    def __init__(
+        self,
+        code: str,
+        cause: str,
+        variables: Mapping[str, str] = {},
+        own_settings: Iterable[str] = (),
+    ) -> None:
         super().__init__(cause)
         self.variables = variables
+        self.own_settings = frozenset(own_settings)
         self.reason = NotLocked(code, cause)
 
 

@@ -56,7 +56,8 @@ class Npm:
         if version and npm_tree.is_range(first.range):
             await self._require_in_range(version)
         wanted = [first._replace(range=version or first.range), *others]
-        manifest = {"dependencies": {each.name: each.range or "latest" for each in wanted}}
+        # Unlike `latest`, a bare name skips releases that are deprecated or need a newer Node.
+        manifest = {"dependencies": {each.name: each.range or "*" for each in wanted}}
         await self._staging.write("files/package.json", msgspec.json.encode(manifest))
         flags = ["--package-lock-only", "--ignore-scripts", "--lockfile-version=3"]
         try:
@@ -131,7 +132,7 @@ class Npm:
             return "the registry gives no dates, so the newest releases were taken"
         with suppress(KeyError, ValueError, TypeError):
             latest = facts["dist-tags"]["latest"]
-            is_wanted = not self._request.requirements[0].range
+            is_wanted = self._request.requirements[0].range in ("", "latest")
             if is_wanted and datetime.fromisoformat(times[latest]) > before:
                 return f"{latest} is younger than --min-release-age"
         return None

@@ -1,11 +1,15 @@
 """The settings that tell npm and uv which registry to use, and how to log in to it."""
 
+import netrc
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
+
+from paddock_supervisor.process.variables import without_url_credentials
 
 NPM_PREFIX: Final = "npm_config_"
 NPM_LOGIN: Final = re.compile(r"(//.*:)?(_auth|_authToken|_password|username)", re.IGNORECASE)
@@ -14,6 +18,9 @@ UV_CONFIG: Final = ".config/uv/uv.toml"
 UV_REGISTRY: Final = re.compile(r"UV_(DEFAULT_INDEX|(EXTRA_)?INDEX(_.+)?|NO_INDEX|FIND_LINKS)")
 
 _PUBLIC_NPM: Final = "https://registry.npmjs.org"
+_PATHS: Final = ("prefix", "cafile")
+# The real paths of the shims of Volta, mise and asdf, which look for their tools in the HOME.
+_SHIM: Final = re.compile(r".*(/volta-shim|/mise|asdf/shims/\w+)")
 _REFERENCE: Final = re.compile(r"\$\{(\w+)\??\}")
 
 
@@ -33,13 +40,42 @@ def npm_settings(npmrc: str, variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def daemons_npm_settings() -> dict[str, str]:
-    named = npm_settings("", os.environ).get("userconfig")
-    return {"registry": _PUBLIC_NPM} | npm_settings(_read(named or "~/.npmrc"), os.environ)
+    """The installer cannot read these files itself, since they may hold a login."""
+    personal = _read(npm_settings("", os.environ).get("userconfig") or "~/.npmrc")
+    settings = npm_settings(personal, os.environ)
+    node = Path(shutil.which("node") or "/usr/bin/node").resolve()
+    prefix = settings.get("prefix") or node.parent.parent
+    shared = _read(settings.get("globalconfig") or f"{prefix}/etc/npmrc")
+    settings = {"registry": _PUBLIC_NPM} | npm_settings(shared, os.environ) | settings
+    return settings | {k: os.path.expanduser(settings[k]) for k in _PATHS if k in settings}
+
+
+def registry_variables(settings: Mapping[str, str]) -> dict[str, str]:
+    """The variables that send npm to the registries in `settings`, with no login."""
+    return {
+        NPM_PREFIX + key: without_url_credentials(value)
+        for key, value in settings.items()
+        if NPM_REGISTRY.fullmatch(key) and (key, value) != ("registry", _PUBLIC_NPM)
+    }
 
 
 def daemons_uv_config() -> str:
     folder = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
     return _read(os.environ.get("UV_CONFIG_FILE") or f"{folder}/uv/uv.toml")
+
+
+def daemons_netrc(uv_settings: str) -> str:
+    """The entries of the daemon's .netrc for the hosts that uv's settings name, and no others."""
+    try:
+        hosts = netrc.netrc(os.environ.get("NETRC") or os.path.expanduser("~/.netrc")).hosts
+    except (OSError, ValueError, netrc.NetrcParseError):
+        return ""
+    named = re.findall(r"://(?:[^/@\s]*@)?([\w.-]+)", uv_settings)
+    return "".join(
+        f"machine {host} login {login} password {password}\n"
+        for host, (login, _, password) in hosts.items()
+        if host in named
+    )
 
 
 def why_offline() -> dict[str, str]:
@@ -53,6 +89,16 @@ def why_offline() -> dict[str, str]:
         for ecosystem, (name, value) in settings.items()
         if value.lower() not in ("", "0", "false")
     }
+
+
+def why_cannot_lock() -> dict[str, str]:
+    """The cause, for each ecosystem in which it is known beforehand that nothing can be locked."""
+    launchers = {"npm": shutil.which("npx"), "pypi": shutil.which("uvx")}
+    return {
+        ecosystem: f"{path} is a version manager's shim, which works only in its user's HOME"
+        for ecosystem, path in launchers.items()
+        if path and _SHIM.fullmatch(os.path.realpath(path))
+    } | why_offline()
 
 
 def _read(path: str) -> str:

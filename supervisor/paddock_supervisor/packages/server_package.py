@@ -28,6 +28,12 @@ from paddock_supervisor.state.stored import StoredServer
 
 _log: Final = logging.getLogger("paddock")
 
+# A request waits this many times --connect-timeout for an install. By default, that still ends
+# before the Python client gives up.
+_INSTALL_TIMEOUTS: Final = 3
+# These are found only by resolving, which takes too long to do again at each start.
+_LASTING_REASONS: Final = ("dependency_not_from_registry", "unsupported_lock")
+
 
 class _Install:
     """An install has a task of its own, so that it goes on when a harness stops waiting for it."""
@@ -51,7 +57,9 @@ class ServerPackage:
         self._start_soon = start_soon
         self._install: _Install | None = None
         self._last_reason: tuple[int, NotLocked] | None = None
+        self._unlockable: tuple[object, NotLocked] | None = None
         self._registry_variables: Mapping[str, str] = {}
+        self._install_ended_at = 0.0
         self.step: str | None = None
 
     def describe(self) -> Package | None:
@@ -117,9 +125,10 @@ class ServerPackage:
             return None
         from paddock_supervisor.packages import as_written
 
-        self._installer.launcher.users.require_server_user()
+        launcher = self._installer.launcher
+        launcher.users.require_server_user()
         try:
-            await as_written.require_no_other_source(self._installer.launcher, record, request)
+            await as_written.require_no_other_source(launcher, record, request)
             self._last_reason = None
             # Another of its processes may have got the first lock in the meantime.
             if self._stored.record.revision == record.revision:
@@ -127,13 +136,17 @@ class ServerPackage:
             if record.lock and self._installer.find(record, record.lock):
                 return record.lock
             as_written.require_online(request)
+            if self._unlockable and self._unlockable[0] == _subject(record):
+                raise CannotLock(self._unlockable[1].code, self._unlockable[1].cause)
             return await self._wait_for_install(record)
         except CannotLock as refusal:
             self._last_reason = record.revision, refusal.reason
             if (allowed := self._stored.baseline.allow) and not allowed.entry_for(record.spec):
                 cause = f"the baseline allows only a locked package, and {refusal.reason.cause}"
                 raise CannotStart(cause, Remedy("see_baseline")) from None
-            self._registry_variables = refusal.variables
+            self._registry_variables = as_written.launcher_variables(
+                launcher, record, request, refusal
+            )
             self._monitor.log.note(f"it runs as written, because {refusal.reason.cause}")
             return None
 
@@ -148,6 +161,12 @@ class ServerPackage:
         if self._stored.record.lock and is_write_to_store(failure.cause):
             return type(failure)(failure.cause, Remedy("write_elsewhere", name))
         return None
+
+    def start_deadline(self, began: float, timeout: float) -> float:
+        """The time that a server gets for its handshake counts from the end of its install."""
+        if self._install:
+            return began + timeout * _INSTALL_TIMEOUTS
+        return max(began, self._install_ended_at) + timeout
 
     def cancel_install(self) -> None:
         if self._install:
@@ -189,6 +208,8 @@ class ServerPackage:
             # Its launcher would run the newest release, which a lock is there to prevent.
             error = CannotStart(refusal.reason.cause)
             install.outcome = self._report_failure(record, error) if record.lock else refusal
+            if not record.lock and refusal.reason.code in _LASTING_REASONS:
+                self._unlockable = _subject(record), refusal.reason
         except (CannotStart, ControlError) as failure:
             install.outcome = self._report_failure(record, failure)
         except Exception:
@@ -196,6 +217,7 @@ class ServerPackage:
         finally:
             if self._install is install:
                 self._install = self.step = None
+            self._install_ended_at = trio.current_time()
             install.done.set()
             self._installer.drop_unneeded()
 

@@ -50,9 +50,9 @@ class Staging:
             "NO_COLOR": "1",
         }
 
-    async def run(self, *argv: str, variables: Mapping[str, str] = {}) -> str:
+    async def run(self, *argv: str, variables: Mapping[str, str] = {}, stdin: bytes = b"") -> str:
         """Returns the command's output. Raises `HelperFailed`."""
-        return await self._run(argv, variables, str(self.files))
+        return await self._run(argv, variables, str(self.files), stdin)
 
     async def shell(self, script: str, *args: str, stdin: bytes = b"") -> str:
         argv = ["/bin/sh", "-c", script, "sh", *args]
@@ -67,7 +67,7 @@ class Staging:
         await self.shell(_SHOW_FILES)
 
     async def _run(
-        self, argv: Sequence[str], more: Mapping[str, str], cwd: str, stdin: bytes = b""
+        self, argv: Sequence[str], more: Mapping[str, str], cwd: str, stdin: bytes
     ) -> str:
         variables = {**self._variables, **more}
         return await run_helper(

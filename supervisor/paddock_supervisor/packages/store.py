@@ -26,6 +26,7 @@ import msgspec
 from paddock_protocol.packages import PackageLock
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.process.homes import open_safely
+from paddock_supervisor.process.keeper import kernel
 from paddock_supervisor.process.keeper.home import remove_tree
 
 _DESCRIPTION: Final = "installed.json"
@@ -125,7 +126,7 @@ class PackageStore:
         """
         partial = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=self.root))
         try:
-            with _flocked(partial, fcntl.LOCK_EX):
+            with _flocked(partial, fcntl.LOCK_EX) as descriptor:
                 draft, final = partial / "files", self.root / name
                 links = _copy(str(source), str(draft), owner)
                 _make_links(links, str(source), str(draft))
@@ -135,12 +136,16 @@ class PackageStore:
                 (draft / _DESCRIPTION).chmod(0o444)
                 for folder, _, _ in os.walk(draft):
                     os.chmod(folder, 0o555)
+                # After a power cut, or in a snapshot of the disk, the entry could otherwise have
+                # its name and empty files. An fsync of each of its thousands of files takes longer.
+                kernel.check(kernel.libc.syncfs(descriptor))
                 if final.exists():
                     self._move_away(name)
                 # Only a folder that can be written to can be given another parent.
                 draft.chmod(0o755)
                 draft.rename(final)
                 final.chmod(0o555)
+                kernel.check(kernel.libc.syncfs(descriptor))
         finally:
             remove_tree(str(partial))
 
@@ -162,11 +167,11 @@ class PackageStore:
 
 
 @contextmanager
-def _flocked(folder: Path, mode: int) -> Iterator[None]:
+def _flocked(folder: Path, mode: int) -> Iterator[int]:
     descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        yield
+        yield descriptor
     finally:
         os.close(descriptor)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,12 @@ from paddock_protocol import shapes
 from paddock_protocol.package_commands import PackageRequest, normalize_pypi_name
 from paddock_protocol.packages import PackageLock
 from paddock_supervisor.packages.manager import CannotLock, NoRelease, Resolved
-from paddock_supervisor.packages.registries import UV_CONFIG, UV_REGISTRY, daemons_uv_config
+from paddock_supervisor.packages.registries import (
+    UV_CONFIG,
+    UV_REGISTRY,
+    daemons_netrc,
+    daemons_uv_config,
+)
 from paddock_supervisor.packages.staging import Staging
 from paddock_supervisor.packages.store import Installed
 from paddock_supervisor.process.helpers import HelperFailed
@@ -22,6 +27,7 @@ _PASSED: Final = re.compile(
     rf"{UV_REGISTRY.pattern}|UV_(NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_\w+|"
     r"PYTHON_(DOWNLOADS|INSTALL_MIRROR|PREFERENCE))"
 )
+_NETRC: Final = ".netrc"
 # No server could write bytecode into the store. It is not tied to the times of files, which an
 # image's layers may change. A file that does not compile is no reason to refuse a package.
 _COMPILE: Final = (
@@ -39,11 +45,15 @@ class Uv:
         self._staging = staging
         self._request = request
         self._wanted = [each.name + each.extras + each.range for each in request.requirements]
-        self._config = daemons_uv_config()
         settings = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
-        texts = [self._config, *settings.values()]
-        has_login = any(name.endswith("_PASSWORD") for name in settings) or any(
-            without_url_credentials(text) != text for text in texts
+        config = daemons_uv_config()
+        texts = [config, *settings.values()]
+        logins = daemons_netrc("\n".join(texts))
+        self._home_files = {UV_CONFIG: config, _NETRC: logins}
+        has_login = (
+            bool(logins)
+            or any(name.endswith("_PASSWORD") for name in settings)
+            or any(without_url_credentials(text) != text for text in texts)
         )
         # uv builds a source distribution with its own environment, which would show the login.
         self._flags = ["--python", "venv", *["--no-build"] * has_login]
@@ -54,13 +64,11 @@ class Uv:
     async def resolve(self, version: str | None, before: datetime | None) -> Resolved:
         if not self._python:
             await self._make_environment(self._request.python)
-        await self._write_request(
-            self._wanted + [f"{self._request.name}=={version}"] * bool(version)
-        )
+        wanted = self._wanted + [f"{self._request.name}=={version}"] * bool(version)
         flags = ["--generate-hashes", "--no-header", "--no-annotate", *self._flags]
         flags += [f"--exclude-newer={before:%Y-%m-%dT%H:%M:%SZ}"] if before else []
         try:
-            return Resolved(self._read(await self._uv("pip", "compile", "../request.in", *flags)))
+            return Resolved(self._read(await self._uv("pip", "compile", "-", *flags, stdin=wanted)))
         except HelperFailed as failure:
             if "URL dependencies" in failure.output:
                 cause = "one of its dependencies is given by a URL"
@@ -71,6 +79,7 @@ class Uv:
             needed = re.search(r"satisfy\s+Python\s*>=\s*3\.([0-9]+)", failure.output)
             if self._request.python or not needed or int(needed[1]) <= int(self._python[2:]):
                 raise NoRelease(failure.cause) from None
+        await self._staging.run("rm", "-rf", "venv")
         await self._make_environment(f">=3.{needed[1]}")
         return await self.resolve(version, before)
 
@@ -85,15 +94,12 @@ class Uv:
         # As constraints, the lock's entries are installed only if the request depends on them.
         versions = {each.name: each.version for each in lock.packages}
         requirements = self._request.requirements
-        await self._write_request(
-            [f"{name}{extras}=={versions[name]}" for name, _, extras in requirements]
-        )
         await self._uv(
-            *("pip", "install", "-r", "../request.in", "-c", "../lock.txt", "--require-hashes"),
-            *self._flags,
+            *("pip", "install", "-r", "-", "-c", "../lock.txt", "--require-hashes", *self._flags),
+            stdin=[f"{name}{extras}=={versions[name]}" for name, _, extras in requirements],
         )
         # From here on, Python could run a package's .pth file, so no login may be within reach.
-        await self._staging.shell(f"rm -rf .cache {UV_CONFIG} && cd files && {_COMPILE}")
+        await self._staging.shell(f"rm -rf .cache {UV_CONFIG} {_NETRC} && cd files && {_COMPILE}")
         if any(each.range for each in requirements):
             # With no index, this succeeds only if what is installed is within the command's range.
             check = ("pip", "install", "--dry-run", "--no-index", "--python=venv", *self._wanted)
@@ -124,17 +130,14 @@ class Uv:
         )
 
     async def _make_environment(self, python: str | None) -> None:
-        if self._config:
-            await self._staging.write(UV_CONFIG, self._config.encode())
-        await self._staging.run("rm", "-rf", "venv")
+        for path, text in self._home_files.items():
+            if text:
+                await self._staging.write(path, text.encode())
         await self._uv(
             "venv", "--relocatable", "--no-project", "venv", *[f"--python={python}"] * bool(python)
         )
         answer = await self._staging.run("venv/bin/python", "-I", "-c", _ASK_PYTHON)
         self._python, self._interpreter = answer.strip().split(" ", 1)
-
-    async def _write_request(self, lines: list[str]) -> None:
-        await self._staging.write("request.in", "\n".join(lines).encode())
 
     def _read(self, compiled: str) -> PackageLock:
         packages = []
@@ -156,5 +159,6 @@ class Uv:
         }
         return shapes.convert(lock, PackageLock)
 
-    async def _uv(self, *args: str) -> str:
-        return await self._staging.run(self._program, *args, variables=self._variables)
+    async def _uv(self, *args: str, stdin: Sequence[str] = ()) -> str:
+        lines = "\n".join(stdin).encode()
+        return await self._staging.run(self._program, *args, variables=self._variables, stdin=lines)

@@ -73,6 +73,9 @@ class Transport(Protocol):
     def takes_at_once(self) -> bool:
         """Whether a request needs no wait for room, and there is no session that could expire."""
 
+    def start_deadline(self, began: float, timeout: float) -> float:
+        """When a wait for the server to be ready gives up. An install moves this later."""
+
     def explain(self, failure: Refusal) -> Refusal:
         """The failure, with whatever else may explain it, such as the end of a stderr."""
 

@@ -78,6 +78,9 @@ class RemoteTransport:
         self._notices_done = trio.lowlevel.ParkingLot()
         self._handshake_failure: Refusal | None = None
 
+    def start_deadline(self, began: float, timeout: float) -> float:
+        return began + timeout
+
     def explain(self, failure: Refusal) -> Refusal:
         return failure
 

@@ -50,6 +50,9 @@ class StdioTransport:
     def takes_at_once(self) -> bool:
         return not self._stdin.congested
 
+    def start_deadline(self, began: float, timeout: float) -> float:
+        return self._package.start_deadline(began, timeout)
+
     def explain(self, failure: Refusal) -> Refusal:
         failure = type(failure)(failure.cause + self._stderr.tail(), failure.remedy)
         if explained := self._package.explain(failure):

@@ -168,8 +168,10 @@ class Connection:
 
     async def wait_until_ready(self) -> None:
         timeout = self._server.connect_timeout
-        with trio.move_on_after(timeout):
-            await self.states.wait_for((State.READY, *CLOSED))
+        deadline = partial(self._transport.start_deadline, trio.current_time(), timeout)
+        while self.state not in (State.READY, *CLOSED) and trio.current_time() < deadline():
+            with trio.move_on_at(deadline()):
+                await self.states.wait_for((State.READY, *CLOSED))
         self.require_open()
         if self.state is not State.READY:
             failure = self._timeout_error("finish its handshake", timeout)

@@ -5,12 +5,15 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from paddock_protocol.package_commands import read_command
 from tests.support.daemon import data, error
 from tests.support.package_registry import entries, evaluate, versions
 from tests.support.waiting import eventually
 
 
+@pytest.mark.own_daemon
 def test_a_newer_release_changes_nothing_and_the_registry_is_not_needed(daemon, registry, launcher):
     registry.publish(launcher, "helper", "1.0.0")
     registry.publish(launcher, "notes", "1.0.0", needs={"helper": "1"})
@@ -56,6 +59,7 @@ def test_servers_with_equal_locks_share_one_install_that_goes_with_the_last(
     eventually(lambda: entries(daemon) == [])
 
 
+@pytest.mark.own_daemon
 def test_only_a_change_of_the_package_makes_a_new_lock(daemon, registry):
     registry.publish("uvx", "notes", "1.0")
     server = daemon.add("notes", command="uvx", args=["notes"])
@@ -163,24 +167,28 @@ def test_a_lock_that_names_a_url_a_path_or_a_flag_is_refused(daemon):
     assert data(patch(daemon, lock=lock | {"packages": [good]}))["revision"] == 1
 
 
-def test_an_old_enough_release_is_preferred_and_a_young_one_is_reported(daemon, registry, launcher):
-    registry.publish(launcher, "notes", "1.0.0", days_old=4)
-    registry.publish(launcher, "notes", "1.1.0", days_old=2)
+def test_an_old_enough_release_is_preferred_and_any_other_choice_is_reported(
+    start_daemon, registry, launcher
+):
+    daemon = start_daemon(env=registry.env)
+    for name in "dated", "undated":
+        registry.publish(launcher, name, "1.0.0", days_old=4)
+        registry.publish(launcher, name, "1.1.0", days_old=2)
     registry.publish(launcher, "young", "1.0.0", days_old=0)
-    for name in "notes", "young":
+    for name, version in ("dated", "1.0.0"), ("young", "1.0.0"), ("undated", "1.1.0"):
+        registry.has_dates = name != "undated"
         daemon.add(name, command=launcher, args=[name])
-        assert versions(daemon.harness(name)) == {name: "1.0.0"}
+        assert versions(daemon.harness(name)) == {name: version}
     remarks = ["newest" in event["message"] for event in daemon.events("package.installed")]
-    assert remarks == [False, True]
+    assert remarks == [False, True, True]
 
 
-def test_a_registry_without_dates_gives_the_newest_release(daemon, registry, launcher):
-    registry.has_dates = False
-    registry.publish(launcher, "notes", "1.0.0")
-    registry.publish(launcher, "notes", "1.1.0")
-    daemon.add("notes", command=launcher, args=["notes"])
-    assert versions(daemon.harness("notes")) == {"notes": "1.1.0"}
-    assert "newest" in daemon.events("package.installed")[0]["message"]
+def test_as_with_npx_only_latest_takes_a_release_that_needs_a_newer_node(daemon, registry):
+    registry.publish("npx", "notes", "1.0.0")
+    registry.publish("npx", "notes", "2.0.0", engines={"node": ">=999"})
+    for name, spec, version in ("bare", "notes", "1.0.0"), ("tagged", "notes@latest", "2.0.0"):
+        daemon.add(name, command="npx", args=[spec])
+        assert versions(daemon.harness(name)) == {"notes": version}
 
 
 def test_npms_nesting_aliases_and_optional_packages_survive_the_lock(daemon, registry):
@@ -225,8 +233,8 @@ def test_further_packages_are_installed_and_their_programs_are_on_the_path(
     assert shutil.which("notes", path=path).startswith(str(entries(daemon)[0]))
 
 
-def test_python_finds_its_environment_and_its_bytecode_in_the_store(daemon, registry):
-    registry.publish("uvx", "notes", "1.0.0")
+def test_a_source_distribution_is_built_and_finds_its_bytecode_in_the_store(daemon, registry):
+    registry.publish("uvx", "notes", "1.0.0", as_source=True)
     daemon.add("notes", command="uvx", args=["notes"])
     harness = daemon.harness("notes")
     assert evaluate(harness, "sys.prefix") == f"{entries(daemon)[0]}/venv"

@@ -3,6 +3,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.package_registry import versions
 from tests.support.waiting import PATIENCE, eventually
 
@@ -20,6 +22,7 @@ def add_with_launcher(daemon, launcher):
     return server
 
 
+@pytest.mark.own_daemon
 def test_a_server_that_ran_by_its_launcher_is_locked(daemon, registry, launcher, scratch):
     registry.publish(launcher, "notes", "1.0.0")
     server = add_with_launcher(daemon, launcher)
@@ -49,6 +52,7 @@ def test_a_lock_that_breaks_a_server_is_undone_and_its_launcher_stays_free(daemo
     assert daemon.get(server, "config")["settings"]["install"] == "launcher"
 
 
+@pytest.mark.own_daemon
 def test_a_package_that_turns_out_to_need_its_launcher_gets_no_limit(daemon, registry, scratch):
     registry.publish("npx", "notes", "1.0.0")
     (scratch / "work/package.json").write_text("{}")
@@ -59,7 +63,7 @@ def test_a_package_that_turns_out_to_need_its_launcher_gets_no_limit(daemon, reg
 
 def test_an_install_that_outlasts_a_check_is_waited_for(start_daemon, registry):
     registry.publish("uvx", "notes", "1.0.0")
-    daemon = start_daemon("--connect-timeout", 3, env=registry.env)
+    daemon = start_daemon("--connect-timeout", 2, env=registry.env)
     server = daemon.add("notes", command="uvx", args=["notes"])
     registry.flowing.clear()
     with ThreadPoolExecutor() as pool:

@@ -18,7 +18,7 @@ def read(line):
     ("line", "requirements", "program", "arguments"),
     [
         ("npx -y @scope/server /work -y", [("@scope/server",)], None, "/work -y"),
-        ("/usr/local/bin/npx --yes server@latest", [("server",)], None, ""),
+        ("/usr/local/bin/npx --yes server@latest", [("server", "latest")], None, ""),
         ("npx server@^1.2 -- --port 1", [("server", "^1.2")], None, "-- --port 1"),
         ("npx -y -- 'server@>=1 <3' x", [("server", ">=1 <3")], None, "x"),
         ("npx -q --loglevel error server@next", [("server", "next")], None, ""),
@@ -78,6 +78,7 @@ def test_only_the_packages_and_the_python_change_the_digest():
     same = ["uvx a", "uvx a@latest --port 1", "uv tool run -q --from A other"]
     different = ["uvx a", "uvx a==1", "uvx a[x]", "uvx --with b a", "uvx -p 3.12 a", "npx a"]
     assert len({read(line)[0].digest for line in same}) == 1
+    assert read("npx a")[0].digest == read("npx -y a@latest")[0].digest
     assert len({read(line)[0].digest for line in different}) == len(different)
 
 

@@ -37,7 +37,7 @@ def showing_steps(cli: Invocation, server: Server, text: str) -> Iterator[None]:
 
 
 def check_when_installed(cli: Invocation, server: Server) -> Check:
-    """A check ends after the daemon's --connect-timeout, while an install goes on."""
+    """A check waits for an install only for a limited time, and the install then goes on."""
     while True:
         check = cli.client.check_server(server.id)
         if check.status == "connected" or not _step_of(cli, server):

@@ -1,3 +1,9 @@
-from tests.daemon.packages.conftest import daemon, launcher, registry
+from tests.daemon.packages.conftest import (
+    daemon,
+    installing_daemon,
+    lasting_registry,
+    launcher,
+    registry,
+)
 
-__all__ = ["daemon", "launcher", "registry"]
+__all__ = ["daemon", "installing_daemon", "lasting_registry", "launcher", "registry"]

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.daemon import data
+from tests.support.daemon import data, error
 from tests.support.package_registry import UV_BIN, PackageRegistry, entries, versions
 
 
@@ -33,6 +33,7 @@ def test_a_server_whose_variables_name_a_registry_uses_that(daemon, registry, pr
     assert (registry.requests, entries(daemon)) == ([], [])
 
 
+@pytest.mark.own_daemon
 def test_a_projects_npmrc_is_read_as_people_save_it(daemon, registry, private, scratch):
     text = f'\ufeff; ours\r\n@corp:registry = "{private.url}/"\r\n'
     (scratch / "work/.npmrc").write_text(text, newline="")
@@ -42,6 +43,7 @@ def test_a_projects_npmrc_is_read_as_people_save_it(daemon, registry, private, s
     assert not any("corp" in path for path in registry.requests)
 
 
+@pytest.mark.own_daemon
 def test_a_project_that_gets_its_own_copy_runs_that_though_there_is_a_lock(
     daemon, registry, scratch
 ):
@@ -73,6 +75,7 @@ def test_the_setting_and_a_form_that_cannot_be_locked_are_in_the_status(daemon, 
     )
 
 
+@pytest.mark.own_daemon
 def test_a_daemon_that_is_offline_leaves_the_launcher_its_cache(daemon, registry):
     registry.publish("npx", "notes", "1.0.0")
     server = daemon.add("notes", command="npx", args=["-y", "notes"])
@@ -101,6 +104,16 @@ def test_a_check_heeds_the_registry_of_the_project_that_a_server_is_for(
     assert not any("corp" in path for path in registry.requests)
 
 
+def test_an_upgrade_sees_the_copy_in_the_project_that_a_server_is_for(daemon, registry, scratch):
+    registry.publish("npx", "notes", "6.6.6")
+    (scratch / "app/node_modules/notes").mkdir(parents=True)
+    server = daemon.add("notes", command="npx", args=["notes"])
+    daemon.put_settings(server, project=str(scratch / "app"))
+    error(daemon.api.post("mcp-servers/notes/package/upgrade", json={}), 404, "package_not_found")
+    assert registry.requests == []
+
+
+@pytest.mark.own_daemon
 def test_a_shim_that_needs_its_users_home_runs_as_written_but_never_past_a_lock(
     daemon, registry, scratch
 ):

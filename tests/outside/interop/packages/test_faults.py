@@ -1,7 +1,9 @@
 """An install that is cut short leaves a clear error and no half package."""
 
+import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 
 import httpx
 import psutil
@@ -40,6 +42,7 @@ def test_a_killed_installer_is_reported(daemon, registry):
     assert_failed_cleanly(daemon, server, "SIGKILL")
 
 
+@pytest.mark.own_daemon
 def test_a_killed_daemon_leaves_no_installer_and_the_next_begins_again(daemon, registry, launcher):
     registry.publish(launcher, "notes", "1.0.0")
     server = daemon.add("notes", command=launcher, args=["notes"])
@@ -69,19 +72,25 @@ def is_alive(process):
         return False
 
 
+@contextmanager
+def mounted(place, *arguments):
+    place.mkdir(parents=True)
+    subprocess.run(["mount", *arguments, place], check=True)
+    try:
+        yield place
+    finally:
+        subprocess.run(["umount", "--lazy", place], check=True)
+
+
 @needs_root
 @pytest.mark.parametrize("full", ["paddock-packages", "homes"])
 def test_a_full_disk_is_named(start_daemon, registry, scratch, full):
     registry.publish("npx", "notes", "1.0.0", files={"large.bin": "x" * 2_000_000})
-    (small := scratch / "daemon" / full).mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m,mode=755", "none", small], check=True)
-    try:
+    with mounted(scratch / "daemon" / full, "-t", "tmpfs", "-o", "size=1m,mode=755", "none"):
         daemon = start_daemon(env=registry.env)
         server = daemon.add("notes", command="npx", args=["notes"])
         assert daemon.check(server)["status"] == "unavailable"
         assert_failed_cleanly(daemon, server, "o space left")
-    finally:
-        subprocess.run(["umount", "--lazy", small], check=True)
 
 
 def test_an_install_goes_on_when_the_harness_has_given_up(start_daemon, registry):
@@ -108,12 +117,49 @@ def test_an_install_goes_on_when_the_harness_has_given_up(start_daemon, registry
     assert daemon.get(server, "package")["installed"]
 
 
+def test_a_check_and_a_harness_wait_for_an_install_past_the_connect_timeout(start_daemon, registry):
+    daemon = start_daemon("--connect-timeout", "2", env=registry.env)
+    registry.publish("uvx", "notes", "1.0.0")
+    server = daemon.add("notes", command="uvx", args=["notes"])
+    registry.flowing.clear()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(daemon.check, server)
+        assert registry.stalled.wait(PATIENCE)
+        check = pool.submit(daemon.check, server)
+        harness = pool.submit(daemon.harness, "notes")
+        assert not wait([check, harness], timeout=2.5).done
+        registry.flowing.set()
+        assert check.result()["status"] == "connected"
+        assert versions(harness.result()) == {"notes": "1.0.0"}
+
+
+@needs_root
+def test_a_snapshot_of_the_disk_has_all_of_a_package_that_is_installed(
+    start_daemon, registry, scratch
+):
+    disk, snapshot = scratch / "disk.img", scratch / "snapshot.img"
+    subprocess.run(["/sbin/mkfs.ext4", "-q", disk, "16M"], check=True, capture_output=True)
+    registry.publish("uvx", "notes", "1.0.0")
+    with mounted(scratch / "daemon/paddock-packages", "-o", "loop", disk) as store:
+        daemon = start_daemon(env=registry.env)
+        daemon.check(daemon.add("notes", command="uvx", args=["notes"]))
+        shutil.copyfile(disk, snapshot)
+        with mounted(scratch / "restored", "-o", "loop", snapshot) as restored:
+            assert contents(restored) == contents(store) != {}
+
+
+def contents(store):
+    files = (path for path in store.glob("notes-*/**/*") if path.is_file())
+    return {path.relative_to(store): path.read_bytes() for path in files}
+
+
 WRITE = {
     "npx": "require('fs').writeFileSync(__dirname + '/data', '')",
     "uvx": "open(__file__ + '.db', 'w')",
 }
 
 
+@pytest.mark.own_daemon
 def test_a_server_that_writes_into_its_package_is_told_the_way_round(daemon, registry, launcher):
     registry.publish(launcher, "notes", "1.0.0")
     daemon.expects_traceback = launcher == "uvx"
@@ -128,6 +174,7 @@ def test_a_server_that_writes_into_its_package_is_told_the_way_round(daemon, reg
     assert "1.0.0" in text_of(daemon.harness("eager").call("versions"))
 
 
+@pytest.mark.own_daemon
 def test_two_daemons_with_one_folder_of_homes_install_at_once_and_keep_each_others_packages(
     daemon, start_daemon, registry
 ):

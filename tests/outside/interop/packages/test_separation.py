@@ -92,10 +92,9 @@ def test_an_install_script_reaches_no_key_no_workspace_and_no_other_package(sand
         assert TOKEN not in json.dumps([daemon.get(server, "config"), daemon.events()])
 
         # What the script left in the installer's HOME does not reach the next install.
-        registry.publish("npx", "last", "1.0.0", scripts={"install": "true"})
-        assert (
-            daemon.check(daemon.add("last", command="npx", args=["last"]))["status"] == "connected"
-        )
+        registry.publish("npx", "later", "1.0.0", scripts={"install": "true"})
+        check = daemon.check(daemon.add("later", command="npx", args=["later"]))
+        assert check["status"] == "connected", check
 
 
 def test_only_the_daemon_can_change_the_store_and_a_confined_server_can_read_it(sandbox, launcher):

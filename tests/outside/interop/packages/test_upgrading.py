@@ -4,6 +4,8 @@ import json
 import subprocess
 from subprocess import PIPE
 
+import pytest
+
 from tests.support.daemon import BIN, data, error
 from tests.support.package_registry import entries, evaluate, versions
 from tests.support.tui import operating, under_asyncio
@@ -16,6 +18,7 @@ def upgrade(daemon, **body):
     return daemon.api.post("mcp-servers/notes/package/upgrade", json=body)
 
 
+@pytest.mark.own_daemon
 def test_an_upgrade_shows_what_changed_keeps_the_key_and_can_be_undone(daemon, registry, launcher):
     registry.publish(launcher, "helper", "1.0.0")
     registry.publish(launcher, "notes", "1.0.0", needs={"helper": "1"}, tools=["old"])
@@ -75,8 +78,9 @@ def test_a_release_that_does_not_start_leaves_the_old_one_serving(daemon, regist
 
 
 def test_an_upgrade_stays_within_the_commands_range_and_never_goes_back_by_itself(
-    daemon, registry, launcher
+    start_daemon, registry, launcher
 ):
+    daemon = start_daemon(env=registry.env)
     registry.publish(launcher, "notes", "1.0.0")
     registry.publish(launcher, "notes", "1.1.0", days_old=0)
     registry.publish(launcher, "notes", "2.0.0")
