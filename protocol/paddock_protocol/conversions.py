@@ -15,13 +15,13 @@ from paddock_protocol.errors import (
     LimitExceeded,
 )
 from paddock_protocol.jsonrpc import Reply, Request
-from paddock_protocol.rawjson import BadJson, Members
+from paddock_protocol.rawjson import Members
 
 MOST_QUESTIONS: Final = 1024
 
 _EMPTY_CURSOR: Final = "paddock:empty"
-_COMPLETE: Final = {"resultType": "complete"}
-UNCACHED: Final = {**_COMPLETE, "ttlMs": 0, "cacheScope": "private"}
+_COMPLETE: Final = {"resultType": rawjson.raw("complete")}
+UNCACHED: Final = {**_COMPLETE, "ttlMs": rawjson.raw(0), "cacheScope": rawjson.raw("private")}
 _CACHEABLE: Final = eras.LIST_METHODS | eras.SKILL_METHODS | {"resources/read"}
 _MODERN_META: Final = frozenset(
     {eras.META_VERSION, eras.META_CAPABILITIES, eras.META_CLIENT_INFO, eras.META_LOG_LEVEL}
@@ -37,7 +37,9 @@ def capabilities_for(era: Era, capabilities: Members, declared_in: Era) -> Membe
 
 def meta_for(era: Era, meta: Members, client: McpClient, *, roots: bool) -> dict[str, object]:
     """The `_meta` of a request to a server of `era`."""
-    restated: dict[str, object] = {k: v for k, v in meta.items() if k not in _MODERN_META}
+    restated: dict[str, object] = dict(meta)
+    for key in _MODERN_META:
+        restated.pop(key, None)
     if era == "legacy":
         return restated
     capabilities = capabilities_for(era, client.capabilities, client.era)
@@ -69,14 +71,10 @@ def _modern_reply(request: Request, reply: Reply, client: McpClient) -> Reply:
             return reply
         code = INVALID_PARAMS if code == RESOURCE_NOT_FOUND else INTERNAL_ERROR
         return Reply(error=rawjson.raw({**rawjson.members(reply.error), "code": code}))
-    method = request.method
-    cacheable = method in _CACHEABLE
-    if page := _with_empty_cursor(request, reply):
+    cacheable = request.method in _CACHEABLE
+    if cacheable and (page := _with_empty_cursor(request, reply)):
         reply = Reply.of({key: value for key, value in page.items() if key != "nextCursor"})
-    try:
-        return Reply(rawjson.extended(reply.result, UNCACHED if cacheable else _COMPLETE))
-    except BadJson:
-        return reply
+    return reply.extended(UNCACHED if cacheable else _COMPLETE)
 
 
 def _legacy_reply(request: Request, reply: Reply, client: McpClient, is_translated: bool) -> Reply:

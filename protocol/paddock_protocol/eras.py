@@ -160,7 +160,7 @@ def without_input(params: Members) -> Members:
 
 def claims_modern(meta: Members) -> bool:
     if META_VERSION in meta:
-        return rawjson.get(meta, META_VERSION) not in LEGACY_VERSIONS
+        return rawjson.get_text(meta, META_VERSION) not in LEGACY_VERSIONS
     return META_CAPABILITIES in meta
 
 

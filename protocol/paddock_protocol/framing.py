@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from typing import Final
 
 EDGE_BYTES: Final = 1024
+# These are numbers because `in` raises and discards a TypeError before it searches for `bytes`.
+LINE_FEED: Final = ord("\n")
+CARRIAGE_RETURN: Final = ord("\r")
 
 _SCALAR: Final = rb'(?:"(?:[^"\\]|\\.)*+"|[-+.\w]++)'
 _MEMBER: Final = re.compile(rb'\s*"(\w+)"\s*:\s*(?:(%b)\s*[,}])?' % _SCALAR)
@@ -56,8 +59,10 @@ class LineSplitter:
 
     def feed(self, chunk: bytes) -> list[bytes | Dropped]:
         """The lines that `chunk` completes, without their line feeds."""
-        *ended, rest = chunk.split(b"\n") if b"\n" in chunk else (chunk,)
-        lines = [self._finish(piece) for piece in ended]
+        *ended, rest = chunk.split(b"\n") if LINE_FEED in chunk else (chunk,)
+        # Only the first line can have begun earlier, and none is longer than its chunk.
+        checked = 1 if len(chunk) <= self._limit else len(ended)
+        lines = [*map(self._finish, ended[:checked]), *ended[checked:]]
         if rest:
             self._append(rest)
         return lines

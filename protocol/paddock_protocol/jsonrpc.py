@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from paddock_protocol import limits, rawjson, scanning
 from paddock_protocol.errors import INVALID_REQUEST, PARSE_ERROR, LimitExceeded, RpcError
-from paddock_protocol.framing import EDGE_BYTES, Dropped
+from paddock_protocol.framing import CARRIAGE_RETURN, EDGE_BYTES, LINE_FEED, Dropped
 from paddock_protocol.rawjson import ABSENT, BadJson, Members
 
 NULL_ID: Final = Raw(b"null")
@@ -23,6 +23,7 @@ _NAMES: Final = (
     *("requestId", "taskId", "progressToken"),
 )
 _SLICE_BYTES: Final = 256 * 1024
+_MOST_MEMBERS_KEPT: Final = 16
 
 
 class Request(Struct, gc=False):
@@ -43,11 +44,40 @@ class Notification(Struct, gc=False):
         return not self.method.startswith("notifications/")
 
 
-class Reply(Struct, gc=False):
+class Reply(Struct, gc=False, eq=False):
     """The outcome of a request. Exactly one of the two members is present."""
 
     result: Raw = ABSENT
     error: Raw = ABSENT
+    _members: Members | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Reply) and (self.result, self.error) == (other.result, other.error)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def result_members(self) -> Members:
+        """Empty unless the result is an object. The dictionary is shared, so do not change it.
+
+        Several steps of a call look at them, and finding them takes a pass over the whole result.
+        """
+        if (members := self._members) is None:
+            members = rawjson.members_or_none(self.result)
+            # A reply that waits counts in the budget by its bytes, which many members would dwarf.
+            if len(members) <= _MOST_MEMBERS_KEPT:
+                self._members = members
+        return members
+
+    def extended(self, additions: Members) -> "Reply":
+        """The result with those of `additions` that it lacks. Its own bytes stay as they are."""
+        present, missing = self.result_members(), additions.copy()
+        for key in present:
+            missing.pop(key, None)
+        own = memoryview(self.result)
+        if not missing or bytes(own[:1]) != b"{":
+            return self
+        result = b"".join((own[:-1], b"," if present else b"", rawjson.encode(missing)[1:]))
+        return Reply(Raw(result), ABSENT, present | missing)
 
     @classmethod
     def of(cls, result: object) -> "Reply":
@@ -103,9 +133,9 @@ def normalized(data: bytes) -> bytes:
     for a message of its own on a line transport. Replacing invalid bytes can make it too large:
     then its middle is left out, and `parse` refuses it.
     """
-    if b"\n" in data or b"\r" in data:
+    if LINE_FEED in data or CARRIAGE_RETURN in data:
         data = data.translate(_BREAKS_TO_SPACES)
-    if data.isascii():
+    if data.isascii() or (_is_utf8(data) and not data.startswith(codecs.BOM_UTF8)):
         return data
     # In slices, because as text it can take four times the room.
     decoder, valid = codecs.getincrementaldecoder("utf-8")("replace"), io.BytesIO()
@@ -120,9 +150,20 @@ def normalized(data: bytes) -> bytes:
     return valid.getvalue()
 
 
+def _is_utf8(data: bytes) -> bool:
+    view = memoryview(data)
+    try:
+        while view:
+            _, length = codecs.utf_8_decode(view[:_SLICE_BYTES], None, len(view) <= _SLICE_BYTES)
+            view = view[length:]
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 def batch_items(data: bytes) -> list[Raw] | None:
     """The messages of a batch; None if `data` is no batch."""
-    if not _BATCH.match(data):
+    if data[:1] == b"{" or not _BATCH.match(data):
         return None
     _require_within_limit(data)
     try:
@@ -138,10 +179,11 @@ def batch_items(data: bytes) -> list[Raw] | None:
 
 def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     """Read one normalized message. With `among_logs`, a line of JSON logging is not one."""
-    _require_within_limit(data)
+    if is_long := len(data) > limits.NAME_BYTES:
+        _require_within_limit(data)
     try:
         fields = rawjson.members(data)
-        if is_long := len(data) > limits.NAME_BYTES:
+        if is_long:
             _require_short_names(fields)
     except BadJson as error:
         raise Malformed(PARSE_ERROR, str(error), _id_at_edge(data)) from None

@@ -32,6 +32,7 @@ ANY_NUMBER: Final = sys.maxsize
 _SMALL_BYTES: Final = 4 * limits.OBJECT_MEMBERS
 _OBJECT: Final = msgspec.json.Decoder(Members)
 _ARRAY: Final = msgspec.json.Decoder(list[Raw])
+_TEXT: Final = msgspec.json.Decoder(str)
 _ANY: Final = msgspec.json.Decoder()
 _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 
@@ -105,21 +106,13 @@ def get(fields: Mapping[str, Raw], key: str, most: int = limits.VALUES_READ) -> 
 
 
 def get_text(fields: Mapping[str, Raw], key: str) -> str | None:
-    given = fields.get(key, ABSENT)
-    # Anything but a string could be costly to read, and would be read in vain.
-    if len(given) > _SMALL_BYTES and memoryview(given)[0] != ord('"'):
+    if not (given := fields.get(key)):
         return None
-    value = get(fields, key)
-    return value if isinstance(value, str) else None
-
-
-def extended(data: Raw, additions: Mapping[str, object]) -> Raw:
-    """The object with those of `additions` that it lacks. Its own bytes stay as they are."""
-    present = members(data)
-    missing = {key: value for key, value in additions.items() if key not in present}
-    if not missing:
-        return data
-    return Raw(b"".join((memoryview(data)[:-1], b"," if present else b"", encode(missing)[1:])))
+    try:
+        return _TEXT.decode(given)
+    except (ValueError, msgspec.DecodeError):
+        # Anything but a string could be costly to read, and would be read in vain.
+        return get(fields, key) if memoryview(given)[0] == ord('"') else None
 
 
 def _load_irregular(data: bytes, most: int) -> Any:

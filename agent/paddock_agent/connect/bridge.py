@@ -166,7 +166,8 @@ class Bridge:
         try:
             with self._stdout_lock:
                 for line in lines:
-                    self._stdout.writelines((line, b"\n"))
+                    self._stdout.write(line)
+                    self._stdout.write(b"\n")
                 self._stdout.flush()
         except OSError:
             os._exit(0)  # The harness has gone.

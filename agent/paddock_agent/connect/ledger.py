@@ -22,6 +22,10 @@ _LISTEN: Final = "subscriptions/listen"
 _SET_UP: Final = ("initialize", "logging/setLevel", "resources/subscribe", "resources/unsubscribe")
 _REPLAY_PREFIX: Final = "paddock-connect/"
 _TOOL_CALL: Final = {"method": "tools/call"}
+_KEPT_WHOLE: Final = (_LISTEN, *_SET_UP)
+
+# For a short line, `json.loads` spends as long on the white space around it as on its value.
+_decode: Final = json.JSONDecoder().raw_decode
 
 
 class Ledger:
@@ -47,9 +51,10 @@ class Ledger:
             method, request_id = message.get("method"), _key(message.get("id"))
             if method == "notifications/cancelled":
                 self._settle(_key(_params(message).get("requestId")))
+            elif method == "tools/call" and request_id is not None:
+                self._open[request_id] = _TOOL_CALL
             elif method and request_id is not None:
-                kept = _TOOL_CALL if method == _TOOL_CALL["method"] else None
-                self._open[request_id] = message if method in (_LISTEN, *_SET_UP) else kept
+                self._open[request_id] = message if method in _KEPT_WHOLE else None
 
     def forget(self, lines: list[bytes]) -> None:
         """Undo `note_from_harness` for lines that could not be sent."""
@@ -63,7 +68,7 @@ class Ledger:
         if response := _RESPONSE.match(line):
             request_id = int(response[1]) if response[1].isdigit() else json.loads(response[1])
             request = self._settle(request_id)
-            if request and response[2] == b"result":
+            if request and request is not _TOOL_CALL and response[2] == b"result":
                 self._remember(request)
             return not (isinstance(request_id, str) and request_id.startswith(_REPLAY_PREFIX))
         if line.startswith(_ACKNOWLEDGEMENT):
@@ -133,12 +138,15 @@ def error_line(request_id: bytes, error: dict[str, Any]) -> bytes:
 def _messages(line: bytes) -> list[dict[str, Any]]:
     try:
         # As leniently as the daemon reads it.
-        value = json.loads(line.replace(b"\r", b" ").decode("utf-8-sig", "replace"))
+        text = line.replace(b"\r", b" ").decode(errors="replace").removeprefix("\ufeff")
+        value, end = _decode(text := text.strip(" \t"))
     except (ValueError, RecursionError):
         return []  # The daemon says what is wrong with it.
-    return [
-        each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)
-    ]
+    if end < len(text):
+        return []
+    if isinstance(value, list):
+        return [each for each in value if isinstance(each, dict)]
+    return [value] if isinstance(value, dict) else []
 
 
 def _params(message: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import trio
 
 from paddock_protocol import limits
 from paddock_protocol.errors import Refusal
-from paddock_protocol.framing import Dropped, LineSplitter
+from paddock_protocol.framing import LINE_FEED, Dropped, LineSplitter
 from paddock_supervisor.base.budget import Budget, PartialMessage, too_large
 
 FLOOD_PAUSE_SECONDS: Final = 0.002
@@ -69,7 +69,7 @@ class _LineReader:
 
     async def hand_over(self, chunk: bytes) -> None:
         # Split at once, a chunk of short lines would take many times its size.
-        has_many_lines = b"\n" in chunk and chunk.count(b"\n") > _LINES_BETWEEN_PAUSES
+        has_many_lines = LINE_FEED in chunk and chunk.count(b"\n") > _LINES_BETWEEN_PAUSES
         step = _SLICE_BYTES if has_many_lines else len(chunk) or 1
         count = 0
         for start in range(0, len(chunk), step):

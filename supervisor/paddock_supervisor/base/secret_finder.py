@@ -25,6 +25,9 @@ from paddock_supervisor.base.secret_needles import FEWEST_LETTERS, FRAGMENT, SHO
 from paddock_supervisor.base.spellings import PADDING, QUOTING, Origins, Unescaper, fold
 
 _WINDOW_BYTES: Final = 64 * 1024
+_LONG_TEXT_BYTES: Final = 1024 * 1024
+# Beyond this, a DFA outgrows the processor's cache, and is no quicker.
+_MOST_ANCHORS_IN_DFA: Final = 1024
 _SHORTEST_ANCHOR: Final = 5
 # The anchors of a long secret span 18 bytes. So a fragment still has one after it has lost two
 # letters to a false escape, as in `%` followed by `ab...`.
@@ -116,6 +119,8 @@ class Finder:
     def spans(self, data: bytes | memoryview) -> Iterator[Span]:
         """The spans in order. Those of a large text may overlap. Raises `LimitExceeded`."""
         step, effort = max(_WINDOW_BYTES, self.reach), _Effort()
+        for index in self._indexes if len(data) > _LONG_TEXT_BYTES else ():
+            index.prepare_for_long_texts()
         for offset in range(0, len(data) if self._indexes else 0, step):
             window = bytes(data[offset : offset + step + self.reach])
             for span in merge(self._spans_in(window, effort)):
@@ -170,6 +175,11 @@ class _Index:
         self._owners, self._offsets = array("I"), array("I")
         # The first search puts the automaton's own method here, which saves a call each time.
         self.search = self._build_and_search
+        self._expects_long_texts = False
+
+    def prepare_for_long_texts(self) -> None:
+        if not self._expects_long_texts:
+            self._expects_long_texts, self.search = True, self._build_and_search
 
     def _build_and_search(self, haystack: bytes, overlapping: bool = False) -> _Hits:
         from ahocorasick_rs import BytesAhoCorasick, Implementation
@@ -180,8 +190,10 @@ class _Index:
                 owners.append(number)
                 offsets.append(offset)
                 anchors.append(anchor)
-        # A DFA is quicker, but takes ten times the memory.
-        automaton = BytesAhoCorasick(anchors, implementation=Implementation.ContiguousNFA)
+        # A DFA is twice as quick, but takes up to ten times the memory.
+        wants_dfa = self._expects_long_texts and len(anchors) <= _MOST_ANCHORS_IN_DFA
+        kind = Implementation.DFA if wants_dfa else Implementation.ContiguousNFA
+        automaton = BytesAhoCorasick(anchors, implementation=kind)
         self._owners, self._offsets = owners, offsets
         self.search = automaton.find_matches_as_indexes
         return self.search(haystack, overlapping)

@@ -327,7 +327,7 @@ class TaskRelay(Relay):
 
 
 def _needs_input(reply: Reply) -> bool:
-    return eras.needs_input(rawjson.members_or_none(reply.result))
+    return eras.needs_input(reply.result_members())
 
 
 def _for_legacy_server(params: Members) -> Members:

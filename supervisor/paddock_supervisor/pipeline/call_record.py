@@ -87,7 +87,7 @@ class CallRecord:
 def outcome_of_reply(method: str, reply: Reply) -> str:
     if reply.error:
         return ERROR
-    result = rawjson.members_or_none(reply.result) if method in eras.SUBJECT_OF else {}
+    result = reply.result_members() if method in eras.SUBJECT_OF else {}
     if "resultType" in result and eras.needs_input(result):
         return INPUT_REQUIRED
     return "tool_error" if result.get("isError") == _TRUE else OK

@@ -13,7 +13,7 @@ What a filter raises there becomes the answer, and the remaining filters still r
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Final, TypeVar
+from typing import Concatenate, Final, ParamSpec, TypeVar
 
 from paddock_protocol import conversions, policy
 from paddock_protocol.callers import Caller
@@ -44,6 +44,8 @@ from paddock_supervisor.upstream.connection import Connection
 from paddock_supervisor.upstream.listing import Tool
 
 F = TypeVar("F", bound=Filter)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Their causes go into the audit trail: each names the rule or the decision, and quotes no argument.
 _BY_RULE: Final = (ToolDenied, ArgumentsDenied, RateLimited, CallRejected, CallTimedOut)
@@ -57,9 +59,10 @@ class Chain:
         self._filters = filters
         self._repeats = Repeats(self._end, spawn)
 
-        def overriding(step: Callable[..., object]) -> list[Filter]:
-            """The filters that override a step. The others then cost nothing in it."""
-            return [each for each in filters if getattr(type(each), step.__name__) is not step]
+        def overriding(step: Callable[Concatenate[Filter, P], T]) -> list[Callable[P, T]]:
+            """The filters' methods that override a step. The others then cost nothing in it."""
+            methods = [getattr(each, step.__name__) for each in filters]
+            return [method for method in methods if method.__func__ is not step]
 
         self._admitting = overriding(Filter.admit)
         self._needing_listing = overriding(Filter.needs_listing)
@@ -85,35 +88,35 @@ class Chain:
             call.exchange, call.caller = exchange, exchange.session.caller
             self._admit(self._admitting, serve, exchange)
 
-    def _admit(self, filters: list[Filter], serve: Step, exchange: Exchange) -> None:
-        for each in filters:
-            if wait := each.admit(exchange):
-                rest = filters[filters.index(each) :]
+    def _admit(self, steps: Sequence[Step], serve: Step, exchange: Exchange) -> None:
+        for admit in steps:
+            if wait := admit(exchange):
+                rest = steps[steps.index(admit) :]
                 exchange.step_after(wait, partial(self._admit, rest, serve))
                 return
         exchange.step(serve)
 
     def needs_listing(self, exchange: Exchange, connection: Connection) -> bool:
-        for each in self._needing_listing:  # noqa: SIM110 - `any` would cost a generator a call.
-            if each.needs_listing(exchange, connection):
+        for needs_listing in self._needing_listing:  # noqa: SIM110 - `any` is slower.
+            if needs_listing(exchange, connection):
                 return True
         return False
 
     def before_send(self, exchange: Exchange, attempt: Attempt) -> Wait | None:
-        for each in self._sending:
-            if wait := each.before_send(exchange, attempt):
+        for before_send in self._sending:
+            if wait := before_send(exchange, attempt):
                 return wait
         return None
 
     def judge_tool(self, tool: Tool) -> Verdict:
-        for each in self._judging_tools:
-            if (verdict := each.judge_tool(tool)) != "allowed":
+        for judge_tool in self._judging_tools:
+            if (verdict := judge_tool(tool)) != "allowed":
                 return verdict
         return "allowed"
 
     def rewrite_message(self, exchange: Exchange | None, method: str, params: Members) -> Members:
-        for each in self._rewriting_messages:
-            params = each.rewrite_message(exchange, method, params)
+        for rewrite_message in self._rewriting_messages:
+            params = rewrite_message(exchange, method, params)
         return params
 
     def screen(self, method: str, params: Members) -> Members | None:
@@ -134,9 +137,9 @@ class Chain:
             self._end(call)
             return None
         reply = self._reply_for(exchange, ending)
-        for each in self._rewriting_replies:
+        for rewrite_reply in self._rewriting_replies:
             try:
-                reply = each.rewrite_reply(exchange, reply)
+                reply = rewrite_reply(exchange, reply)
             except Exception as error:
                 reply = self._own_answer(exchange, error)
         if call.outcome == INPUT_REQUIRED and self._repeats.expect(exchange, reply):
@@ -196,9 +199,9 @@ class Chain:
     def _end(self, call: CallRecord) -> bool:
         """Call `ended` on every filter. Return False if any of them raised."""
         succeeded = True
-        for each in self._ending:
+        for ended in self._ending:
             try:
-                each.ended(call)
+                ended(call)
             except Exception:
                 _log.exception("a filter failed", extra={"server": self._server_name})
                 succeeded, call.outcome = False, ERROR

@@ -27,10 +27,6 @@ class CallCount:
         self.in_flight = 0
         self.size = 0
 
-    def add(self, calls: int, size: int) -> None:
-        self.in_flight += calls
-        self.size += size
-
 
 class Quota:
     """Counts one server's requests. `count` is shared by all servers."""
@@ -59,9 +55,11 @@ class Quota:
     def _count(self, calls: int, size: int, session: CallCount | None) -> None:
         self._all.in_flight += calls
         self._metrics.calls_in_flight += calls
-        self._own.add(calls, size)
+        self._own.in_flight += calls
+        self._own.size += size
         if session:
-            session.add(calls, size)
+            session.in_flight += calls
+            session.size += size
 
     def _require_reserve(self, session: CallCount | None) -> None:
         is_last_part = self._all.in_flight >= _LAST_PART_BEGINS

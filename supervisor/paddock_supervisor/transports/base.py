@@ -1,9 +1,10 @@
 """What a connection and its transport expect of each other."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import trio
+from msgspec import Struct
 
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
@@ -22,7 +23,7 @@ class Rejected(Unavailable):
     """
 
 
-class Outgoing(NamedTuple):
+class Outgoing(Struct, frozen=True):
     """One message for the server. `request_id` is set if it is a request of ours.
 
     Requests with the same `sender`, which is a harness's session, must leave in the order given.

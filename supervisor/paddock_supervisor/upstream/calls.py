@@ -116,6 +116,7 @@ class Call:
         self.id = call_id
         self.method = method
         self.caller = caller
+        self.session = caller.session if caller else None
         self.progress_token = progress_token
         self.outcome: Reply | Refusal | None = None
         self.questions: list[Question] = []
@@ -125,10 +126,6 @@ class Call:
         self._cancel = cancel
 
     @property
-    def session(self) -> Recipient | None:
-        return self.caller.session if self.caller else None
-
-    @property
     def parked(self) -> bool:
         """Whether the server waits for answers that a modern harness has gone to get."""
         return any(question.is_open for question in self.awaited_answers)
@@ -136,14 +133,14 @@ class Call:
     @property
     def is_subscription(self) -> bool:
         """Whether it is one of the daemon's standing subscriptions."""
-        return self.caller is not None and self.caller.session is None
+        return self.caller is not None and self.session is None
 
     def hand_to(self, caller: CallListener) -> None:
         """Change the caller, since a parked call's answers may come from another session."""
         table = self.table
         if table is not None:
             table.remove(self.id)
-        self.caller = caller
+        self.caller, self.session = caller, caller.session
         if table is not None:
             table.add(self)
 

@@ -173,8 +173,9 @@ class Router:
             return
         data = jsonrpc.normalized(data)
         try:
-            parts = jsonrpc.batch_items(data) or (data,)
-            messages = [jsonrpc.parse(part, among_logs=True) for part in parts]
+            messages = []
+            for part in jsonrpc.batch_items(data) or (data,):
+                messages.append(jsonrpc.parse(part, among_logs=True))
         except Malformed as error:
             self._receive_unreadable(data, error, stream_id)
             return
@@ -248,13 +249,13 @@ class Router:
         if call := self.calls.get(request_id):
             self._monitor.clear_failure()
             ending: Reply | Refusal = reply
-            if (session := call.session) and (
-                reply.error or call.method.startswith("tasks/") or b'"taskId"' in data
-            ):
-                try:
+            try:
+                if (session := call.session) and (
+                    reply.error or _may_concern_task(call, reply, data)
+                ):
                     ending = self._track_ownership(call, session, reply)
-                except LimitExceeded as failure:
-                    ending = failure.copy()
+            except LimitExceeded as failure:
+                ending = failure.copy()
             self._end(call, ending)
         elif request_id in self._attribution.given_up:
             # If a cancelled call has become a task, the server is not done with it.
@@ -332,3 +333,11 @@ class Router:
                 self._unmatched.first_id_after_notice = self.next_id
                 return True
         return False
+
+
+def _may_concern_task(call: Call, reply: Reply, data: bytes) -> bool:
+    if call.method in eras.SUBJECT_OF:
+        # These are needed anyway for the call's outcome, so a large result need not be searched.
+        result = reply.result_members()
+        return "task" in result or "taskId" in result
+    return call.method.startswith("tasks/") or b'"taskId"' in data

@@ -115,7 +115,7 @@ class Tasks:
 
     def note_reply(self, call: Call, session: Recipient, reply: Reply) -> None:
         """Learn from a reply that a task has begun, has ended, or has been fetched."""
-        result = rawjson.members_or_none(reply.result)
+        result = reply.result_members()
         if not call.method.startswith("tasks/"):
             if begun := task_in(result):
                 task = self._add(call, session, *begun)

@@ -69,7 +69,8 @@ def rawjson_agrees_with_the_standard_library(data):
     if members is not REFUSED:
         by_key = {without_surrogates(key): each for key, each in expected.items()}
         assert same({key: standard(each) for key, each in members.items()}, by_key)
-        extended = standard(rawjson.extended(rawjson.Raw(data.strip()), {"id": 7}))
+        reply = jsonrpc.Reply(rawjson.Raw(data.strip())).extended({"id": rawjson.raw(7)})
+        extended = standard(reply.result)
         assert same(extended, expected | {"id": expected.get("id", 7)})
 
 

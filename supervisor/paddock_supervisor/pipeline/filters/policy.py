@@ -13,7 +13,7 @@ class Policy(Filter):
         self._policy = record.spec.tool_policy
 
     def admit(self, exchange: Exchange) -> None:
-        if (tool := exchange.tool) is not None and not policy.allows(self._policy, tool):
+        if (tool := exchange.record.tool) is not None and not policy.allows(self._policy, tool):
             raise policy.denial(tool, self._server_name)
 
     def judge_tool(self, tool: Tool) -> Verdict:
