@@ -13,10 +13,10 @@ from paddock_agent.tui.forms.server import ServerForm
 from paddock_agent.tui.panes.feeds import FeedView
 from paddock_agent.tui.parts.changing import change_server
 from paddock_agent.tui.parts.environment import ServerView
-from paddock_agent.tui.parts.frame import Label, confirm
+from paddock_agent.tui.parts.frame import Label, confirm, show_title
 from paddock_agent.tui.parts.table import Table
 from paddock_agent.tui.parts.tabs import Pane, on_selected
-from paddock_agent.tui.parts.text import dim, flat, lines
+from paddock_agent.tui.parts.text import dim, lines
 
 _NEXT_STEP: Final = {
     "idle": "It starts at first need.",
@@ -52,6 +52,7 @@ class ServersPane(Pane):
         self._events = FeedView(kept=50, id="recent")
         self._events.can_focus = False
         self._events.add_class("panel").border_title = "Latest events"
+        self._applies: dict[str, bool] | None = None
         yield from (self.table, self._details, self._events)
 
     def update(self) -> None:
@@ -60,25 +61,18 @@ class ServersPane(Pane):
         self.table.show(environment.servers, empty=empty)
         self.table.styles.height = len(environment.servers) + 2
         view = self.table.selected
-        self._details.border_title = flat(view.name if view else "")
+        show_title(self._details, view.name if view else "")
         self._details.show(lines(_details(view) if view else ()))
         self._events.catch_up()
-        self.refresh_bindings()
+        if (applies := _which_keys_apply(view) if view else None) != self._applies:
+            self._applies = applies
+            self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         """Textual neither lists nor runs a key whose action this refuses."""
         if not (view := self.table.selected):
             return action == "add"
-        suspended = view.status.state == "suspended"
-        applies: dict[str, bool] = {
-            "suspend": not suspended,
-            "resume": suspended,
-            "disable": view.server.enabled,
-            "enable": not view.server.enabled,
-            "upgrade": view.status.package is not None,
-            "log_in": view.server.authentication == "oauth",
-        }
-        return applies.get(action, True)
+        return _which_keys_apply(view).get(action, True)
 
     async def action_open(self) -> None:
         if view := self.table.selected:
@@ -177,6 +171,18 @@ class ServersPane(Pane):
             return None
         await self.app.client.delete_server(server.id)
         return f"Removed {server.name}."
+
+
+def _which_keys_apply(view: ServerView) -> dict[str, bool]:
+    suspended = view.status.state == "suspended"
+    return {
+        "suspend": not suspended,
+        "resume": suspended,
+        "disable": view.server.enabled,
+        "enable": not view.server.enabled,
+        "upgrade": view.status.package is not None,
+        "log_in": view.server.authentication == "oauth",
+    }
 
 
 def _row(view: ServerView) -> list[Cell]:

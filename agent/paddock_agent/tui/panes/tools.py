@@ -10,10 +10,10 @@ from paddock_agent.frontend.draft import policy_patch
 from paddock_agent.frontend.review import difference
 from paddock_agent.frontend.text import Cell, one_line
 from paddock_agent.tui.parts.changing import change_server
-from paddock_agent.tui.parts.frame import confirm
+from paddock_agent.tui.parts.frame import confirm, show_title
 from paddock_agent.tui.parts.table import Table
 from paddock_agent.tui.parts.tabs import Scroller, ServerPane, on_selected
-from paddock_agent.tui.parts.text import dim, flat, lines
+from paddock_agent.tui.parts.text import dim, lines
 from paddock_protocol import policy
 from paddock_protocol.pins import PinChange, Pins
 from paddock_protocol.servers import ToolListing, ToolVerdict
@@ -28,21 +28,23 @@ class ToolsPane(ServerPane[ToolListing]):
     def compose(self) -> ComposeResult:
         self.table = Table(["TOOL", "VERDICT", "EFFECT", "DESCRIPTION"], _tool_row)
         self._about = Scroller(id="about").add_class("panel")
+        self._listing: ToolListing | None = None
+        self._tools: dict[str, ToolVerdict] = {}
         yield from (self.table, self._about)
 
     async def fetch(self) -> ToolListing:
         return await self.app.client.list_tools(self.server.id)
 
     def draw(self) -> None:
-        if self.data:
-            tools = {tool.name: tool for tool in self.data.tools}
-            self.table.show(tools, empty=wording.message_of(self.data) or "It offers no tools.")
-        else:
-            self.table.show({}, empty=self.placeholder)
+        if self.data is not self._listing:
+            self._listing = self.data
+            self._tools = {tool.name: tool for tool in self.data.tools} if self.data else {}
+        none = self.data and (wording.message_of(self.data) or "It offers no tools.")
+        self.table.show(self._tools, empty=none or self.placeholder)
         tool = self.table.selected
         self._about.display = bool(tool)
         if tool:
-            self._about.border_title = flat(tool.name)
+            show_title(self._about, tool.name)
             self._about.label.show(lines(self._describe(tool)))
 
     def _describe(self, tool: ToolVerdict) -> list[list[Cell]]:
@@ -92,7 +94,7 @@ class PinsPane(ServerPane[Pins]):
         if change is not self._drawn:
             self._drawn, self._difference.display = change, bool(change)
             if change:
-                self._difference.border_title = flat(change.name)
+                show_title(self._difference, change.name)
                 self._difference.label.show(lines(difference(change)))
 
     def _why_empty(self) -> str:

@@ -7,12 +7,13 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
 from textual.screen import ModalScreen, Screen
+from textual.widget import Widget
 from textual.widgets import Static
 
 from paddock_agent.frontend.text import Cell, Styled
 from paddock_agent.tui.parts.environment import describe_lock
 from paddock_agent.tui.parts.polling import PollingApp
-from paddock_agent.tui.parts.text import bold, lines, text
+from paddock_agent.tui.parts.text import bold, flat, lines, text
 
 R = TypeVar("R")
 
@@ -33,6 +34,12 @@ class Label(Static):
             self._shown = content
             self.display = bool(content)
             self.refresh(layout=True)
+
+
+def show_title(panel: Widget, words: str) -> None:
+    """Textual would redraw the panel even if its title stayed the same."""
+    if (title := flat(words)).markup != panel.border_title:
+        panel.border_title = title
 
 
 class KeyBar(Label):

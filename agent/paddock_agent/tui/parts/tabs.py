@@ -41,7 +41,7 @@ class Pane(Vertical):
         """Show a page, unless the user has left this screen while its content was fetched."""
         return await self.app.push_screen_wait(page) if self.screen.is_active else None
 
-    def on_option_list_option_highlighted(self) -> None:
+    def on_rows_cursor_moved(self) -> None:
         self.update()
 
 
