@@ -55,8 +55,8 @@ class FileDenials:
     def _remark(self) -> str:
         listed = describe(Confinement(files=self._limits))["files"]
         if PROJECT in listed:
-            listed += f" ({PROJECT} is its working folder, unless that is a HOME, and git's hooks "
-            listed += "and configuration and the harnesses' files are read-only in it)"
+            listed += f" ({PROJECT} is its working folder or checkout, unless that is a HOME, "
+            listed += "and git's hooks and settings and the harnesses' files are read-only in it)"
         return f"Paddock limits the files of server {self._server}, beyond the system's: {listed}"
 
 
