@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from paddock_protocol import references, secret_looks
 from paddock_protocol.config import ServerConfig
 from paddock_protocol.confinement import Destination, address_of, canonical_host, is_loopback
+from paddock_protocol.package_commands import request_of
 from paddock_protocol.presets import Preset
 
 Resolver = Callable[[str], list[str]]
@@ -29,6 +30,10 @@ _FILE_SCHEMES: Final = ("file", "sqlite", "duckdb")
 # of a side channel, and so says nothing about the hosts that the server's tools need.
 _SIDE_CHANNEL: Final = re.compile(r"(?i)proxy|redirect|callback|origin|otel|otlp|registry|index")
 _ADDRESS_WORDS: Final = ("url", "uri", "dsn", "endpoint", "host", "hostname", "server", "string")
+_NAMES_NO_SERVICE: Final = re.compile(
+    "mcp|api|base|service|upstream|backend|app|my|auth|access|personal|client|bearer|db|database|"
+    f"pg|(api)?key|token|secret|(pg)?password|{'|'.join(_ADDRESS_WORDS)}"
+)
 
 
 class UnknownHosts(Exception):
@@ -72,8 +77,32 @@ def needed_hosts(config: ServerConfig, preset: Preset | None, resolve: Resolver)
             obstacle = f"it may also send the key to {found[0].entry}"
     if known is None and not named:
         raise UnknownHosts("it has no preset, and its configuration names no URL")
+    if known is None:
+        _require_no_other_service(config)
     entries = [*api, *(entry for each in named for entry in _entries(each, resolve))]
     return NeededHosts(list(dict.fromkeys(entries)), api, obstacle)
+
+
+def _require_no_other_service(config: ServerConfig) -> None:
+    """A server often has one service's URL, and a key for another whose host is built in."""
+    if (request := request_of(config.command, config.args)) and request.name == "mcp-remote":
+        raise UnknownHosts("its login may be renewed at a host that only the remote server names")
+    pairs = (*(config.settings.env or {}).items(), *named_arguments(config))
+    urls = [(name, url) for name, value in pairs for url in _URL.findall(value)]
+    urls = [(name, url) for name, url in urls if not _SIDE_CHANNEL.search(name)]
+    # A web address under a name such as API_URL may be that of any service.
+    if any(url.lower().startswith("http") and not _service_in(name) for name, url in urls):
+        return
+    mentioned = " ".join(word for pair in urls for word in pair).lower()
+    for name in filter(secret_looks.names_a_secret, config.material_names.env):
+        if (service := _service_in(name)) and service not in mentioned:
+            raise UnknownHosts(f"none of its URLs is for the service that {name} is for")
+
+
+def _service_in(name: str) -> str | None:
+    """The first word of a name that could be a service's, as in OPENAI_API_KEY."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((word for word in words if not _NAMES_NO_SERVICE.fullmatch(word)), None)
 
 
 def addresses_of(host: str) -> list[str]:

@@ -4,7 +4,9 @@
 where the server has none of that kind, so it cannot loosen one.
 """
 
+import os
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +14,10 @@ from itertools import filterfalse
 from typing import Final, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from paddock_agent.frontend.default_limit import default_file_limit
+from paddock_agent.frontend.home_entries import HomeEntries, home_entries
 from paddock_agent.frontend.needed_hosts import (
     NeededHosts,
     Resolver,
@@ -24,9 +28,16 @@ from paddock_agent.frontend.needed_hosts import (
 )
 from paddock_protocol import references, secret_looks
 from paddock_protocol.config import MergePatch, ServerConfig
-from paddock_protocol.confinement import Confinement, NetworkLimits, describe, is_allowed
+from paddock_protocol.confinement import (
+    Confinement,
+    FileLimits,
+    NetworkLimits,
+    describe,
+    is_allowed,
+    lies_in,
+)
 from paddock_protocol.engines import engine_of
-from paddock_protocol.package_commands import PackageRequest, read_command
+from paddock_protocol.package_commands import PackageRequest, read_command, request_of
 from paddock_protocol.presets import Preset, presets
 from paddock_protocol.rules import Rule
 from paddock_protocol.stand_ins import why_not_brokerable
@@ -43,6 +54,10 @@ _NEW_HOME: Final = (
     "It gets a HOME of its own. Files that it keeps in the old one have to be listed."
 )
 _FROM_URLS: Final = "These are from its URLs. If it needs another host, the failed call names it."
+_FOLLOWS: Final = "It starts in each session's project from now on, and not in the daemon's folder."
+_NO_RELATIVE_PATH: Final = re.compile(r"-[\w-]+|(-[\w-]+=)?(/|\w+://).*")
+# These launchers fetch packages at any start, and Paddock cannot lock what they run.
+_OTHER_LAUNCHER: Final = re.compile(r"bunx|pnpx|bun x|(pnpm|yarn) dlx|(pipx|uv|deno|go) run")
 _PATH_WORDS: Final = re.compile(r"path|file|dir|directory|folder|root|config|kubeconfig")
 
 
@@ -67,6 +82,7 @@ class Gap(NamedTuple):
 class SecurityPlan:
     """`status` is the server's own entry in `daemon`. With `lock_failed`, its launcher stays.
 
+    `needs_any_host` is a reason to leave its network open that only a check could show.
     A plan that is only reported needs no `resolve`, and so causes no lookups.
     """
 
@@ -75,6 +91,7 @@ class SecurityPlan:
     daemon: Status
     resolve: Resolver = lambda _: []
     lock_failed: bool = False
+    needs_any_host: str | None = None
 
     def steps(self, *, ask_destructive: bool = False) -> Iterator[Measure | Gap]:
         """In the order in which the measures have to be applied."""
@@ -109,7 +126,7 @@ class SecurityPlan:
         if isinstance(request, PackageRequest) and self.config.settings.install == "launcher":
             summary = f"installs {request.name} once, and no longer starts its launcher"
             # The migration of an earlier release's server gives it this `cwd`.
-            stays = self.config.settings.cwd == "."
+            stays = self.config.settings.cwd == "." and not self._can_leave_its_folder
             note = f"`paddock edit {self.config.name} --cwd=` also lets it follow the project."
             yield Measure(
                 "lock", summary, {"settings": {"install": "locked"}}, note if stays else None
@@ -122,8 +139,13 @@ class SecurityPlan:
     def _files(self) -> Iterator[Measure | Gap]:
         if self.config.confinement.files:
             return
-        mend = self._confine("--write PATH")
-        files, closed = default_file_limit(self.config, self.daemon)
+        # The limit is for the server as it will be once it is locked.
+        locked = replace(self.config, settings=replace(self.config.settings, install="locked"))
+        files, closed = default_file_limit(locked, self.daemon)
+        gets_new_home = self.status.run_as != "private" and not self.preset
+        own, related = self._home_entries(files) if gets_new_home else HomeEntries([], [])
+        files = replace(files, write=[*files.write, *own])
+        mend = self._confine(_file_options(files, *(closed or related or ["PATH"])))
         secret_paths = [
             name
             for name in self.config.material_names.env
@@ -139,9 +161,42 @@ class SecurityPlan:
             yield Gap("files", f"it needs {', '.join(closed)}, which no default opens", mend)
         elif secret_paths:
             yield Gap("files", f"the path in {secret_paths[0]} is kept secret", mend)
+        elif related:
+            yield Gap("files", f"it may keep a login or data in {', '.join(related)}", mend)
+        elif self._can_leave_its_folder:
+            limit = _limit("files", Confinement(files=files), _FOLLOWS)
+            yield limit._replace(patch=limit.patch | {"settings": {"cwd": None}})
+        elif self._starts_above_projects:
+            mend = f"paddock edit {self.config.name} --cwd= && paddock secure {self.config.name}"
+            yield Gap("files", "it starts in a HOME or above one, so it has no project", mend)
         else:
-            gets_new_home = self.status.run_as != "private" and not self.preset
             yield _limit("files", Confinement(files=files), _NEW_HOME if gets_new_home else None)
+
+    def _home_entries(self, files: FileLimits) -> HomeEntries:
+        found = home_entries(self.config, self.status.home or "/nonexistent", files)
+        # Only what is in the agent's HOME also appears in a server's new one.
+        is_agents = self.status.run_as == "agent" or not self.daemon.servers_apart
+        return found if is_agents else HomeEntries([], found.own + found.related)
+
+    @property
+    def _can_leave_its_folder(self) -> bool:
+        """A migration keeps a server in the daemon's folder, and a limit would allow it no other.
+
+        One with a preset keeps nothing there, unless an argument may be a relative path.
+        """
+        config = self.config
+        request = request_of(config.command, config.args)
+        if not (request and self.preset and config.settings.cwd == ".") or config.material_names:
+            return False
+        words = ((config.args or [])[index] for index in request.argument_indexes)
+        return all(_NO_RELATIVE_PATH.fullmatch(word) for word in words)
+
+    @property
+    def _starts_above_projects(self) -> bool:
+        cwd, home, setup = self.config.settings.cwd, self.status.home, self.daemon.setup
+        if not (cwd and home and setup):
+            return False
+        return lies_in(home, os.path.normpath(os.path.join(setup.workdir, cwd)))
 
     def _network(self) -> Iterator[Measure | Gap]:
         if self.config.confinement.network:
@@ -196,6 +251,8 @@ class SecurityPlan:
     @cached_property
     def _hosts(self) -> NeededHosts | str:
         """The hosts, or why they are not known."""
+        if self.needs_any_host:
+            return self.needs_any_host
         try:
             return needed_hosts(self.config, self.preset, self.resolve)
         except UnknownHosts as unknown:
@@ -203,6 +260,11 @@ class SecurityPlan:
 
     @property
     def _keeps_launcher(self) -> bool:
+        program = os.path.basename(self.config.command or "")
+        forms = (program, *(f"{program} {word}" for word in self.config.args or ()))
+        is_lockable = request_of(self.config.command, self.config.args)
+        if not is_lockable and any(map(_OTHER_LAUNCHER.fullmatch, forms)):
+            return True
         return self.lock_failed or any(isinstance(step, Gap) for step in self._lock())
 
     def _obstacle(self, part: str) -> str | None:
@@ -219,6 +281,12 @@ def _engine_obstacle(config: ServerConfig) -> str | None:
 
 def _limit(part: Part, limit: Confinement, note: str | None = None) -> Measure:
     return Measure(part, describe(limit)[part], {"confinement": msgspec.to_builtins(limit)}, note)
+
+
+def _file_options(files: FileLimits, *more_to_write: str) -> str:
+    """The options of `confine` for the whole limit, since that command adds no default."""
+    paths = {"--read": files.read, "--write": [*files.write, *more_to_write]}
+    return shlex.join(word for flag in paths for path in paths[flag] for word in (flag, path))
 
 
 def _may_reach(limits: Confinement, host: str) -> bool:

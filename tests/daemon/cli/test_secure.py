@@ -1,14 +1,19 @@
 """`paddock secure` against a real daemon, and how the other commands show its result."""
 
+import contextlib
 import json
 import os
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from paddock_agent.cli.support import tightening
 from paddock_agent.cli.support.tightening import Tightening
+from paddock_agent.client import Client
 from tests.support.daemon import SERVERS, data
 from tests.support.harness import refusal_of
-from tests.support.users import PYTHON
+from tests.support.users import PYTHON, pry
 from tests.support.waiting import eventually
 
 API = {"API_URL": "http://127.0.0.1:9/v1"}
@@ -137,6 +142,68 @@ def test_an_undo_never_removes_what_someone_else_has_set(paddock, daemon, add, m
     monkeypatch.setattr(Tightening, "_compare", tighten_and_interrupt)
     paddock("secure", "--yes", status=1)
     assert daemon.get(server, "config")["confinement"]["network"] == theirs["network"]
+
+
+def test_during_a_run_it_starts_and_changes_nothing(paddock, daemon, add):
+    add("api")
+    with Client(runtime_dir=daemon.runtime_dir) as client, client.hold_run():
+        refusal = json.loads(paddock("secure", "--yes", "--json", status=1).stderr)
+    assert refusal["error"]["code"] == "environment_busy"
+    assert daemon.status()["servers"][0]["state"] == "idle"
+
+
+def test_an_undo_waits_for_a_run_that_began_during_the_check(paddock, daemon, add, monkeypatch):
+    add("api")
+    before = data(daemon.api.get("mcp-config"))
+    with Client(runtime_dir=daemon.runtime_dir) as client, contextlib.ExitStack() as run:
+
+        def begin_a_run_and_interrupt(*_):
+            run.enter_context(client.hold_run())
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Tightening, "_compare", begin_a_run_and_interrupt)
+        monkeypatch.setattr(tightening, "time", SimpleNamespace(sleep=lambda _: run.close()))
+        paddock("secure", "--yes", status=130)
+    assert data(daemon.api.get("mcp-config")) == before
+
+
+def test_a_server_whose_tool_takes_any_url_keeps_its_network(paddock, add):
+    tools = json.dumps([{"name": "read_page", "inputSchema": {"required": ["url"]}}])
+    code = (
+        "import tempfile; path = tempfile.mktemp(); sys.argv += ['--tools-file', path]\n"
+        f"with open(path, 'w') as file: file.write({tools!r})"
+    )
+    add("search", code)
+    report = secure(paddock, "--yes")["search"]
+    assert (report["files"], report["network"]) == ("applied", "open")
+
+
+def test_a_server_keeps_the_login_that_it_had_in_its_users_home(start_daemon, scratch):
+    login = scratch / "home/.config/calendar-mcp/token"
+    login.parent.mkdir(parents=True)
+    login.write_text("granted")
+    (scratch / "home/.bashrc").touch()
+    script = shutil.copy(SERVERS / "prying.py", scratch / "calendar_mcp.py")
+    daemon = start_daemon(env={"HOME": str(scratch / "home")})
+    daemon.add("agenda", command=PYTHON, args=["-S", str(script)])
+    (report,) = json.loads(daemon.cli("secure", "--yes", "--json").stdout)["servers"]
+    assert {step["part"]: step["state"] for step in report["steps"]}["files"] == "applied"
+    harness = daemon.harness("agenda")
+    read = "result = open(os.path.expanduser({!r})).read()".format
+    assert "granted" in pry(harness, read("~/.config/calendar-mcp/token"))
+    assert "Error" in pry(harness, read(str(scratch / "home/.bashrc")))
+
+
+def test_import_leaves_a_package_its_own_folder_and_no_other(paddock, daemon, scratch, monkeypatch):
+    for name in (".gmail-mcp", ".ssh"):
+        (scratch / "home" / name).mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(scratch / "home"))
+    entries = {name: {"command": "npx", "args": [f"{name}-mcp"]} for name in ("gmail", "ssh")}
+    (scratch / "home/.claude.json").write_text(json.dumps({"mcpServers": entries}))
+    paddock("import", "claude")
+    limits = {name: json.loads(paddock("confine", name, "--json").stdout) for name in entries}
+    assert limits["gmail"]["files"]["write"] == ["${project}", str(scratch / "home/.gmail-mcp")]
+    assert limits["ssh"]["files"]["write"] == ["${project}"]
 
 
 def test_ask_destructive_adds_its_rule_once_and_keeps_the_others(paddock, daemon, add):

@@ -14,6 +14,7 @@ from paddock_agent.cli.support.invocation import Failure, Invocation, command, y
 from paddock_agent.cli.support.options import unconfined_option
 from paddock_agent.frontend import exposure
 from paddock_agent.frontend.default_limit import with_default_limit
+from paddock_agent.frontend.home_entries import with_home_entries
 from paddock_agent.frontend.text import Styled, one_line
 from paddock_agent.frontend.wording import consequence_in_words
 from paddock_agent.harnesses.formats.files import ConfigError
@@ -93,7 +94,7 @@ def import_(
     for note in notes:
         output.warn(one_line(note))
     verb = "Would import" if cli.dry_run else "Imported"
-    advice = " Try one with `paddock check NAME`." if servers and not cli.dry_run else ""
+    advice = " Next, run `paddock secure`." if servers and not cli.dry_run else ""
     output.say(f"{verb} {len(servers)} of {len(steps)}.{advice}")
 
 
@@ -101,7 +102,8 @@ def _with_limit(step: ImportStep, status: Status) -> ImportStep:
     if not step.server:
         return step
     server, notes = with_default_limit(step.server, status)
-    return replace(step, server=server, notes=step.notes + notes)
+    server, kept = with_home_entries(server, os.path.expanduser(f"~{status.agent_user or ''}"))
+    return replace(step, server=server, notes=step.notes + notes + kept)
 
 
 def _preview(cli: Invocation, servers: list[ConfiguredServer]) -> list[Consequence]:

@@ -86,6 +86,7 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
             if not (applies and cli.yes and _has(report, "proposed")):
                 _say(report)
     if applies:
+        _require_no_run(cli, plans[pending[0]])
         changed = wording.count(len(pending), "server")
         cli.confirm(f"this restarts {changed}, and ends their open sessions")
         # The first checks are mostly installs, which wait for a registry, so several run at once.
@@ -104,6 +105,12 @@ def _plan(cli: Invocation, server_id: str, daemon: Status, resolve: Resolver) ->
     config = cli.config(server_id)
     status = next(each for each in daemon.servers if each.id == server_id)
     return SecurityPlan(config, status, daemon, resolve)
+
+
+def _require_no_run(cli: Invocation, plan: SecurityPlan) -> None:
+    """The daemon refuses even a dry run during a Run, which spares a question and the installs."""
+    if plan.daemon.lock.state != "free":
+        cli.client.preview_patch(plan.config.id, {"settings": {"pinTools": True}})
 
 
 def _proposal(cli: Invocation, plan: SecurityPlan, ask: bool, *, is_named: bool) -> ServerReport:
@@ -132,11 +139,17 @@ def _apply(
     lock = [step for step in shown if step.part == "lock"]
     causes = tightening.apply(cli.config(server_id), [step for step in lock if step.patch])
     plan = _plan(cli, server_id, cli.client.get_status(), agreed.resolve)
-    plan = replace(plan, lock_failed=bool(causes))
+    plan = replace(plan, lock_failed=bool(causes), needs_any_host=tightening.needs_any_host())
     steps = [step for step in plan.steps(ask_destructive=ask) if step.part != "lock"]
     measures = [step for step in steps if isinstance(step, Measure) and step in shown]
     causes |= tightening.apply(plan.config, measures)
     gaps = [step for step in plan.steps() if isinstance(step, Gap)]
+    again = f"paddock secure {name}"
+    gaps += [
+        Gap(step.part, "what it needs has changed since the proposal", again)
+        for step in steps
+        if isinstance(step, Measure) and step not in shown
+    ]
     if package := plan.status.package:
         lock = [step._replace(summary=f"{package.name} {package.version}") for step in lock]
     tried = [*(lock if package or "lock" in causes else []), *measures]

@@ -1,11 +1,14 @@
 """Applies a `SecurityPlan` to one server, and takes back each measure that breaks the server."""
 
+import re
+import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, Final
 
 import msgspec
 
+from paddock_agent.cli.support import output
 from paddock_agent.cli.support.installing import check_when_installed
 from paddock_agent.cli.support.invocation import Invocation
 from paddock_agent.client import PaddockError
@@ -18,6 +21,8 @@ from paddock_protocol.shapes import now
 
 # The daemon reports a refused host only once in this time.
 _DENIAL_WINDOW: Final = timedelta(minutes=1)
+_POLL_SECONDS: Final = 0.25
+_URL_PARAMETER: Final = re.compile(r"(?i)((web|page|site|target)_?)?urls?")
 
 
 class CheckFailed(Exception):
@@ -60,6 +65,15 @@ class Tightening:
                 causes[measure.part] = cause
         return causes
 
+    def needs_any_host(self) -> str | None:
+        """Why the hosts in a server's URLs cannot be enough, if its tools show that."""
+        for tool in () if self._has_preset else self._tools.values():
+            required = tool.input_schema.get("required")
+            names = map(str, required) if isinstance(required, list) else ()
+            if any(map(_URL_PARAMETER.fullmatch, names)):
+                return f"its tool {tool.name} takes a URL, which may be at any host"
+        return None
+
     def _attempt(self, before: ServerConfig, measures: Sequence[Measure]) -> str | None:
         self._expected = before
         patch = combined_patch(measures) | {"etag": before.etag}
@@ -72,13 +86,37 @@ class Tightening:
             self._compare(tools, {each.part for each in measures}, began)
         except BaseException as failure:
             # An interrupted check shows nothing either, so the change does not stay.
-            undo = patch_between(_changed_parts(after), _changed_parts(before))
-            self._client.patch_config(self._id, undo | {"etag": self._current(after).etag})
+            self._undo(before, after, measures)
             if isinstance(failure, CheckFailed):
                 return str(failure)
             raise
         self._tools, self._expected = tools, after
         return None
+
+    def _undo(self, before: ServerConfig, after: ServerConfig, measures: Sequence[Measure]) -> None:
+        """A Run may have begun during the check, and no change is possible until it has ended."""
+        undo = patch_between(_changed_parts(after), _changed_parts(before))
+        try:
+            while not self._patch_unless_busy(undo | {"etag": self._current(after).etag}):
+                with output.spinner(f"Waiting for a Run to end, to restore {before.name}"):
+                    while self._client.get_status().lock.state != "free":
+                        time.sleep(_POLL_SECONDS)
+        except BaseException:
+            parts = ", ".join(each.part for each in measures)
+            output.warn(
+                f"{before.name} keeps changes that may break it ({parts}); "
+                f"see `paddock show {before.name}`"
+            )
+            raise
+
+    def _patch_unless_busy(self, patch: MergePatch) -> bool:
+        try:
+            self._client.patch_config(self._id, patch)
+        except PaddockError as error:
+            if error.code != "environment_busy":
+                raise
+            return False
+        return True
 
     def _refusal(self, patch: MergePatch) -> str | None:
         try:

@@ -12,7 +12,7 @@ from paddock_protocol.confinement import Confinement, NetworkLimits, validate_co
 from paddock_protocol.packages import NotLocked
 from paddock_protocol.presets import presets
 from paddock_protocol.shapes import now
-from paddock_protocol.status import Lock, ServerStatus, Status
+from paddock_protocol.status import Lock, ServerStatus, Setup, Status
 from tests.support.daemon import definition
 
 GITHUB = "npx -y @modelcontextprotocol/server-github"
@@ -24,9 +24,10 @@ DNS = {"db.corp": ["10.0.0.5", "fd00::5"], "a.example": ["192.31.196.80"]}
 
 def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None, **facts):
     command, *args = line.split()
+    settings, workdir = facts.pop("settings", {}), facts.pop("workdir", "/workspace")
     document = definition("it", command=command, args=args, id="1", revision=1, etag="", rules=[])
     document |= {
-        "settings": {"env": env or {}},
+        "settings": {"env": env or {}, **settings},
         "confinement": limits or {},
         "materialNames": {"env": list(secrets)},
     }
@@ -41,6 +42,9 @@ def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforc
         started_at=now(),
         lock=Lock("free", []),
         servers=[status],
+        setup=Setup(
+            uid=1, state_dir="", state_in_root_filesystem=False, workdir=workdir, search_path=""
+        ),
         cannot_enforce=cannot_enforce,
     )
     config = msgspec.convert(document, ServerConfig)
@@ -89,6 +93,11 @@ def test_hosts_come_from_the_preset_and_from_urls(line, env, hosts):
         ("npx other https://${secret:TENANT}.example/", {}, ["TENANT"]),
         ("npx other mongodb+srv://cluster.example/db", {}, []),
         ("npx other mongodb://a.example:1,b.example:2/db", {}, []),
+        ("npx other", {"QDRANT_URL": "https://a.example"}, ["OPENAI_API_KEY"]),
+        ("npx other postgres://db.corp/b", {}, ["VOYAGE_API_KEY"]),
+        ("npx mcp-remote https://a.example/mcp", {}, []),
+        ("bunx other https://a.example", {}, []),
+        ("uv --directory /srv/other run other https://a.example", {}, []),
         ("npx other s3://bucket/key", {}, []),
         ("npx other https://a.example:99999", {}, []),
         (f"{POSTGRES} postgresql:///mydb", {}, []),
@@ -171,6 +180,65 @@ def test_a_limit_that_cannot_hold_or_would_break_later_calls_is_not_proposed(lin
     steps = plan(line, **options)
     assert left_open(steps) == parts
     assert not new_limits(steps).keys() & set(parts)
+
+
+@pytest.mark.parametrize(
+    ("env", "key"),
+    [
+        ({"JIRA_URL": "https://a.example"}, "JIRA_API_TOKEN"),
+        ({"JIRA_URL": "https://a.example"}, "API_KEY"),
+        ({"BASE_URL": "https://a.example"}, "ACME_TOKEN"),
+    ],
+)
+def test_a_key_for_the_service_of_a_url_leaves_its_host_known(env, key):
+    assert new_limits(plan("npx other", env, [key]))["network"] == {"allow": ["a.example"]}
+
+
+@pytest.mark.parametrize(
+    ("package", "entry", "outcome"),
+    [
+        ("@someone/server-gmail-autoauth-mcp", ".gmail-mcp", "written"),
+        ("basic-memory", ".local/share/basic-memory", "written"),
+        ("mcp-remote", ".mcp-auth", "written"),
+        ("mcp-server-kubernetes", ".kube", "open"),
+        ("ssh", ".ssh", "open"),
+        ("notes-mcp", "notes-mcp", "open"),
+        ("notes-mcp", ".gmail-mcp", "closed"),
+        ("notes-mcp", ".mcp.json", "closed"),
+        ("@modelcontextprotocol/server-github", ".config/github", "closed"),
+    ],
+)
+def test_a_new_home_costs_no_server_what_is_named_after_it(tmp_path, package, entry, outcome):
+    (path := tmp_path / entry).mkdir(parents=True)
+    steps = plan(f"npx {package}", home=str(tmp_path))
+    writes = {"written": ["${project}", str(path)], "closed": ["${project}"], "open": None}
+    assert new_limits(steps).get("files", {}).get("write") == writes[outcome]
+    if outcome == "open":
+        (gap,) = (step for step in steps if step.part == "files")
+        assert gap.mend == f"paddock confine it --write '${{project}}' --write {path}"
+
+
+MIGRATED = {"install": "launcher", "cwd": "."}
+
+
+def test_a_migrated_server_is_proposed_the_limit_that_it_needs_once_it_is_locked():
+    line = "uvx awslabs.aws-api-mcp-server@latest"
+    assert new_limits(plan(line, settings=MIGRATED)) == new_limits(plan(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "workdir", "follows", "is_limited"),
+    [
+        ("uvx mcp-server-git", "/home/ada", True, True),
+        ("uvx mcp-server-git --repository app", "/workspace", False, True),
+        ("uvx other", "/workspace", False, True),
+        ("uvx other", "/home/ada", False, False),
+    ],
+)
+def test_a_migrated_server_is_not_left_without_a_project(line, workdir, follows, is_limited):
+    steps = plan(line, settings=MIGRATED, workdir=workdir, home="/home/ada")
+    patch = combined_patch([step for step in steps if isinstance(step, Measure)])
+    assert ("cwd" in patch["settings"], "files" in new_limits(steps)) == (follows, is_limited)
 
 
 def test_whatever_the_configuration_holds_the_proposed_limits_are_valid():
