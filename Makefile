@@ -51,7 +51,7 @@ interop: $(READY)
 	$(PYTEST) -n 2 tests/outside/interop
 
 popular: $(READY)
-	$(PYTEST) tests/outside/popular
+	$(PYTEST) -n 2 --dist loadgroup tests/outside/popular
 
 conformance: $(READY)
 	$(PYTEST) -n 2 -rP tests/outside/conformance

@@ -38,6 +38,9 @@ NPM = [
     "@mozilla/readability@0.6.0",
     "jsdom@26.1.0",
     "minimist@1.2.8",
+    # test_locked_servers.py may run after `network` has closed the way to the registries.
+    "@modelcontextprotocol/server-everything@2026.8.31",
+    "mcp-memory-libsql@0.0.17",
 ]
 PYPI = [
     "awslabs.aws-api-mcp-server==1.5.6",
@@ -116,7 +119,7 @@ def _mounts(folder, authority, programs, names):
     }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def network():
     """Everything is downloaded first. From then on, the tests' thread has loopback alone."""
     registries, authority = Registries(NPM, PYPI), trustme.CA()
@@ -135,9 +138,15 @@ def network():
         )
 
 
-@pytest.fixture(scope="module", params=["direct", "behind a proxy"])
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(way, marks=pytest.mark.xdist_group(way)) for way in ("direct", "proxied")],
+)
 def machine(request, network):
-    """Behind the sandbox's own proxy, no name of a service resolves."""
+    """Behind the sandbox's own proxy, no name of a service resolves.
+
+    Installs take most of the time, so all tests of one machine share it, and run in one worker.
+    """
     is_direct = request.param == "direct"
     proxy = {"https_proxy": network.proxy.origin, "no_proxy": "localhost,127.0.0.1,db"}
     env = {"PATH": PATH, **TRUST, **({} if is_direct else proxy)}

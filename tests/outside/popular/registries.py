@@ -9,6 +9,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -24,11 +26,14 @@ class Registries:
 
     def __init__(self, npm_packages, pypi_packages):
         self._releases, self._tarballs, self._wheels = {}, {}, {}
-        for package in npm_packages:
-            self._offer_tree(_downloaded(package, _from_npm))
-        for package in pypi_packages:
-            self._wheels |= {p.name: p for p in _downloaded(package, _from_pypi).glob("*.whl")}
-        self.programs = _downloaded(UV, _install_program) / "bin"
+        with ThreadPoolExecutor(4) as pool:
+            wheels = pool.map(_downloaded, pypi_packages, repeat(_from_pypi))
+            trees = pool.map(_downloaded, npm_packages, repeat(_from_npm))
+            self.programs = _downloaded(UV, _install_program) / "bin"
+        for folder in trees:
+            self._offer_tree(folder)
+        for folder in wheels:
+            self._wheels |= {wheel.name: wheel for wheel in folder.glob("*.whl")}
         self.sites = {"registry.npmjs.org": self._npm, "pypi.org": self._pypi}
 
     def _offer_tree(self, folder):

@@ -16,7 +16,7 @@ from tests.support.harness import text_of
 from tests.support.internet import Internet, loopback_only
 from tests.support.users import needs_root
 
-pytestmark = [needs_root, pytest.mark.timeout(900)]
+pytestmark = [needs_root, pytest.mark.timeout(900), pytest.mark.xdist_group("locked")]
 
 SCOPE = "@modelcontextprotocol"
 NPM = [
