@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon import BIN, Daemon
-from tests.support.paths import CHECKOUT
+from tests.support.earlier_release import earlier_release
 
-RELEASE_0_2 = "979b4b3"
 KEY = "ghp_" + "Lasting0K" * 4
 UID = os.geteuid() or 41010
 # The capability lets that user read a checkout or a Python in root's home.
@@ -89,26 +88,16 @@ def personal(scratch):
         yield lambda *flags: PersonalDaemon(scratch, Path(session), *flags)
 
 
-@pytest.fixture(scope="module")
-def earlier_release(tmp_path_factory):
-    """The variable with which `paddock` runs release 0.2, from the repository's history."""
-    folder, packages = tmp_path_factory.mktemp("release"), ("agent", "supervisor", "protocol")
-    archive = subprocess.check_output(["git", "archive", RELEASE_0_2, *packages], cwd=CHECKOUT)
-    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-    return {"PYTHONPATH": ":".join(str(folder / each) for each in packages)}
-
-
 def add_key(daemon):
     return daemon.add("vault", command="vault-mcp", material={"env": {"API_TOKEN": KEY}})
 
 
-def test_it_takes_over_from_0_2_and_keeps_keys_and_trail_over_a_reboot(
-    personal, earlier_release, tmp_path
-):
+def test_it_takes_over_from_0_2_and_keeps_keys_and_trail_over_a_reboot(personal, tmp_path):
     earlier = personal()
-    earlier.env |= earlier_release
-    with earlier:
-        server, trail = add_key(earlier), earlier.events()
+    with earlier_release() as variables:
+        earlier.env |= variables
+        with earlier:
+            server, trail = add_key(earlier), earlier.events()
     former = earlier.runtime_dir / "state"
     shutil.copytree(former, tmp_path / "left")
 
