@@ -125,8 +125,7 @@ class SecurityPlan:
         request = read_command(self.config.command, self.config.args)
         if isinstance(request, PackageRequest) and self.config.settings.install == "launcher":
             summary = f"installs {request.name} once, and no longer starts its launcher"
-            # The migration of an earlier release's server gives it this `cwd`.
-            stays = self.config.settings.cwd == "." and not self._can_leave_its_folder
+            stays = self._is_in_daemons_folder and not self._can_leave_its_folder
             note = f"`paddock edit {self.config.name} --cwd=` also lets it follow the project."
             yield Measure(
                 "lock", summary, {"settings": {"install": "locked"}}, note if stays else None
@@ -179,24 +178,31 @@ class SecurityPlan:
         return found if is_agents else HomeEntries([], found.own + found.related)
 
     @property
-    def _can_leave_its_folder(self) -> bool:
-        """A migration keeps a server in the daemon's folder, and a limit would allow it no other.
+    def _is_in_daemons_folder(self) -> bool:
+        """The migration of an earlier release's server gives it this `cwd`."""
+        setup = self.daemon.setup
+        return bool(setup and self.config.settings.cwd == setup.workdir)
 
-        One with a preset keeps nothing there, unless an argument may be a relative path.
+    @property
+    def _can_leave_its_folder(self) -> bool:
+        """A limit would allow it no project but the folder in which someone started the daemon.
+
+        A server with a preset keeps nothing there, unless an argument may be a relative path.
+        Among separate users that folder is the workspace, which holds every project.
         """
         config = self.config
         request = request_of(config.command, config.args)
-        if not (request and self.preset and config.settings.cwd == ".") or config.material_names:
+        if not (request and self.preset and self._is_in_daemons_folder):
+            return False
+        if config.material_names or self.daemon.servers_apart:
             return False
         words = ((config.args or [])[index] for index in request.argument_indexes)
         return all(_NO_RELATIVE_PATH.fullmatch(word) for word in words)
 
     @property
     def _starts_above_projects(self) -> bool:
-        cwd, home, setup = self.config.settings.cwd, self.status.home, self.daemon.setup
-        if not (cwd and home and setup):
-            return False
-        return lies_in(home, os.path.normpath(os.path.join(setup.workdir, cwd)))
+        cwd, home = self.config.settings.cwd, self.status.home
+        return bool(cwd and home and self.status.run_as != "private" and lies_in(home, cwd))
 
     def _network(self) -> Iterator[Measure | Gap]:
         if self.config.confinement.network:

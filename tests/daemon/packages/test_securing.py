@@ -72,3 +72,11 @@ def test_an_install_that_outlasts_a_check_is_waited_for(start_daemon, registry):
         eventually(lambda: "lastCheck" in daemon.get(server))
         registry.flowing.set()
         assert securing.result()["lock"] == "applied"
+
+
+def test_a_migrated_server_with_a_preset_follows_the_project_afterwards(daemon, registry):
+    registry.publish("uvx", "mcp-server-git", "1.0.0")
+    server = daemon.add("git", command="uvx", args=["mcp-server-git"])
+    daemon.put_settings(server, install="launcher", cwd=daemon.status()["setup"]["workdir"])
+    assert secure(daemon) == dict.fromkeys(("lock", "files", "network", "pins"), "applied")
+    assert "cwd" not in daemon.get(server, "config")["settings"]

@@ -218,12 +218,13 @@ def test_a_new_home_costs_no_server_what_is_named_after_it(tmp_path, package, en
         assert gap.mend == f"paddock confine it --write '${{project}}' --write {path}"
 
 
-MIGRATED = {"install": "launcher", "cwd": "."}
+def migrated(line, workdir="/workspace", **facts):
+    return plan(line, settings={"install": "launcher", "cwd": workdir}, workdir=workdir, **facts)
 
 
 def test_a_migrated_server_is_proposed_the_limit_that_it_needs_once_it_is_locked():
     line = "uvx awslabs.aws-api-mcp-server@latest"
-    assert new_limits(plan(line, settings=MIGRATED)) == new_limits(plan(line))
+    assert new_limits(migrated(line)) == new_limits(plan(line))
 
 
 @pytest.mark.parametrize(
@@ -236,7 +237,7 @@ def test_a_migrated_server_is_proposed_the_limit_that_it_needs_once_it_is_locked
     ],
 )
 def test_a_migrated_server_is_not_left_without_a_project(line, workdir, follows, is_limited):
-    steps = plan(line, settings=MIGRATED, workdir=workdir, home="/home/ada")
+    steps = migrated(line, workdir, home="/home/ada")
     patch = combined_patch([step for step in steps if isinstance(step, Measure)])
     assert ("cwd" in patch["settings"], "files" in new_limits(steps)) == (follows, is_limited)
 
