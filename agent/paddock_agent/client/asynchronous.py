@@ -2,18 +2,22 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Final, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Self, TypeVar
 
 import anyio
 
+from paddock_agent.client.address import SocketAddress
+from paddock_agent.client.async_socket import AsyncSocketSender
 from paddock_agent.client.errors import PaddockError, ungrouped
-from paddock_agent.client.httpx_senders import AsyncHttpxSender
 from paddock_agent.client.methods import ApiMethods
 from paddock_agent.client.retries import OnLost, Renewal, Retries
 from paddock_agent.client.wire import ApiCall, ApiRequest, FeedReader, failure
 from paddock_protocol.lifecycle import DEFAULT_LEASE_SECONDS, Run
 from paddock_protocol.operations import GET_EVENTS, GET_LOGS
 from paddock_protocol.status import Event, EventQuery, FeedQuery, LogLine
+
+if TYPE_CHECKING:
+    from paddock_agent.client.httpx_senders import AsyncHttpxSender
 
 R = TypeVar("R")
 
@@ -83,7 +87,13 @@ class AsyncClient(ApiMethods):
                 renewal.failed(error)
 
     def _open(self, timeout: float | None) -> None:
-        self._sender = AsyncHttpxSender(self._address, timeout)
+        self._sender: AsyncSocketSender | AsyncHttpxSender
+        if isinstance(self._address, SocketAddress):
+            self._sender = AsyncSocketSender(self._address, timeout)
+        else:
+            from paddock_agent.client import httpx_senders
+
+            self._sender = httpx_senders.AsyncHttpxSender(self._address, timeout)
 
     async def _retrying(
         self, call: ApiCall[Any], attempt: Callable[[ApiRequest], Awaitable[R]]

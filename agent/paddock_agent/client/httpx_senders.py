@@ -1,4 +1,4 @@
-"""How the clients send a request with httpx: to a URL, through a command, or without blocking."""
+"""How the clients send a request with httpx: to a URL, or through a command."""
 
 import contextlib
 import ipaddress
@@ -9,7 +9,7 @@ from typing import Any, Final
 
 import httpx
 
-from paddock_agent.client.address import Address, CommandAddress, SocketAddress, TcpAddress
+from paddock_agent.client.address import Address, CommandAddress, TcpAddress
 from paddock_agent.client.tunnel import AsyncCommandTransport, CommandFailed, CommandTransport
 from paddock_agent.client.wire import ApiRequest, ReplyHead, lost_reply
 
@@ -45,7 +45,7 @@ class HttpxSender:
 
 
 class AsyncHttpxSender:
-    def __init__(self, address: Address, timeout: float | None) -> None:
+    def __init__(self, address: TcpAddress | CommandAddress, timeout: float | None) -> None:
         self._address = address
         transport = (
             AsyncCommandTransport(address.argv)
@@ -76,9 +76,7 @@ class AsyncHttpxSender:
         await self._http.aclose()
 
 
-def transport_options(address: SocketAddress | TcpAddress) -> dict[str, Any]:
-    if isinstance(address, SocketAddress):
-        return {"uds": address.where, "verify": False, "limits": _POOL}
+def transport_options(address: TcpAddress) -> dict[str, Any]:
     verify = address.scheme == "https" and (address.ssl_context or ssl.create_default_context())
     return {"proxy": _proxy_for(address), "verify": verify, "limits": _POOL}
 

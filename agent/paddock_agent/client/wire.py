@@ -18,7 +18,6 @@ from paddock_protocol.framing import LineSplitter
 from paddock_protocol.operations import FORK, IDEMPOTENCY_HEADER, UPGRADE_PACKAGE, Operation
 from paddock_protocol.remedies import Remedy
 from paddock_protocol.shapes import ErrorEnvelope
-from paddock_protocol.status import FeedQuery
 
 R = TypeVar("R")
 T = TypeVar("T")
@@ -50,7 +49,7 @@ class ApiCall(Generic[R]):
     operation: Operation[R]
     target: str | None = None
     body: object = None
-    query: FeedQuery | None = None
+    query: msgspec.Struct | None = None
 
     def request(self, identity: ControlIdentity, *, keyed: bool) -> ApiRequest:
         """If it is `keyed`, the request can be sent again without a second effect.
@@ -65,7 +64,7 @@ class ApiCall(Generic[R]):
         target = self._path(identity.environment_id) + _query_string(self.query)
         body = b"" if self.body is None else _encode(self.body)
         # An upgrade may download for minutes, and is abandoned if its client leaves.
-        is_slow = bool(self.query and self.query.follow) or self.operation is UPGRADE_PACKAGE
+        is_slow = getattr(self.query, "follow", False) or self.operation is UPGRADE_PACKAGE
         return ApiRequest(self.operation.method, target, headers, body, is_slow)
 
     def result(self, head: ReplyHead, body: bytes) -> R:
@@ -112,7 +111,7 @@ def lost_reply(
     return own_error(NO_REPLY, cause, Remedy("read_daemon_log"))
 
 
-def _query_string(query: FeedQuery | None) -> str:
+def _query_string(query: msgspec.Struct | None) -> str:
     fields = msgspec.to_builtins(query) or {}
     values = {k: str(v).lower() if isinstance(v, bool) else v for k, v in fields.items()}
     with _utf8_only():
