@@ -447,6 +447,7 @@ GET_STATUS: Final = Operation(
     f"GET {_E}/status",
     "Show the lock, and each server's state and usage.",
     status.Status,
+    query=status.StatusQuery,
     access="read",
 )
 GET_EVENTS: Final = Operation(

@@ -138,6 +138,7 @@ class Status(Shape, frozen=True, kw_only=True):
         Meta(description="What limits leave open on this machine, for `mounts` and `sockets`"),
     ] = None
     setup: Setup | None = None
+    last_seq: Annotated[int | None, Meta(description="The `seq` of the newest event")] = None
 
 
 class Author(Shape, frozen=True):
@@ -196,6 +197,15 @@ class LogLine(Shape, frozen=True, gc=False):
     stream: Literal["stderr", "stdout", "paddock"]
     text: str
     missed: int | None = None
+
+
+class StatusQuery(ClosedShape, frozen=True):
+    usage: Annotated[
+        bool,
+        Meta(
+            description="False leaves out the servers' memory, CPU and `projects`, and is quicker"
+        ),
+    ] = True
 
 
 class FeedQuery(ClosedShape, frozen=True):

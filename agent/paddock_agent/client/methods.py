@@ -1,6 +1,6 @@
 """A method for each operation of the catalog, written once for both clients."""
 
-import secrets
+import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, Literal, TypeVar
@@ -43,6 +43,7 @@ from paddock_protocol.status import (
     LogLine,
     ServerStatus,
     Status,
+    StatusQuery,
 )
 from paddock_protocol.tokens import IssuedToken, LimitedToken, Role, TokenRequest
 
@@ -284,7 +285,7 @@ class ApiMethods(BaseClient):
 
         It keeps that choice, so this method can be called again after `no_reply`.
         """
-        chosen = self._child_tokens.setdefault(environment_id, secrets.token_urlsafe(32))
+        chosen = self._child_tokens.setdefault(environment_id, os.urandom(32).hex())
         return ApiCall(ops.FORK, body=ForkRequest(environment_id, control_token or chosen))
 
     @ApiMethod
@@ -306,8 +307,8 @@ class ApiMethods(BaseClient):
         return ApiCall(ops.GET_BASELINE)
 
     @ApiMethod
-    def get_status(self) -> ApiCall[Status]:
-        return ApiCall(ops.GET_STATUS)
+    def get_status(self, *, usage: bool = True) -> ApiCall[Status]:
+        return ApiCall(ops.GET_STATUS, query=StatusQuery(usage))
 
     @ApiMethod
     def get_events(
@@ -335,9 +336,9 @@ class ApiMethods(BaseClient):
         target: str | None = None,
         *,
         body: object = None,
-        query: FeedQuery | None = None,
+        query: FeedQuery | StatusQuery | None = None,
     ) -> ApiCall[R]:
         """Any operation of the catalog. `target` is the server id or lease id in its route."""
-        if query and query.follow:
+        if isinstance(query, FeedQuery) and query.follow:
             raise TypeError("use follow_events or follow_logs to follow")
         return ApiCall(operation, target, body, query)

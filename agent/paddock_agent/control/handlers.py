@@ -50,10 +50,19 @@ from paddock_protocol.servers import (
     ToolListing,
 )
 from paddock_protocol.settings import SettingsAtRevision
-from paddock_protocol.status import EventQuery, FeedQuery, Health, ServerStatus, Setup, Status
+from paddock_protocol.status import (
+    EventQuery,
+    FeedQuery,
+    Health,
+    ServerStatus,
+    Setup,
+    Status,
+    StatusQuery,
+)
 from paddock_protocol.tokens import IssuedToken, LimitedToken, TokenRequest
 from paddock_supervisor.environment.environment import Environment
 from paddock_supervisor.environment.governing import Governing
+from paddock_supervisor.environment.statuses import status_of, statuses_of
 from paddock_supervisor.observe import metrics
 from paddock_supervisor.observe.event_reading import read_events
 from paddock_supervisor.packages.registries import why_cannot_lock
@@ -186,13 +195,13 @@ class Handlers:
         self._governing.cancel(call_id)
 
     async def restart_server(self, server_id: str) -> ServerStatus:
-        return await (await self.environment.restart(server_id)).status()
+        return await status_of(await self.environment.restart(server_id))
 
     async def suspend_server(self, server_id: str) -> ServerStatus:
-        return await (await self.environment.set_suspended(server_id, True)).status()
+        return await status_of(await self.environment.set_suspended(server_id, True))
 
     async def resume_server(self, server_id: str) -> ServerStatus:
-        return await (await self.environment.set_suspended(server_id, False)).status()
+        return await status_of(await self.environment.set_suspended(server_id, False))
 
     async def get_logs(self, server_id: str, query: FeedQuery) -> PagedReply:
         return PagedReply(self._registry.get(server_id).monitor.log.read(query), query.follow)
@@ -248,10 +257,10 @@ class Handlers:
     async def get_baseline(self) -> Baseline:
         return self.environment.baseline
 
-    async def get_status(self) -> Status:
+    async def get_status(self, query: StatusQuery) -> Status:
         import psutil  # It is loaded at the first request for the status.
 
-        servers = [await server.status() for server in list(self._registry.servers.values())]
+        servers = await statuses_of(self._registry.servers.values(), usage=query.usage)
         mirror, identity, times = self._registry.mirror, self.environment.identity, os.times()
         launcher = self.environment.launcher
         return Status(
@@ -272,6 +281,7 @@ class Handlers:
             seeded_from_mirror=identity.seeded_from_mirror,
             servers=servers,
             setup=self._setup,
+            last_seq=self.environment.audit.last_seq,
             storage_error=self.environment.storage.error,
         )
 
@@ -283,7 +293,7 @@ class Handlers:
 
     async def get_metrics(self) -> str:
         servers = list(self._registry.servers.values())
-        statuses = [await server.status() for server in servers]
+        statuses = await statuses_of(servers)
         memory = {status.name: status.memory_bytes or 0 for status in statuses}
         by_name = {server.record.spec.name: server.monitor.metrics for server in servers}
         tasks = trio.lowlevel.current_statistics().tasks_living

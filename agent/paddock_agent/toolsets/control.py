@@ -82,6 +82,8 @@ def _tool(
         member = str if result_type is type(None) else result_type
         result_type = _closed_struct("Result", [(under, member, _REQUIRED)])
 
+    feed_query = operation.query if hasattr(operation.query, "follow") else None
+
     async def run(client: AsyncClient, arguments: Any) -> Any:
         server = arguments.server if names_server else None
         if server and operation is ops.DELETE_SERVER:
@@ -91,7 +93,7 @@ def _tool(
             operation,
             server,
             body=_recast(arguments, operation.body) if operation.body else None,
-            query=_recast(arguments, operation.query) if operation.query else None,
+            query=_recast(arguments, feed_query) if feed_query else None,
         )
         if under:
             return _recast({under: server if reply is None else reply}, result_type)
@@ -100,10 +102,8 @@ def _tool(
     fields: list[Field] = [("server", ServerName, _REQUIRED)] if names_server else []
     if operation.body:
         fields += (each for each in _fields_of(operation.body) if each[0] in _BODY_FIELDS)
-    if operation.query:
-        fields += (
-            each for each in _fields_of(operation.query) if each[0] not in ("follow", "limit")
-        )
+    if feed_query:
+        fields += (each for each in _fields_of(feed_query) if each[0] not in ("follow", "limit"))
         fields.append(("limit", _FeedLimit, 100))
     description = f"{operation.summary} {advice}".strip()
     arguments_type = _closed_struct("Arguments", fields)

@@ -1,6 +1,6 @@
 """A configured server across its revisions. Its parts are put together here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import trio
@@ -23,6 +23,7 @@ from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.packages.server_package import ServerPackage
 from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.quota import Quota
+from paddock_supervisor.process import ServerProcess
 from paddock_supervisor.process.network import Network
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.state.records import ServerRecord
@@ -167,13 +168,18 @@ class ManagedServer:
         self.vault.cut_off()
         self.retire(Fenced("the Environment has been forked"), graceful=False)
 
-    async def status(self) -> ServerStatus:
+    @property
+    def processes(self) -> list[ServerProcess]:
+        return [each.process for each in self.revision.links.connections if each.process]
+
+    def status(self, measured: Mapping[ServerProcess, tuple[int, float]]) -> ServerStatus:
+        """`measured` has the memory and CPU time of processes. Others count for nothing."""
         connections = sorted(
             self.revision.links.connections, key=lambda each: each.state is not State.READY
         )
         processes = [each.process for each in connections if each.process]
-        folders = [each.folder for each in connections if each.process]
-        usages = [await trio.to_thread.run_sync(process.usage) for process in processes]
+        folders = {each.process: each.folder for each in connections if each.process}
+        usages = {each: measured[each] for each in processes if each in measured}
         projects = [
             ProjectProcess(
                 folder,
@@ -182,8 +188,8 @@ class ManagedServer:
                 round(cpu, 2),
                 self.revision.projects.sessions_in(folder),
             )
-            for folder, process, (memory, cpu) in zip(folders, processes, usages, strict=True)
-            if folder
+            for process, (memory, cpu) in usages.items()
+            if (folder := folders[process])
         ]
         peer = connections[0].peer if connections else None
         record, metrics = self.record, self.monitor.metrics
@@ -198,8 +204,8 @@ class ManagedServer:
             revision=record.revision,
             protocol_version=peer.version if peer else None,
             pid=processes[0].pid if processes else None,
-            memory_bytes=sum(memory for memory, _ in usages) if usages else None,
-            cpu_seconds=round(sum(cpu for _, cpu in usages), 2) if usages else None,
+            memory_bytes=sum(memory for memory, _ in usages.values()) if usages else None,
+            cpu_seconds=round(sum(cpu for _, cpu in usages.values()), 2) if usages else None,
             projects=sorted(projects, key=lambda each: each.project) or None,
             restarts=metrics.restarts,
             sessions=metrics.sessions,

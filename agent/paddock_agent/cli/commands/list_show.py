@@ -23,7 +23,8 @@ def list_(cli: Invocation) -> None:
         output.say_json(servers)
     elif servers:
         headings = ["NAME", "TRANSPORT", "ENABLED", "POLICY", "LAST CHECK", "PROTECTION", "TARGET"]
-        cells = {each.id: protection.summary(each) for each in cli.client.get_status().servers}
+        statuses = cli.client.get_status(usage=False).servers
+        cells = {each.id: protection.summary(each) for each in statuses}
         output.table(headings, (_row(each, cells.get(each.id, "")) for each in servers))
     else:
         output.note(wording.NO_SERVERS)

@@ -86,7 +86,8 @@ class Invocation:
         return self._find(self.client.get_config, name_or_id)
 
     def status_of(self, server_id: str) -> ServerStatus | None:
-        return next((s for s in self.client.get_status().servers if s.id == server_id), None)
+        servers = self.client.get_status(usage=False).servers
+        return next((s for s in servers if s.id == server_id), None)
 
     def _find(self, get: Callable[[str], T], name_or_id: str) -> T:
         """If there is no such server, the error suggests the nearest name."""

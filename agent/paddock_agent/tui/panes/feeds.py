@@ -38,7 +38,10 @@ class FeedView(Scroller):
         self.anchor()
 
     def catch_up(self) -> None:
-        if not self._reading:
+        status = self.app.environment.status
+        has_all_events = status and not self._server_id and status.last_seq == self._after
+        is_current = has_all_events and self._epoch == self.app.environment.epoch
+        if not (self._reading or (is_current and self._lines)):
             self._reading = True
             self._catch_up()
 

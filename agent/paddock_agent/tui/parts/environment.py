@@ -3,6 +3,8 @@
 import asyncio
 from typing import Final, NamedTuple
 
+from msgspec.structs import replace
+
 from paddock_agent.client import AsyncClient, PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.errors import UsageError
@@ -15,6 +17,7 @@ from paddock_protocol.status import Lock, ServerStatus, Status
 
 CONFLICT: Final = "mcp_revision_conflict"
 _TIMEOUT_SECONDS: Final = 5
+_POLLS_BETWEEN_MEASURES: Final = 15
 
 Problem = PaddockError | ControlError | UsageError
 PROBLEMS: Final = (PaddockError, ControlError, UsageError)
@@ -46,6 +49,8 @@ class EnvironmentView:
         self.calls: list[CallInFlight] = []
         self.marks: list[Mark] = []
         self.outage: str | None = None
+        self._brief: Status | None = None
+        self._polls_to_measure = 0
         # Of two polls at once, the older could end last and overwrite the newer one's data.
         self._lock = asyncio.Lock()
 
@@ -65,7 +70,26 @@ class EnvironmentView:
             self.outage = f"the daemon has not answered for {_TIMEOUT_SECONDS} s"
 
     async def _fetch(self) -> None:
-        status = await self._client.get_status()
+        """While nothing happens, a poll is one request, for which no server is measured."""
+        brief = await self._client.get_status(usage=False)
+        self._polls_to_measure -= 1
+        before = self._brief if self._polls_to_measure > 0 and not self.outage else None
+        if before and self.status and before.servers == brief.servers:
+            status = replace(brief, servers=self.status.servers)
+            # A call that is not held can change its state without an event.
+            if brief.last_seq and brief.last_seq == before.last_seq and self._all_calls_are_held():
+                self.status = status
+                return
+        else:
+            status = await self._client.get_status()
+            self._polls_to_measure = _POLLS_BETWEEN_MEASURES
+        await self._fetch_the_rest(status)
+        self._brief = brief
+
+    def _all_calls_are_held(self) -> bool:
+        return all(call.state == "held" for call in self.calls)
+
+    async def _fetch_the_rest(self, status: Status) -> None:
         definitions = {key: view.server for key, view in self.servers.items()}
         known = {(server.id, server.revision) for server in definitions.values()}
         # A definition comes with its last check, which can be large, so it is not polled.

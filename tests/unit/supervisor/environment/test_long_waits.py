@@ -131,9 +131,9 @@ async def test_a_parked_call_expires(environment, mock_clock):
     peer.send(id=1, method="tools/call", params=ELICIT | {"_meta": meta})
     state = (await peer.receive())["result"]["requestState"]
     await pass_time(mock_clock, 0)
-    assert (await server.status()).calls_in_flight == 1
+    assert server.status({}).calls_in_flight == 1
     await pass_time(mock_clock, HOUR)
-    assert (await server.status()).calls_in_flight == 0
+    assert server.status({}).calls_in_flight == 0
     peer.send(id=2, method="tools/call", params=ELICIT | {"_meta": meta, "requestState": state})
     assert (await peer.receive())["error"]["code"] == -32602
 
