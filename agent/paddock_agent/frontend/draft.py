@@ -19,7 +19,6 @@ from paddock_agent.frontend.exposure import exposure, ps_shows_others
 from paddock_protocol import references
 from paddock_protocol.config import Consequence, MergePatch, ServerConfig
 from paddock_protocol.destinations import usual_transport
-from paddock_protocol.extraction import Extraction
 from paddock_protocol.servers import (
     CLIENT_SECRET,
     NAME_PATTERN,
@@ -161,6 +160,9 @@ class Draft:
         if not self.target:
             return [], {}
         first, *rest = self.target
+        # Its patterns take long to compile, and most commands that use this module only read.
+        from paddock_protocol.extraction import Extraction
+
         extraction = Extraction(self.material.env)
         if self._is_remote:
             return [extraction.from_url(first), *rest], extraction.env

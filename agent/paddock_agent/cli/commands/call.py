@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import click
-import trio
 from msgspec import Raw
 
 from paddock_agent.cli.support import arguments, output
 from paddock_agent.cli.support.completers import allowed_tool_names, argument_names, server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
-from paddock_agent.client import gateway
 from paddock_agent.frontend import input_schemas
 from paddock_agent.frontend.wording import did_you_mean
 from paddock_protocol import rawjson
@@ -41,6 +39,11 @@ def call(
     a whole JSON object are sent as they are. There is no time limit, and Ctrl-C cancels the call.
     --json prints the result exactly.
     """
+    # `paddock --help` loads this module too, and would take half as long again with these.
+    import trio
+
+    from paddock_agent.client import gateway
+
     base = arguments.json_object(file.read(), "--input") if file else {}
 
     async def attempt(show: Callable[[str], None]) -> Raw:

@@ -7,7 +7,6 @@ is not ASCII, and for a spinner that has something to wait for.
 import contextlib
 import os
 import queue
-import shutil
 import sys
 import textwrap
 import threading
@@ -52,16 +51,21 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, wrap: bool
     """Print columns. A terminal gets the last one cut or wrapped to fit, and a pipe whole rows."""
     lines: list[Sequence[Cell]] = [[Styled(heading, "bold") for heading in headings], *rows]
     texts = [[one_line(plain(cell)) for cell in line] for line in lines]
-    widths = [max(map(_width, column)) + 2 for column in zip(*texts, strict=True)][:-1]
+    *columns, _ = zip(*texts, strict=True)
+    widths = [max(map(_width, column)) + 2 for column in columns]
     indent = sum(widths)
     room = _room_after(indent)
     rows_shown = []
     for line, (*first, last) in zip(lines, texts, strict=True):
         padded = [text + " " * (n - _width(text)) for text, n in zip(first, widths, strict=True)]
-        if not room or _width(last) <= room:
+        if not room or (len(last) <= 2 * room and _width(last) <= room):
             fitted = last
         else:
-            fitted = _wrapped(last, room, indent) if wrap else _chopped(last, room - 1)[0] + "…"
+            fitted = (
+                _wrapped(last, room, indent)
+                if wrap
+                else _chopped(last[: 2 * room], room - 1)[0] + "…"
+            )
         rows_shown.append("".join(map(_paint, [*padded, fitted], line)).rstrip())
     click.echo("\n".join(rows_shown))
 
@@ -128,8 +132,11 @@ def _is_coloured(*, err: bool) -> bool:
 
 def _room_after(indent: int) -> int | None:
     """The width of the last column, or None if it is not to be fitted."""
-    room = shutil.get_terminal_size().columns - indent
-    return room if sys.stdout.isatty() and room >= _NARROWEST_COLUMN else None
+    if not sys.stdout.isatty():
+        return None
+    chosen = os.environ.get("COLUMNS", "")
+    room = (int(chosen) if chosen.isdecimal() else os.get_terminal_size().columns) - indent
+    return room if room >= _NARROWEST_COLUMN else None
 
 
 def _width(text: str) -> int:

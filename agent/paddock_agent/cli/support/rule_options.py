@@ -1,9 +1,9 @@
 """The options of `rules add`, and the rule that they make."""
 
+import fnmatch
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Final
 
@@ -111,7 +111,7 @@ def misspellings(rule: Rule, schemas: Schemas) -> Iterator[str]:
     # A stored schema may be one that this release refuses. `doctor` reports that.
     with suppress(ValueError):
         names.update(rule_schemas.survey(rule.arguments or {}).names[0])
-    for tool, schema in _matching_tools(rule.tools, schemas).items():
+    for tool, schema in _matching_tools(rule.tools if names else [], schemas).items():
         declared = input_schemas.properties(schema)
         for name in sorted(names.difference(declared)):
             advice = did_you_mean(name, declared) or f"it has {', '.join(declared) or 'none'}"
@@ -119,11 +119,15 @@ def misspellings(rule: Rule, schemas: Schemas) -> Iterator[str]:
 
 
 def _matching_tools(patterns: Sequence[str], schemas: Schemas) -> Schemas:
-    return {
-        name: schema
-        for name, schema in schemas.items()
-        if any(fnmatchcase(name, pattern) for pattern in patterns)
-    }
+    return {name: schemas[name] for pattern in patterns for name in _matches(pattern, schemas)}
+
+
+def _matches(pattern: str, names: Collection[str]) -> list[str]:
+    """Most patterns begin with plain text, which rules names out faster than the whole glob."""
+    prefix = re.split(r"[*?[]", pattern)[0]
+    if prefix == pattern:
+        return [pattern] if pattern in names else []
+    return fnmatch.filter([name for name in names if name.startswith(prefix)], pattern)
 
 
 def _schema(options: Mapping[str, Any], schemas: Schemas) -> dict[str, Any] | None:
