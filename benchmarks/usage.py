@@ -1,6 +1,7 @@
 """What a subject's processes use. The echo servers are the same for all, and are left out."""
 
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,13 +28,16 @@ def private_mib(*roots):
 
 
 def cpu_seconds(*roots):
-    """From the scheduler's count of nanoseconds: `stat` counts in hundredths of a second."""
+    """From each process's own clock: `stat` counts in hundredths of a second, and the figures of
+    its threads leave out those that have ended."""
 
-    def nanoseconds(process):
-        threads = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads)
+    def seconds(process):
+        try:
+            return time.clock_gettime(~process.pid << 3 | 2)  # As clock_getcpuclockid(3) makes it.
+        except OSError:
+            raise psutil.NoSuchProcess(process.pid) from None
 
-    return _total(roots, nanoseconds) / 1e9
+    return _total(roots, seconds)
 
 
 def peak_mib(root):

@@ -1,0 +1,105 @@
+"""Each feature through each interface."""
+
+import compileall
+import random
+import statistics
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+import paddock_agent
+import paddock_protocol
+from benchmarks import report, usage, workload
+from benchmarks.features import features
+from benchmarks.interfaces import Interfaces, Tui
+from benchmarks.workload import TENFOLD, USUAL
+
+IDLE_SECONDS = 4
+# The column; the field of a `Feature` that it needs; how it is timed.
+COLUMNS = [
+    ("CLI", "cli", Interfaces.cli),
+    ("TUI", "tui", Interfaces.tui),
+    ("Python", "api", Interfaces.python),
+    ("Control API", "api", Interfaces.control_api),
+    ("Bridge", "mcp", Interfaces.bridge),
+    ("HTTP", "mcp", Interfaces.http),
+    ("Tool sets", "tool", Interfaces.tool_set),
+]
+
+
+class Timing(NamedTuple):
+    median_ms: float
+    first_ms: float
+
+
+def measure(options):
+    # An installation has bytecode, which a checkout may lack.
+    for package in paddock_agent, paddock_protocol:
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    seed, every, times, idle = random.randrange(10_000), features(), {}, {}
+    for size in USUAL, TENFOLD:
+        with workload.busy_daemon(size, seed) as daemon:
+            times[size] = _times(daemon, every, options.rounds)
+            idle |= _idle(daemon, size, seed)
+
+    def cell(feature, column):
+        pair = [times[size].get((feature.title, column)) for size in times]
+        return "" if None in pair else " / ".join(f"{ms:,.{int(ms < 10)}f}" for ms, _ in pair)
+
+    names = [name for name, *_ in COLUMNS]
+    yield f"Median milliseconds with {_describe(USUAL)} / with ten times each (seed {seed})."
+    rows = [[each.title, *(cell(each, name) for name in names)] for each in every]
+    yield report.table(["Feature", *names], rows)
+    (title, column), slowest = max(times[TENFOLD].items(), key=lambda item: item[1].first_ms)
+    yield f"The slowest first use took {slowest.first_ms:,.0f} ms: {title} ({column})."
+    yield report.table(["Idle", "% of a core"], [[what, f"{n:.2f}"] for what, n in idle.items()])
+    reading = [each for each in every if each.cli and each.only_reads]
+    for size, found in times.items():
+        ms, command = max((found[each.title, "CLI"].median_ms, each.cli) for each in reading)
+        work = f"Milliseconds of the slowest reading command, {size.servers} servers: `{command}`"
+        yield report.Target(work, ms, 100)
+    for what, percent in idle.items():
+        yield report.Target(f"Idle percent of a core: {what}", percent, 1)
+
+
+def _describe(size):
+    return (
+        f"{size.servers} running servers, {size.tools} tools and {size.rules} rules on one of "
+        f"them, {size.held_calls} held calls and {size.events:,} events"
+    )
+
+
+def _times(daemon, every, rounds):
+    """One interface is timed at a time, so that an open TUI does not slow the others down."""
+    times = {}
+    for column, field, use in COLUMNS:
+        with Interfaces(daemon) as interfaces:
+            for feature in every:
+                if getattr(feature, field) is not None:
+                    turns = [1000 * use(interfaces, feature) for _ in range(rounds)]
+                    times[feature.title, column] = Timing(statistics.median(turns), turns[0])
+    return times
+
+
+def _idle(daemon, size, seed):
+    servers = f"{size.servers} confined servers"
+    idle = {f"The daemon and its helpers, with {servers}": _percent(daemon.process)[0]}
+    if size == USUAL:
+        workload.add_crowded_server(daemon, seed)
+    with closing(Tui(daemon)) as tui:
+        if size == USUAL:
+            tui.press("\x1b[F")
+            tui.send("\r")
+            tui.expect_exact("VERDICT")
+        shown = f"{workload.CROWD:,} tools" if size == USUAL else servers
+        watcher, watched = _percent(tui, daemon.process, wait=tui.wait_for)
+    return idle | {f"The TUI on {shown}": watcher, f"The daemon meanwhile, with {servers}": watched}
+
+
+def _percent(*roots, wait=time.sleep):
+    wait(1)
+    before, began = [usage.cpu_seconds(root) for root in roots], time.monotonic()
+    wait(IDLE_SECONDS)
+    seconds = time.monotonic() - began
+    used = [usage.cpu_seconds(root) - earlier for root, earlier in zip(roots, before, strict=True)]
+    return [100 * each / seconds for each in used]
