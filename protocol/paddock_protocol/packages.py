@@ -74,7 +74,16 @@ class Package(Shape, frozen=True):
 
 
 class NotLocked(Shape, frozen=True):
-    """Why an `npx` or `uvx` command runs as it is written."""
+    """Why an `npx` or `uvx` command runs as it is written.
+
+    `launcher`: its `install` setting asks for that. `own_registry`: its variables, HOME or project
+    name another registry. `own_copy`: the package is in its project, or installed globally.
+    `not_from_registry`, `dependency_not_from_registry`, `unsupported_lock`: it or a dependency is a
+    URL, a path or an alias, or has no hash. `unknown_flag`, `windows_command`: the launcher has a
+    flag that Paddock does not know, or is behind `cmd /c`. `offline`: the daemon has
+    `npm_config_offline` or `UV_OFFLINE`. `no_package_manager`: the installer cannot run npm or uv,
+    as with the shims of Volta, asdf and mise. `no_store`: the folder for packages cannot be made.
+    """
 
     code: Annotated[str, Meta(description="Later releases may add codes")]
     cause: str

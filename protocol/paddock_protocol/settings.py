@@ -78,7 +78,8 @@ class OAuthOverrides(ClosedShape, frozen=True, kw_only=True):
         Meta(description="With client_credentials, the daemon logs in by itself, as the client"),
     ] = "authorization_code"
     authorization_params: Annotated[
-        _Parameters, Meta(description="Added to the authorization URL, such as audience")
+        _Parameters,
+        Meta(description="Added to the authorization URL; may replace scope, prompt and resource"),
     ] = {}  # noqa: RUF012
     token_params: Annotated[_Parameters, Meta(description="Added to token requests")] = {}  # noqa: RUF012
     send_resource: Annotated[bool, Meta(description="False leaves out `resource`")] = True

@@ -6,8 +6,10 @@ import textwrap
 
 import click
 
+from paddock_agent.cli.commands.doctor import doctor
 from paddock_agent.cli.main import SECTIONS, paddock
 from paddock_agent.cli.support.credentials import SOURCES
+from paddock_agent.doctor import FINDINGS
 from tests.manual.markdown import GENERATED, document, flat, table
 
 SHARED_OPTIONS = ("--json", "--help")
@@ -26,8 +28,8 @@ def page():
     blocks = [
         "# Commands",
         GENERATED,
-        "`paddock COMMAND --help` prints the same. [Using the command line](cli.md) has what all\n"
-        "commands share, and how to give a secret as `SOURCE`.",
+        "`paddock --help` and `paddock COMMAND --help` print the same.",
+        *map(_paragraph, [*inspect.cleandoc(paddock.help).split("\n\n")[1:], SOURCES]),
     ]
     for title, names in SECTIONS.items():
         blocks.append(f"## {title}")
@@ -47,7 +49,12 @@ def _section(context):
         *map(_paragraph, inspect.cleandoc(command.help.replace(SOURCES, "")).strip().split("\n\n")),
         table(["Option", "Meaning"], _options(context)),
         examples and f"```sh\n{examples}\n```",
+        table(["Finding", "Severity", "Meaning"], _findings()) if command is doctor else "",
     ]
+
+
+def _findings():
+    return ((f"`{code}`", *kind) for code, kind in FINDINGS.items())
 
 
 def _paragraph(text):

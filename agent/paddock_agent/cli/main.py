@@ -146,7 +146,22 @@ class _LazyGroup(click.Group):
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 @click.version_option(__version__, prog_name="paddock", message="%(prog)s %(version)s")
 def paddock(runtime_dir: str | None, as_json: bool) -> None:
-    """Supervise the MCP servers of an agent sandbox."""
+    """Supervise the MCP servers of an agent sandbox.
+
+    SERVER is a name or an id. `tools`, `call` and `harness` need harness access; the other commands
+    that ask the daemon, and `tools --all`, need control access, which is enough for `tools` too.
+
+    --runtime-dir and --json go before or after the command. The runtime directory is
+    PADDOCK_RUNTIME_DIR, else your own daemon's, else /run/paddock. --json prints the API's data, or
+    null; a failure is then the API's error envelope on standard error, with the code command_failed
+    if it is the command's own.
+
+    The exit status is 0 for success, 2 for bad usage, and 130 after Ctrl-C. It is 1 for any
+    failure, including a failed check, a denied call and a tool's error.
+
+    In a pipe, each row of a table is one whole line. NO_COLOR turns colour off. Control characters
+    in a server's text are spelled out, except with --json.
+    """
 
 
 def main() -> None:

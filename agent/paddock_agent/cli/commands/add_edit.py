@@ -24,7 +24,10 @@ from paddock_protocol.operations import CREATE_SERVER, DELETE_SERVER
 
 @command(
     "add",
-    f"{CREATE_SERVER.summary}\n\n{SOURCES}",
+    f"{CREATE_SERVER.summary}\n\nA relative COMMAND is made absolute, unless --cwd is given. A "
+    "secret variable overrides a plain one of the same name. --header and --bearer imply --auth "
+    "headers; give --auth oauth to send headers along with a login's token. A private key is an "
+    f"unencrypted RSA, P-256, P-384, P-521 or Ed25519 key.\n\n{SOURCES}",
     examples=[
         "paddock add git --deny git_reset -- uvx mcp-server-git",
         "paddock add search --env SEARCH_API_KEY -- npx -y search-server",

@@ -38,6 +38,10 @@ def call(
     KEY=VALUE takes the type that the tool's schema gives; repeat a KEY for an array. KEY:=JSON and
     a whole JSON object are sent as they are. There is no time limit, and Ctrl-C cancels the call.
     --json prints the result exactly.
+
+    A VALUE is a string if the schema allows one. If the schema gives no type, it is JSON if it
+    parses. KEY=VALUE overrides the members of a whole object. Progress goes to standard error. A
+    tool that needs sampling or elicitation has to be tried from a harness.
     """
     # `paddock --help` loads this module too, and would take half as long again with these.
     import trio

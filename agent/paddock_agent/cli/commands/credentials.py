@@ -31,6 +31,11 @@ def login(cli: Invocation, server: str) -> None:
 
     Open the address that it prints in any browser. If that browser cannot reach this machine, it
     ends at a page that fails to load: paste that page's address here. The daemon keeps the tokens.
+
+    The client is the server's --client-id, or else the daemon's --oauth-client-metadata-url if the
+    provider takes one, or else a client named Paddock that the daemon registers. The scopes are the
+    server's --scope, or else those that it names. Scopes that were granted or found missing before
+    are added, and so is offline_access if the provider has it.
     """
     found = cli.server(server)
     with output.spinner(f"Finding the provider of {found.name}"):

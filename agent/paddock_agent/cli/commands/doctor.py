@@ -12,7 +12,7 @@ from paddock_agent.agent_user import Agent
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.installing import check_when_installed, showing_steps
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.doctor import SEVERITIES, Finding, Severity, protections, sandbox
+from paddock_agent.doctor import FINDINGS, Finding, Severity, protections, sandbox
 from paddock_agent.doctor.servers import ServerChecks
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.protection import lacks_credentials
@@ -26,8 +26,8 @@ _STYLES: Final[dict[Severity, str]] = {"error": "red", "warning": "yellow", "not
 
 def _ignored(text: str) -> tuple[str, str | None]:
     code, _, server = text.partition(":")
-    if code not in SEVERITIES:
-        advice = wording.did_you_mean(code, SEVERITIES) or "see `paddock doctor --json`"
+    if code not in FINDINGS:
+        advice = wording.did_you_mean(code, FINDINGS) or "see `paddock doctor --json`"
         raise ValueError(f"no finding has the code `{one_line(code)}`; {advice}")
     return code, server or None
 
@@ -66,6 +66,7 @@ def doctor(
 
     It also says what this sandbox can enforce. A finding is an error, a warning or a note, and it
     exits with 1 if there is an error. Run it as root, so that it can read the agent's files.
+    What the agent can change is judged by owners and modes, and not by ACLs.
     """
     # The checks come first, since a server's first start is what locks its package.
     findings = list(_failed_checks(cli)) if check else []

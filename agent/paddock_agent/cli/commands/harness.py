@@ -76,6 +76,21 @@ def harness(
     Run it as the harness's user, and again after adding or removing a server. It removes those of
     its own entries that are no longer wanted, and keeps all else in the file. If the harness can
     still reach a server without Paddock, it says where, and the exit status is 1.
+
+    An entry is Paddock's if it is called NAME and runs `paddock-connect NAME --runtime-dir DIR`. A
+    tool set is registered as paddock-SET, until a run without its --set. These are the files, and
+    the variables that move them:
+
+    \b
+    claude    ~/.claude.json                               CLAUDE_CONFIG_DIR
+    codex     ~/.codex/config.toml                         CODEX_HOME
+    gemini    ~/.gemini/settings.json                      GEMINI_CLI_HOME
+    opencode  ~/.config/opencode/opencode.json, or .jsonc  XDG_CONFIG_HOME
+
+    --json prints {file, changed, entries, changedFiles, retired, outside, problems}, and text with
+    --print. `entries` maps each name to added, updated, unchanged, replaced, removed or conflict.
+    `retired` lists {entry, file, server}, and `outside` lists {entry, file} for servers that
+    Paddock does not have.
     """
     if only_sets and not tool_sets:
         raise click.UsageError("--only-sets needs a set, such as --set runtime.")

@@ -56,6 +56,19 @@ def import_(
     gemini or opencode stands for the user's files of that harness. Credentials are stored
     write-only, tool lists become the policy, and references are filled as the harness fills them.
     A server that is already there is left as it is.
+
+    \b
+    new      the server is created
+    present  a server of that name has the same command or URL
+    skipped  the entry is Paddock's own, is no server, or has a transport such as ws
+    invalid  the entry is unusable, or a different server has its name
+
+    FILE is UTF-8, and may have a BOM, CRLF, comments and trailing commas. An unset variable makes
+    an enabled entry invalid; a disabled one is imported without that value. VS Code's
+    ${input:api-key} is filled from the variable API_KEY. An Authorization header takes the place of
+    OAuth. An exception to a denied pattern of tools stays denied.
+
+    --json prints {servers: [{entry, name, outcome, notes}], notes}.
     """
     try:
         if file in HARNESSES and not os.path.isfile(file):

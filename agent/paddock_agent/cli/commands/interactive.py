@@ -20,6 +20,9 @@ def shell(cli: Invocation) -> int:
 
     `help [COMMAND]` explains, and `exit` or Ctrl-D leaves. Piped input is run a line at a time,
     past failures too; the exit status is then that of the last command that failed.
+
+    The history is kept in paddock/history under XDG_STATE_HOME, for you alone, and leaves out lines
+    that may hold a secret. Completing a tool's name may start its server.
     """
     root = click.get_current_context().find_root().command
     shared = ["--runtime-dir", cli.runtime_dir, *(["--json"] if cli.as_json else [])]

@@ -41,6 +41,10 @@ def run(cli: Invocation, argv: Sequence[str], ttl: int, label: str | None, fresh
     Meanwhile no change of configuration can fence its sessions. The command gets PADDOCK_RUN_ID and
     PADDOCK_RUNTIME_DIR, and the signals sent to this process; its exit status is passed on.
     --json prints the Run first.
+
+    Those signals are INT, QUIT, TERM, HUP, USR1 and USR2. As in a shell, the status is 128 plus the
+    signal that ended the command, or 127 or 126 if it cannot start. If the Run's lease is lost, the
+    command goes on, with a warning.
     """
     if not argv[0]:
         raise click.UsageError("The command is empty.")

@@ -20,7 +20,8 @@ from paddock_protocol.validation import HEADER_NAME
 SOURCES: Final = (
     "A secret is never an argument. SOURCE is env:VARIABLE, file:PATH, or - to be asked at a "
     "terminal and otherwise to read a line (or a whole PEM key) of standard input. With no "
-    "SOURCE, --env takes the variable of that name if it is set; else it is -."
+    "SOURCE, --env takes the variable of that name if it is set; else it is -. A secret "
+    "loses a BOM and the white space at either end, and CRLF becomes LF."
 )
 
 _SOURCE: Final = re.compile(r"-|(env|file):.+", re.DOTALL)
