@@ -1,9 +1,13 @@
 # `make install` starts nothing and needs no running systemd. See docs/images.md.
+#
+# To build from outside the image, give its root as DESTDIR, and run the recipe's other commands
+# in a chroot. PYTHON is /usr/bin/python3 by default, and the image needs the same minor version
+# at the same path.
 
 PREFIX ?= /usr/local
 # systemd looks in /usr/lib and /usr/local/lib. Name one of them if PREFIX is elsewhere.
 SYSTEMD_LIBDIR ?= $(PREFIX)/lib
-# Optional dependencies to include, as in EXTRAS=otel.
+# Optional dependencies to include, as in EXTRAS=otel, which exporting spans needs.
 EXTRAS ?=
 
 # Every user must be able to run the interpreter, and the first on PATH may be in someone's home.

@@ -16,7 +16,15 @@ _Command = Annotated[list[Annotated[str, Meta(max_length=4096)]], Meta(min_lengt
 
 
 class AllowedServers(ClosedShape, frozen=True):
-    """The only servers that may be configured. A list that is left out allows nothing."""
+    """The only servers that may be configured. A list that is left out allows nothing.
+
+    A command must begin with an entry of `commands`, and may add any arguments. If its folder could
+    supply the code, as with a package manager or `python -m NAME`, it starts in / and takes no
+    `cwd`. Under `packages`, a server must be locked, name only matching packages, and run the
+    package's own program. In `urls`, the scheme, host, port and path each match, and a `*` in the
+    host never reaches past it. In every case, the name of each variable must match `variables`.
+    PATH, NODE_OPTIONS and the like choose code, so avoid `*` there.
+    """
 
     commands: Annotated[
         list[_Command],
@@ -56,7 +64,12 @@ def depends_on_folder(entry: Sequence[str]) -> bool:
 
 
 class Baseline(ClosedShape, frozen=True):
-    """Its rules and limits apply to every server, on top of the server's own."""
+    """Its rules and limits apply to every server, on top of the server's own.
+
+    Remote servers are limited only by `allow`. With both `allow` and `rules`, `settings.methods` is
+    refused. A file limit gives each server a HOME of its own. If it opens `${project}`, a `cwd` or
+    `project` must not be hidden, read-only, behind a link, or named with a leading dot.
+    """
 
     allow: AllowedServers | None = None
     rules: RuleList = []  # noqa: RUF012

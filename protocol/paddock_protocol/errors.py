@@ -113,22 +113,32 @@ def remedy_fields(cause: str, remedy: Remedy | None) -> dict[str, Any]:
 
 
 class ToolDenied(Refusal):
+    """The policy or a rule does not allow the tool."""
+
     number, reason = INVALID_PARAMS, "mcp_tool_denied"
 
 
 class ToolChanged(Refusal):
+    """A pinned tool has changed, and awaits approval."""
+
     number, reason = INVALID_PARAMS, "mcp_tool_changed"
 
 
 class ArgumentsDenied(Refusal):
+    """The arguments break a rule, hold a `[redacted:NAME]` mark, or misuse a substitute cursor."""
+
     number, reason = INVALID_PARAMS, "mcp_arguments_denied"
 
 
 class MethodDenied(Refusal):
+    """The server has rules or a policy, and its `settings.methods` does not allow the method."""
+
     number, reason = METHOD_NOT_FOUND, "mcp_method_denied"
 
 
 class Fenced(Refusal):
+    """The server has changed since the session opened."""
+
     number, reason = 1001, "mcp_revision_fenced"
 
     def __init__(self, cause: str, remedy: Remedy | None = None) -> None:
@@ -136,22 +146,32 @@ class Fenced(Refusal):
 
 
 class Unavailable(Refusal):
+    """The server has crashed, is disabled, suspended or unreachable, or its reply is unreadable."""
+
     number, reason = 1002, "mcp_unavailable"
 
 
 class AuthenticationRequired(Refusal):
+    """The server wants credentials, or other ones."""
+
     number, reason = 1003, "mcp_authentication_required"
 
 
 class LimitExceeded(Refusal):
+    """The request would pass one of the daemon's limits."""
+
     number, reason = 1004, "mcp_limit_exceeded"
 
 
 class CallRejected(Refusal):
+    """An operator has rejected or cancelled the call."""
+
     number, reason = 1005, "mcp_call_rejected"
 
 
 class RateLimited(Refusal):
+    """A rule's rate is used up. `error.data.retryAfterMs` says for how long."""
+
     number, reason = 1006, "mcp_rate_limited"
 
     def __init__(
@@ -162,4 +182,6 @@ class RateLimited(Refusal):
 
 
 class CallTimedOut(Refusal):
+    """The call has outlasted a rule's time limit."""
+
     number, reason = 1007, "mcp_call_timed_out"

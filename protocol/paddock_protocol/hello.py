@@ -8,6 +8,7 @@ from paddock_protocol.shapes import AbsolutePath, RevisionNumber, Shape
 class Hello(Shape, frozen=True):
     """Opens a session. Without `server`, it asks for the list of servers instead.
 
+    `version` is 1. With `destinations`, it asks for those of all servers.
     `cwd` is the folder that the harness works in. `inode` is the device and the inode that the
     harness finds there, by which the daemon can tell whether a server would find the same.
     """
@@ -31,9 +32,10 @@ class ListedServer(Shape, frozen=True):
 class ServerDestination(Shape, frozen=True):
     """Lets `paddock harness` match a harness's own entry to a server, enabled or not.
 
+    `digest` is that of its URL or command line, and `loggedIn` tells of an OAuth grant.
     `held` names the variables, headers and client secret that have a value, and `missing` those
     that lack one. So the command can tell whether an entry has the only copy of a credential.
-    `lost_at_reboot` are the held secrets of which the daemon has no lasting copy.
+    `lostAtReboot` are the held secrets of which the daemon has no lasting copy.
     """
 
     name: str

@@ -130,7 +130,12 @@ class ServerSpec(ClosedShape, frozen=True, kw_only=True):
 
 
 class Definition(ServerSpec, frozen=True, kw_only=True):
-    """A server to create."""
+    """A server to create.
+
+    One for `stdio` has a `command` and `args`, which no shell reads, and `authentication: none`.
+    One for `http` or `sse` has a `url`. An empty field of another transport is ignored. With
+    `oauth`, secret headers are sent too, and the token replaces any `Authorization`.
+    """
 
     material: Material | None = None
 
@@ -161,7 +166,7 @@ class Check(ClosedShape, frozen=True):
 
 
 class Server(ServerSpec, frozen=True, kw_only=True):
-    """A configured server."""
+    """A configured server. `credentialConfigured` is true while it has any secret or login."""
 
     id: str
     environment_id: str
@@ -179,7 +184,12 @@ class AuthorizationStart(ClosedShape, frozen=True):
 
 
 class AuthorizationCallback(ClosedShape, frozen=True):
-    """What the redirect carried: a `code` or an `error`. An `iss` of "" says that it had none."""
+    """What the redirect carried: a `code` or an `error`. An `iss` of "" says that it had none.
+
+    A `state` works once, for 600 s, at the revision that made it, and until the daemon restarts.
+    `iss` must equal the issuer exactly, and may be "" only if the provider does not advertise it.
+    Anything else gets `mcp_oauth_state_invalid`. After `environment_busy`, the state still works.
+    """
 
     state: Annotated[str, Meta(min_length=32, max_length=200)]
     code: Annotated[str, Meta(min_length=1, max_length=4096)] | None = None

@@ -12,10 +12,13 @@ from paddock_agent.client import Client
 from paddock_agent.control import openapi
 from paddock_protocol.advice import WORDINGS, advice
 from paddock_protocol.config import CONSEQUENCES, MergePatch, ServerConfig
-from paddock_protocol.errors import STATUS_OF_CODE
+from paddock_protocol.errors import STATUS_OF_CODE, Refusal
+from paddock_protocol.event_types import EVENT_TYPES
+from paddock_protocol.hello import Hello, Welcome
 from paddock_protocol.operations import CATALOG
-from paddock_protocol.schemas import schema_of
+from paddock_protocol.schemas import schema_of, schemas_with_components
 from paddock_protocol.settings import SETTINGS
+from paddock_protocol.status import ServerState
 from tests.manual.markdown import GENERATED, anchor, document, flat, table
 
 ENVIRONMENT = "/v1/environments/{environmentId}"
@@ -29,11 +32,35 @@ BOUNDS = (
     ("minItems", "maxItems", " items"),
     ("minProperties", "maxProperties", " entries"),
 )
+STATES = {
+    "idle": "No process or connection is needed now. That says nothing of its health.",
+    "starting": "The daemon is connecting to it.",
+    "running": "It is connected.",
+    "failed": "The last start, connection or listing failed. The next call or check tries again.",
+    "authentication-required": "A secret is missing, or a remote server refused the credentials.",
+    "disabled": "Its definition has `enabled: false`.",
+    "suspended": "An operator has cut it off. That outlasts PUTs, restarts and reboots.",
+    "paused": "It is a stdio server, and a rollback is in progress.",
+}
+EVENT_NOTES = {
+    "audit.damaged": "A file of the trail cannot be read, or has a damaged line.",
+    "call.running": "A call has been at its server for most of a second. The event of its end has "
+    "the same `callId`, and follows unless the daemon is killed first.",
+    "daemon.started": "If it follows no `daemon.stopped`, it marks a first start or a crash.",
+    "message.refused": "A message was malformed or too large to be read, and so may have been a "
+    "call. Or a whole batch, or a bridge's session, was refused.",
+    "missed": "It stands for `missed` events that are gone. Its `seq` is that of the last one.",
+    "tool.called": "A call was sent, and `outcome` tells how it ended.",
+    "tool.denied": "The policy, a pin, a rule or an operator refused a call, or it was malformed.",
+    "tool.unsent": "A call ended unsent for another reason, such as a fence, a limit, a "
+    "cancellation, or a server that is down.",
+}
 
 
 def page():
     shapes = openapi.document()["components"]["schemas"]
     queries = {each.query.__name__: schema_of(each.query) for each in CATALOG if each.query}
+    _, greetings = schemas_with_components([Hello, Welcome], "/")
     statuses = sorted(set(STATUS_OF_CODE.values()))
     blocks = [
         "# Routes and shapes",
@@ -44,15 +71,32 @@ def page():
         table(ROUTE_HEADINGS, map(_route, CATALOG)),
         "## Error codes",
         table(["Status", "Codes"], ((str(each), _codes(each)) for each in statuses)),
+        "## MCP refusals",
+        "A harness gets these as [JSON-RPC errors](mcp.md#refusals).",
+        table(
+            ["`error.code`", "`error.data.code`", "Meaning"],
+            map(_refusal, Refusal.__subclasses__()),
+        ),
         "## Remedies",
         "A [remedy](#remedy) says what would mend an error. Later releases may add actions.",
         table(["`action`", "As the API words it"], map(_remedy, WORDINGS)),
         "## Consequences",
-        "A [dry run](api.md#a-dry-run) gives these. Later releases may add codes.",
+        "A [dry run](api.md#dry-runs) gives these. Later releases may add codes.",
         table(["`code`", "The change"], map(_consequence, CONSEQUENCES)),
+        "## Server states",
+        table(["`state`", "Meaning"], ((f"`{s}`", STATES[s]) for s in get_args(ServerState))),
+        "## Event types",
+        "Each [event](#event) has one of these types. Later releases may add more.",
+        textwrap.fill(", ".join(f"`{each}`" for each in EVENT_TYPES) + ".", 100),
+        table(
+            ["Type", "Note"], ((f"`{t}`", EVENT_NOTES[t]) for t in EVENT_TYPES if t in EVENT_NOTES)
+        ),
+        "## The greeting on mcp.sock",
+        "A program sends a [Hello](#hello) as one line of JSON, and gets a [Welcome](#welcome).\n"
+        "If it named a server, MCP messages follow, one to a line.",
         "## Shapes",
     ]
-    for name, schema in sorted((shapes | queries).items()):
+    for name, schema in sorted((shapes | queries | greetings).items()):
         description = textwrap.fill(flat(schema.get("description", "")), 100)
         body = _type(schema) if "enum" in schema else table(FIELD_HEADINGS, _fields(schema))
         blocks += [f"### {name}", description, body]
@@ -78,6 +122,10 @@ def _route(operation):
         f"{operation.status} {gives}",
         method,
     )
+
+
+def _refusal(refusal):
+    return str(refusal.number), f"`{refusal.reason}`", refusal.__doc__
 
 
 def _remedy(action):

@@ -129,7 +129,7 @@ def build(directory):
     certificate.private_key_and_cert_chain_pem.write_to_path(root / "opt/website.pem")
     (root / "etc/hosts").write_text("127.0.0.1 localhost\n")
     (root / "opt/servers.json").write_text(prepared.export("/workspace"))
-    recipes = recipe("With systemd"), "cd /opt", recipe("Preparing the servers")
+    recipes = recipe("With systemd"), "cd /opt", recipe("Prepare the servers")
     script = "\n".join([BEFORE_THE_RECIPE, *recipes, AFTER_THE_RECIPE])
     run("unshare", "--mount", "sh", "-ec", IN_THE_IMAGE, "sh", root, script)
     run("mke2fs", "-q", "-t", "ext4", "-d", root, disk, "3G")

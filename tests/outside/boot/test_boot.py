@@ -1,4 +1,9 @@
-"""The installed units under a real systemd. The tests share one guest, and run in this order."""
+"""The installed units under a real systemd. The tests share one guest, and run in this order.
+
+`make test-systemd` builds a Debian 12 image, and boots it in emulation with no network device. It
+needs root on x86-64, npm, and Debian's debootstrap, qemu-system-x86 and e2fsprogs. Downloads are
+kept in .cache/, and the guest's console in .cache/boot.log.
+"""
 
 import hashlib
 import json
