@@ -14,7 +14,9 @@ from benchmarks.features import features
 from benchmarks.interfaces import Interfaces, Tui
 from benchmarks.workload import TENFOLD, USUAL
 
-IDLE_SECONDS = 4
+IDLE_SECONDS = 5
+# The TUI has the servers measured once in this time, which a shorter one could miss.
+WATCHED_SECONDS = 15
 # The column; the field of a `Feature` that it needs; how it is timed.
 COLUMNS = [
     ("CLI", "cli", Interfaces.cli),
@@ -36,11 +38,12 @@ def measure(options):
     # An installation has bytecode, which a checkout may lack.
     for package in paddock_agent, paddock_protocol:
         compileall.compile_dir(package.__path__[0], quiet=1)
-    seed, every, times, idle = random.randrange(10_000), features(), {}, {}
-    for size in USUAL, TENFOLD:
-        with workload.busy_daemon(size, seed) as daemon:
-            times[size] = _times(daemon, every, options.rounds)
-            idle |= _idle(daemon, size, seed)
+    seed, every = random.randrange(10_000), features()
+    with workload.busy_daemon(USUAL, seed) as usual:
+        times = {USUAL: _times(usual, every, options.rounds)}
+        with workload.busy_daemon(TENFOLD, seed) as tenfold:
+            times[TENFOLD] = _times(tenfold, every, options.rounds)
+            idle = _idle(usual, tenfold, seed)
 
     def cell(feature, column):
         pair = [times[size].get((feature.title, column)) for size in times]
@@ -81,25 +84,31 @@ def _times(daemon, every, rounds):
     return times
 
 
-def _idle(daemon, size, seed):
-    servers = f"{size.servers} confined servers"
-    idle = {f"The daemon and its helpers, with {servers}": _percent(daemon.process)[0]}
-    if size == USUAL:
-        workload.add_crowded_server(daemon, seed)
-    with closing(Tui(daemon)) as tui:
-        if size == USUAL:
-            tui.press("\x1b[F")
-            tui.send("\r")
-            tui.expect_exact("VERDICT")
-        shown = f"{workload.CROWD:,} tools" if size == USUAL else servers
-        watcher, watched = _percent(tui, daemon.process, wait=tui.wait_for)
-    return idle | {f"The TUI on {shown}": watcher, f"The daemon meanwhile, with {servers}": watched}
+def _idle(usual, tenfold, seed):
+    few, many = (f"{size.servers} confined servers" for size in (USUAL, TENFOLD))
+    daemons = {few: usual.process, many: tenfold.process}
+    idle = _percents({f"The daemon, {k}": v for k, v in daemons.items()}, IDLE_SECONDS, time.sleep)
+    workload.add_crowded_server(usual, seed)
+    with closing(Tui(usual)) as on_tools, closing(Tui(tenfold)) as on_servers:
+        on_tools.press("\x1b[F")
+        on_tools.send("\r")
+        on_tools.expect_exact("Answers according to text")
+
+        def watch(seconds):
+            for tui in [on_tools, on_servers] * seconds:
+                tui.wait_for(0.5)
+
+        roots = {f"The TUI on {workload.CROWD:,} tools": on_tools, f"The TUI on {many}": on_servers}
+        roots |= {f"The daemon under a TUI, {k}": v for k, v in daemons.items()}
+        return idle | _percents(roots, WATCHED_SECONDS, watch)
 
 
-def _percent(*roots, wait=time.sleep):
+def _percents(roots, seconds, wait):
+    """The share of a core that each process takes, with all its descendants but the servers."""
     wait(1)
-    before, began = [usage.cpu_seconds(root) for root in roots], time.monotonic()
-    wait(IDLE_SECONDS)
-    seconds = time.monotonic() - began
-    used = [usage.cpu_seconds(root) - earlier for root, earlier in zip(roots, before, strict=True)]
-    return [100 * each / seconds for each in used]
+    before = {name: (usage.cpu_seconds(root), time.monotonic()) for name, root in roots.items()}
+    wait(seconds)
+    return {
+        name: 100 * (usage.cpu_seconds(roots[name]) - used) / (time.monotonic() - began)
+        for name, (used, began) in before.items()
+    }
