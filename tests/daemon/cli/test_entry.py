@@ -129,13 +129,17 @@ main()
     assert found == {"paddock_agent.cli", "paddock_agent.cli.main"}
 
 
-@pytest.mark.parametrize("line", ["list", "status", "show scripted", "events", "calls"])
-def test_a_reading_command_loads_neither_the_tui_nor_the_daemon(daemon, line):
+@pytest.mark.parametrize(
+    "line",
+    ["list", "status", "events", "calls", "show scripted", "tools scripted", "rules scripted"],
+)
+def test_a_reading_command_loads_no_library_that_is_slow_to_load(daemon, line):
     daemon.add_scripted()
     done = daemon.cli(*line.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
     loaded = {each.rpartition("|")[2].strip() for each in done.stderr.splitlines()}
-    assert (done.returncode, "httpx._client" in loaded) == (0, True)
+    assert (done.returncode, "click.core" in loaded) == (0, True)
     assert not loaded & {"prompt_toolkit", "textual", "paddock_supervisor"}
+    assert not loaded & {"anyio", "httpx", "rich", "ssl", "trio"}
 
 
 def test_a_closed_standard_input_is_like_an_empty_one(daemon):

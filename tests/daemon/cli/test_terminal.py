@@ -7,6 +7,7 @@ import unicodedata
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rich.cells import cell_len
 
 from paddock_agent.frontend.text import safe
 from tests.support.terminal import Terminal
@@ -96,3 +97,12 @@ def test_no_color(daemon, env, styled):
         assert terminal.finish() == 0
     assert "scripted" in terminal.screen
     assert ("\x1b" in terminal.screen) == styled
+
+
+def test_wide_characters_are_cut_and_wrapped_by_their_columns(daemon):
+    daemon.add("wide", command="true", args=["日本語" * 40])
+    for command, whole in (["list"], False), (["show", "wide"], True):
+        with Terminal(daemon, *command, columns=100, NO_COLOR="1") as terminal:
+            assert terminal.finish() == 0
+        assert max(map(cell_len, terminal.screen.splitlines())) in (99, 100)
+        assert (terminal.screen.count("語") == 40) == whole

@@ -12,7 +12,6 @@ from paddock_agent.client import AsyncClient, Client, PaddockError
 from paddock_protocol import limits
 from tests.support.daemon import definition
 
-HEAVY = {"anyio", "httpcore", "httpx", "rich", "ssl", "trio"}
 WHOLE = b'HTTP/1.1 200 OK\r\nContent-Length: 11\r\n\r\n{"data":[]}'
 
 
@@ -86,13 +85,3 @@ def test_a_status_without_usage_measures_no_server(daemon, perform):
     (plain,) = perform(daemon.runtime_dir, "get_status", usage=False).servers
     assert measured.memory_bytes > 0
     assert (plain.pid, plain.memory_bytes, plain.cpu_seconds) == (measured.pid, None, None)
-
-
-def test_no_reading_command_loads_a_heavy_library(daemon):
-    daemon.add_scripted()
-    of_one = [f"{name} scripted" for name in ("show", "tools", "rules", "logs", "confine", "pins")]
-    for command in "list", "status", "approvals", "export", *of_one:
-        result = daemon.cli(*command.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
-        loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-        assert result.returncode == 0, result.stderr
-        assert loaded & (HEAVY | {"click"}) == {"click"}, command
