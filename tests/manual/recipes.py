@@ -9,9 +9,9 @@ INTRODUCTION = """\
 Paddock has a preset for each of these servers, and its tests run each one, secured, against a mock
 of its API. `--env` takes a key from your variable of that name, or else asks for it.
 
-[`paddock secure`](confinement.md#secure-a-set-up) locks the package, pins its tools, and limits its files to the
-project and the paths in its arguments. The tables give the rest. A server that you have
-[imported](harnesses.md) gets the same, so you need not add it again."""
+[`paddock secure`](confinement.md#secure-a-set-up) locks the package, pins its tools, and limits
+its files to the project and the paths in its arguments. The tables give the rest. A server that you
+have [imported](harnesses.md) gets the same, so you need not add it again."""
 
 
 def page():
