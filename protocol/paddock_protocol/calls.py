@@ -12,7 +12,11 @@ CallState = Literal["held", "waiting", "running", "input-required"]
 
 
 class CallInFlight(Shape, frozen=True):
-    """A `held` call waits for a decision, and a `waiting` one for its server."""
+    """A `held` call waits for a decision, and a `waiting` one for its server.
+
+    A call that is answered with a task stays until the task is seen to end or its `ttl` passes. A
+    call that is repeated for `input_required` is counted and approved once.
+    """
 
     id: str
     server: str
@@ -26,7 +30,8 @@ class Mark(Shape, frozen=True):
     """The first call of a tool, which puts in force the rules whose `after` names it.
 
     A mark with an empty `tool` stands for calls that were not remembered one by one, and counts as
-    a call of any tool. With an empty `server` too, it counts for any server.
+    a call of any tool. With an empty `server` too, it counts for any server. Clearing the marks
+    spares those of tools that are running.
     """
 
     server: str
@@ -47,6 +52,10 @@ class Approval(Shape, frozen=True):
 
     It is rejected at `expiresAt`. `marks` are the calls that put the asking rules in force. A
     `stateless` call is a session by itself, so a decision for its session covers no other call.
+
+    `id` is the `callId` of its events, and only stored credentials are masked in `arguments`. A
+    held call that has a progress token gets a notification every 5 s. It goes on waiting across a
+    restart of its server or a rollback.
     """
 
     id: str
@@ -62,7 +71,7 @@ class Approval(Shape, frozen=True):
 
 
 class Decision(ClosedShape, frozen=True):
-    """The harness is told the `reason` for a denial."""
+    """The harness is told the `reason` for a denial. A second decision on a call gets 404."""
 
     decision: Literal["allow", "deny"]
     reason: Annotated[str, Meta(max_length=1000)] | None = None

@@ -30,14 +30,24 @@ Effect = Literal["reads", "writes", "destructive"]
 
 
 class Rate(ClosedShape, frozen=True):
-    """At most so many calls in any stretch of so many seconds."""
+    """At most so many calls in any stretch of so many seconds.
+
+    Only calls that were sent while some rate applied to their tool count. The count outlasts edits
+    of the rule, revisions and restarts, after which a call may count longer by 1% of its age or by
+    50 ms. A fork starts afresh. With `calls` of at most 1,000, a SIGKILL loses no count unless the
+    disk hangs. With more, it can lose the last 0.2 s.
+    """
 
     calls: Annotated[int, Meta(ge=1, le=2**53 - 1)]
     seconds: _Seconds
 
 
 class EarlierCall(ClosedShape, frozen=True):
-    """A call of one of `tools`, at a server whose name `server` matches. All are globs."""
+    """A call of one of `tools`, at a server whose name `server` matches. All are globs.
+
+    A call that is refused or held does not count. A call that the rule would cover waits until an
+    earlier one has been sent or has failed. With `after`, `deny` leaves a tool listed.
+    """
 
     server: _Name
     tools: _Globs
@@ -49,19 +59,47 @@ class EarlierCall(ClosedShape, frozen=True):
 
 
 class Rule(ClosedShape, frozen=True):
-    """Applies to each call of a tool that one of the globs in `tools` matches."""
+    """Applies to each call of a tool that one of the globs in `tools` matches.
+
+    Globs have `*`, `?` and `[...]`, and case matters. In `except`, case is ignored, `**` stands for
+    any folders, and a glob without a leading / matches in any folder. `when` takes a tool that the
+    server does not list for destructive. If several rules ask, the shortest `askSeconds` counts.
+
+    `arguments` is JSON Schema 2020-12, unless its `$schema` names an earlier draft, and `format` is
+    checked. Annotations and `x-` keywords are accepted. These are refused: an unknown keyword or
+    format, a limit that has no effect in its draft or its place, a `$ref` that is circular or leads
+    out of the schema, and a pattern with a look-around or a back-reference. A stored rule that
+    would be refused denies its tools, and shows in the status as `unenforceableRules`.
+
+    A schema may have 64 KiB, and 4,096 parts and 32 levels with each `$ref` written out. An
+    argument under `paths` may have 1,024 paths of 4,096 characters, and 131,072 characters in all.
+    A check gets 10 s and 1 GiB. A path through /proc is refused, and so is a folder behind a link
+    that anyone but root or the daemon's user could have made. A call that cannot be judged is
+    refused even if `otherwise` is `ask`.
+    """
 
     tools: _Globs
-    deny: bool = False
+    deny: Annotated[bool, Meta(description="Hide the tools, and refuse calls to them")] = False
     arguments: Annotated[
         dict[str, Any] | None, Meta(description="A JSON Schema that the arguments must satisfy")
     ] = None
-    paths: Annotated[dict[_Name, _Folders], Meta(min_length=1, max_length=16)] | None = None
-    otherwise: Literal["deny", "ask"] | None = None
-    ask: bool = False
+    paths: (
+        Annotated[
+            dict[_Name, _Folders],
+            Meta(min_length=1, max_length=16, description="The folders that each argument lies in"),
+        ]
+        | None
+    ) = None
+    otherwise: Annotated[
+        Literal["deny", "ask"] | None,
+        Meta(description="For a call that fails `arguments` or `paths`; deny by default"),
+    ] = None
+    ask: Annotated[bool, Meta(description="Hold each call for a decision")] = False
     rate: Rate | None = None
-    timeout_seconds: _Seconds | None = None
-    record: bool = False
+    timeout_seconds: Annotated[
+        _Seconds | None, Meta(description="Cancel a call, or its task, so long after it was sent")
+    ] = None
+    record: Annotated[bool, Meta(description="Keep the arguments in the call's event")] = False
     when: Annotated[
         Literal["writes", "destructive"] | None,
         Meta(description="Only tools that are not declared read-only; or that may also destroy"),
@@ -88,7 +126,12 @@ RuleList = Annotated[list[Rule], Meta(max_length=256)]
 
 
 class RuleSet(ClosedShape, frozen=True):
-    """A server's rules, with their version."""
+    """A server's rules, with their version.
+
+    The version starts at 0, and a PUT with a stale one gets `mcp_revision_conflict`. A change sends
+    harnesses `list_changed`. The rules may have 1,024 globs, 10,000 schema parts and 64 patterns in
+    all. A server with rules refuses a tool's name of more than 256 characters.
+    """
 
     version: Annotated[int, Meta(ge=0, le=2**53 - 1)]
     rules: RuleList

@@ -163,7 +163,14 @@ class Change(Shape, frozen=True):
 
 
 class Event(Shape, frozen=True, gc=False):
-    """A line of the audit trail. Type `missed` stands for `missed` lines that are gone."""
+    """A line of the audit trail. Type `missed` stands for `missed` lines that are gone.
+
+    `seq` goes on across restarts. It starts again at 1 in a fork, or if the state is lost. The
+    `outcome` of a call that was sent is `ok`, `tool_error`, `error`, `input_required`, `cancelled`
+    or the code of a refusal. Up to eight repeats for `input_required` share one event. `runs` are
+    the Runs that were held at a call's start or end. `arguments` are masked and cut to about 4 KiB,
+    the longest first, and … marks a cut. `by` and `changes` describe a change.
+    """
 
     seq: int
     time: datetime
@@ -215,6 +222,14 @@ class FeedQuery(ClosedShape, frozen=True):
 
 
 class EventQuery(FeedQuery, frozen=True):
+    """A reply is in the order of `seq`, and has every matching call that has been answered.
+
+    `limit` is 5,000 by default. Without a filter, that many are given of each of the trail's three
+    parts: changes, calls and the rest. To page, use `order=oldest` and give the last `seq` as
+    `after`. Only an unfiltered reply has `missed` entries. A follower whose `after` is past the
+    trail's end, as after a fork, begins at its start. `server` may name a removed server.
+    """
+
     server: Annotated[_Term | None, Meta(description="A server's name or id")] = None
     type: Annotated[_Term | None, Meta(description="A type, or a glob such as tool.*")] = None
     tool: Annotated[_Term | None, Meta(description="A tool's name, or a glob")] = None
