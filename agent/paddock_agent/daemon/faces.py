@@ -16,6 +16,7 @@ from paddock_agent.control.handlers import Handlers
 from paddock_agent.daemon import systemd
 from paddock_agent.daemon.options import Options
 from paddock_agent.daemon.runtime_dir import Sockets
+from paddock_agent.gateway.arrivals import Arrivals
 from paddock_agent.gateway.connections import ConnectionLimiter, Slot
 from paddock_agent.gateway.http import HttpFace
 from paddock_agent.gateway.unix import serve_socket
@@ -80,11 +81,12 @@ async def open_faces(handlers: Handlers, options: Options, sockets: Sockets) -> 
 
     async with trio.open_nursery() as background:
         background.start_soon(systemd.feed_watchdog)
+        background.start_soon((arrivals := Arrivals()).run)
         background.start_soon(harnesses.idle.run)
         background.start_soon(operators.idle.run)
         background.start_soon(environment.budget.return_freed_memory)
         front = ControlFront(handlers, options.runtime_dir, background)
-        control = partial(serve_requests, front.handle)
+        control = partial(serve_requests, front.handle, arrivals)
         welcome = msgspec.json.encode(Welcome(error=crowded.as_json())) + b"\n"
         listeners = [
             Listener(
@@ -96,7 +98,7 @@ async def open_faces(handlers: Handlers, options: Options, sockets: Sockets) -> 
             face = HttpFace(environment, open_to_local=options.mcp_auth == "none")
             background.start_soon(face.quick_timers.run)
             refusal = _503(jsonrpc.encode_error(jsonrpc.NULL_ID, crowded))
-            mcp = partial(serve_requests, face.handle)
+            mcp = partial(serve_requests, face.handle, arrivals)
             listeners.append(Listener([sockets.mcp_http], harnesses, mcp, refusal))
 
         async with trio.open_nursery() as connections:

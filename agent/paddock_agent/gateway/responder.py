@@ -14,9 +14,8 @@ from paddock_agent.gateway.timers import Timers
 from paddock_agent.gateway.web import HttpRequest
 from paddock_protocol import errors
 from paddock_protocol.jsonrpc import Message
-from paddock_supervisor.base.budget import Budget
+from paddock_supervisor.base.budget import GUARANTEED_BYTES, Budget
 from paddock_supervisor.base.buffers import Outbox
-from paddock_supervisor.base.tasks import do_nothing
 from paddock_supervisor.downstream.session import Session
 
 QUICK_SECONDS: Final = 0.05
@@ -35,7 +34,9 @@ class Responder:
 
     Most calls get a small answer so soon that an outbox, a cancel scope and a task to watch the
     client would be most of their cost. So these are made only when needed, or when a timer of
-    `quick` fires after `QUICK_SECONDS`.
+    `quick` fires after `QUICK_SECONDS`. Nor is the connection's task woken for such an answer. The
+    task that has read it from the server writes it, and the next request or that timer ends the
+    wait.
     """
 
     def __init__(self, http: HttpRequest, budget: Budget, quick: Timers, *, modern: bool) -> None:
@@ -44,11 +45,12 @@ class Responder:
         self._quick = quick
         self._modern = modern
         self._outbox: Outbox | None = None
-        self._waiting: trio.lowlevel.Task | None = None
+        self._wake = http.incoming.wake
+        self._on_complete: Callable[[], None] | None = None
         self._done = False
         self._as_json = False
         self._status = 200
-        self._tiny_answer = b""
+        self._has_answered = False
 
     def offer(self, data: bytes) -> bool:
         return self._may_stream and not self._done and self._open_outbox().offer(data)
@@ -60,9 +62,10 @@ class Responder:
         self,
         session: Session,
         given: Message | list[Raw],
-        on_complete: Callable[[], None] = do_nothing,
+        on_complete: Callable[[], None] | None = None,
     ) -> None:
         """If the answers precede the headers, `on_complete` is called first and may change them."""
+        self._on_complete = on_complete
         headers = self._http.headers if self._modern else None
         submission = Submission(session, given, self, self._post, headers)
         try:
@@ -70,17 +73,19 @@ class Responder:
                 await self._http.respond(202)
                 return
             if not (self._done or self._outbox):
-                self._waiting = trio.lowlevel.current_task()
                 self._quick.set(self._wake)
-                await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+                try:
+                    await self._http.incoming.wait()
+                finally:
+                    self._quick.clear(self._wake)
             if self._done:
-                await self._write(on_complete)
+                await self._write()
                 return
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._close_at_hangup)
                 with trio.move_on_after(_JSON_SECONDS if self._may_stream else math.inf):
                     await self._open_outbox().wait_for_news()
-                await self._write(on_complete)
+                await self._write()
                 nursery.cancel_scope.cancel()
         finally:
             if not self._done:
@@ -98,18 +103,8 @@ class Responder:
             self._wake()
         return self._outbox
 
-    def _wake(self) -> None:
-        if task := self._waiting:
-            self._stop_waiting()
-            trio.lowlevel.reschedule(task)
-
-    def _stop_waiting(self, _: object = None) -> trio.lowlevel.Abort:
-        self._waiting = None
-        self._quick.clear(self._wake)
-        return trio.lowlevel.Abort.SUCCEEDED
-
     def _post(self, submission: Submission) -> None:
-        self._done = True
+        self._done, may_sleep_on = True, False
         if submission.answers:
             has_other_messages = self._http.begun or (self._outbox and self._outbox.has_messages)
             takes_json = self._http.accepts("application/json") or not self._may_stream
@@ -117,20 +112,23 @@ class Responder:
             code = submission.answers[0][1].error_code if self._modern else None
             if isinstance(code, int):
                 self._status = _MODERN_STATUS.get(code, 200)
-            if self._as_json and submission.is_tiny:
-                self._tiny_answer = submission.encode()
+            if self._as_json and submission.is_tiny and not self._on_complete:
+                self._has_answered = True
+                may_sleep_on = self._http.respond_at_once(self._status, submission.encode())
                 submission.answers.clear()
             else:
                 submission.post(self._open_outbox())
         if self._outbox:
             self._outbox.wake()
-        self._wake()
+        # While the task sleeps, it keeps the request, which no longer counts in the budget.
+        if not (may_sleep_on and 0 < (self._http.head.length or 0) <= GUARANTEED_BYTES):
+            self._wake()
 
-    async def _write(self, on_complete: Callable[[], None]) -> None:
-        if self._done:
-            on_complete()
-        if self._tiny_answer:
-            await self._http.respond(self._status, self._tiny_answer)
+    async def _write(self) -> None:
+        if self._done and self._on_complete:
+            self._on_complete()
+        if self._has_answered:
+            await self._http.flush()
         elif self._as_json and self._outbox and self._outbox.has_messages:
             await self._outbox.write_some(partial(self._http.respond, self._status), b"", b"")
         else:

@@ -11,13 +11,14 @@ import re
 import select
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Final
+from typing import Final, TypeAlias
 
 import trio
 
+from paddock_agent.gateway.arrivals import Arrivals, Incoming
 from paddock_agent.gateway.connections import IDLE_SECONDS, Slot
 from paddock_supervisor.base import http1
 from paddock_supervisor.base.budget import ARRIVAL_SECONDS, STALLED_SECONDS
@@ -26,6 +27,7 @@ from paddock_supervisor.base.http1 import BadMessage, RequestHead, RequestReader
 _LINGER_SECONDS: Final = 1.0
 _JOINED_BYTES: Final = 256 * 1024
 _JSON: Final = b"content-type: application/json\r\n"
+_LENGTH: Final = b"%bcontent-length: %d\r\n"
 _ABSOLUTE_TARGET: Final = re.compile(
     rb"(?i)https?://([\w.~%-]+|\[[0-9a-f:.]+\])(:[0-9]*)?([/?].*)?"
 )
@@ -40,18 +42,25 @@ class HttpRequest:
     while_blocked: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def __init__(
-        self, head: RequestHead, reader: RequestReader, stream: trio.SocketStream, slot: Slot
+        self,
+        head: RequestHead,
+        reader: RequestReader,
+        incoming: Incoming,
+        stream: trio.SocketStream,
+        slot: Slot,
     ) -> None:
         self.head = head
         self.headers = head.headers
         self.reader = reader
+        self.incoming = incoming
         self.stream = stream
         self.slot = slot
         self.extra_headers: http1.Fields = []
         self.keep_alive = head.keep_alive
         self.begun = False
-        self._awaits_continue = reader.within_body and head.expects_continue
+        self._awaits_continue = head.expects_continue and reader.within_body
         self._chunked = False
+        self._unsent = b""
 
     def accepts(self, media_type: str) -> bool:
         accepted = self.headers.get("accept", "*/*").lower()
@@ -96,9 +105,7 @@ class HttpRequest:
 
     async def respond(self, status: int, body: bytes = b"", type_line: bytes = _JSON) -> None:
         """Send a whole response. `type_line` is its Content-Type header, with the line break."""
-        self.keep_alive &= not self._awaits_continue
-        lines = b"%bcontent-length: %d\r\n" % (type_line if body else b"", len(body))
-        head = self._head(status, lines)
+        head = self._head(status, _LENGTH % (type_line if body else b"", len(body)))
         if self.head.method == "HEAD":
             await self._send(head)
         elif len(body) <= _JOINED_BYTES:
@@ -106,9 +113,25 @@ class HttpRequest:
         else:
             await self._send(head, body)
 
+    def respond_at_once(self, status: int, body: bytes) -> bool:
+        """Send a short JSON response from any task. The handler must still `flush` it.
+
+        Returns whether the connection has nothing more to do until the next request arrives.
+        """
+        data = self._head(status, _LENGTH % (_JSON, len(body))) + body
+        try:
+            written = 0 if self.slot.closed else os.write(self.stream.socket.fileno(), data)
+        except OSError:
+            written = 0
+        self._unsent = data[written:]
+        return self.keep_alive and not self._unsent and not self.reader.has_unread
+
+    async def flush(self) -> None:
+        if self._unsent:
+            await self._send(self._unsent)
+
     async def begin(self, status: int, length: int | None = None) -> None:
         """Begin a response whose body follows through `write`, up to `end`."""
-        self.keep_alive &= not self._awaits_continue
         if length is not None:
             framing = b"" if status == 204 else b"content-length: %d\r\n" % length
         else:
@@ -131,6 +154,7 @@ class HttpRequest:
 
     def _head(self, status: int, lines: bytes) -> bytes:
         self.begun = True
+        self.keep_alive &= not self._awaits_continue
         if not self.keep_alive:
             lines += b"connection: close\r\n"
         elif self.head.version == "1.0":
@@ -163,38 +187,26 @@ class HttpRequest:
             await trio.lowlevel.checkpoint()
 
 
-class _Incoming(trio.abc.ReceiveStream):
-    """Waits before it reads. Trio reads first, which wastes a system call between requests."""
-
-    def __init__(self, stream: trio.SocketStream) -> None:
-        self._stream = stream
-        self._descriptor = stream.socket.fileno()
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        assert max_bytes is not None
-        while True:
-            await trio.lowlevel.wait_readable(self._descriptor)
-            try:
-                return os.read(self._descriptor, max_bytes)
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                raise trio.BrokenResourceError from error
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
+Handler: TypeAlias = Callable[[HttpRequest], Awaitable[None]]
 
 
 async def serve_requests(
-    handle: Callable[[HttpRequest], Awaitable[None]], stream: trio.SocketStream, slot: Slot
+    handle: Handler, arrivals: Arrivals, stream: trio.SocketStream, slot: Slot
 ) -> None:
-    reader = RequestReader(_Incoming(stream))
+    with closing(Incoming(stream, arrivals)) as incoming:
+        await _serve(handle, incoming, stream, slot)
+
+
+async def _serve(
+    handle: Handler, incoming: Incoming, stream: trio.SocketStream, slot: Slot
+) -> None:
+    reader = RequestReader(incoming)
     http = None
     try:
         while head := await reader.next_head():
             if not head.target.startswith(b"/"):
                 _to_origin_form(head)
-            http = HttpRequest(head, reader, stream, slot)
+            http = HttpRequest(head, reader, incoming, stream, slot)
             await handle(http)
             if reader.within_body:
                 await http.discard_body()
@@ -202,13 +214,13 @@ async def serve_requests(
                 break
             http = None
             slot.mark_idle()
-            if reader.has_unread:
+            if reader.has_unread or slot.closed:
                 await trio.lowlevel.checkpoint()
         else:
             return
     except BadMessage as error:
         if not (http and http.begun):
-            refusal = HttpRequest(RequestHead(), reader, stream, slot)
+            refusal = HttpRequest(RequestHead(), reader, incoming, stream, slot)
             text = b"content-type: text/plain\r\n"
             await refusal.respond(error.status, f"{error}\n".encode(), text)
     slot.mark_idle()

@@ -122,7 +122,8 @@ class Outbox:
     def _append(self, data: bytes) -> None:
         self._queue.append(data)
         self._size += len(data) + _ENTRY_BYTES
-        self.wake()
+        if len(self._queue) == 1:
+            self.wake()
 
     def _release(self, size: int) -> None:
         repaid = min(size, self._size - self._share.size)

@@ -16,6 +16,7 @@ from typing import Final, TypeAlias
 
 import httptools
 import trio
+from msgspec import Struct, structs
 
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -47,22 +48,20 @@ class CutShort(BadMessage):
         super().__init__("the connection ended within a message")
 
 
-class Head:
+class Head(Struct):
     """A message's start line and headers. The `on_` methods are the parser's callbacks.
 
     `fields` are the headers as sent, and `headers` has them by lower-case name with repeats joined.
     `length` is that of the body: None if it is `chunked`, or lasts until the connection ends.
     """
 
-    version = ""
-    keep_alive = False
-    chunked = False
+    fields: Fields = []
+    headers: dict[str, str] = {}
+    version: str = ""
+    keep_alive: bool = False
+    chunked: bool = False
     length: int | None = 0
-    complete = False
-
-    def __init__(self) -> None:
-        self.fields: Fields = []
-        self.headers: dict[str, str] = {}
+    complete: bool = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.fields.append((name, value := value.rstrip(b" \t")))
@@ -94,16 +93,14 @@ class Head:
 
 
 class RequestHead(Head):
-    method = ""
-    target = b""
+    method: str = ""
+    target: bytes = b""
 
     def on_url(self, part: bytes) -> None:
         self.target += part
 
     def copy(self) -> "RequestHead":
-        other = RequestHead.__new__(RequestHead)
-        other.__dict__ = {**vars(self), "fields": [*self.fields], "headers": {**self.headers}}
-        return other
+        return structs.replace(self, fields=self.fields.copy(), headers=self.headers.copy())
 
     @property
     def expects_continue(self) -> bool:
@@ -111,8 +108,8 @@ class RequestHead(Head):
 
 
 class ResponseHead(Head):
-    status = 0
-    reason = b""
+    status: int = 0
+    reason: bytes = b""
 
     def on_status(self, part: bytes) -> None:
         self.reason += part
@@ -274,9 +271,9 @@ class _CachedHead:
         if not (digits and data.startswith(self._after, digits.end())):
             return None
         head = self._head.copy()
-        head.length = int(digits[0])
-        head.headers["content-length"] = digits[0].decode()
-        head.fields[self._index] = head.fields[self._index][0], digits[0]
+        head.length = int(length := digits[0])
+        head.headers["content-length"] = length.decode()
+        head.fields[self._index] = head.fields[self._index][0], length
         return head, digits.end() + len(self._after)
 
 

@@ -124,8 +124,8 @@ class Session:
         deliver: Callable[[Reply | None], None],
     ) -> Exchange:
         """`deliver` gets the answer, or None if the request is cancelled."""
-        chain, queue = self.revision.chain, self._queue
-        exchange = Exchange(request, self, self.client, channel, headers, chain, queue, deliver)
+        chain, queue, client = self._route.revision.chain, self._queue, self._setup.client
+        exchange = Exchange(request, self, client, channel, headers, chain, queue, deliver)
         exchange.step(self._admit)
         return exchange
 

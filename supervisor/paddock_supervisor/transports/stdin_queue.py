@@ -48,10 +48,10 @@ class StdinQueue:
         size = len(data) + 1
         if not self._budget.take(size, held=self._size):
             return False
+        if not self._size:
+            self._filled.unpark_all()
         self._size += size
         self._queue[request_id or next(self._other_keys)] = data
-        if self._filled:
-            self._filled.unpark_all()
         return True
 
     def remove(self, request_id: int) -> bool:

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import random
 import re
 import socket
 
@@ -88,6 +89,29 @@ def test_a_failed_initialize_leaves_no_session(daemon, http):
     assert (response.status_code, response.json()["error"]["code"]) == (200, 1002)
     assert "Mcp-Session-Id" not in response.headers
     assert daemon.status(server)["sessions"] == 0
+
+
+def test_calls_on_one_connection_are_answered_in_order_however_they_are_spaced(http):
+    enter_session(http)
+    head = "".join(f"{name}: {value}\r\n" for name, value in http.headers.items())
+    head = f"POST /mcp/scripted HTTP/1.1\r\nHost: localhost\r\n{head}".replace("keep-alive", "%s")
+    head += "Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    chance, received = random.Random(1), b""
+    with socket.create_connection((http.base_url.host, http.base_url.port), 30) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for number in range(200):
+            body = json.dumps(call("echo", {}) | {"id": number})
+            post = (head % ("keep-alive" if number < 199 else "close", len(body)) + body).encode()
+            cut = chance.randrange(len(post))
+            connection.sendall(post[:cut])
+            connection.sendall(post[cut:])
+            must_wait = chance.random() < 0.5
+            while must_wait and b'"id":%d,' % number not in received:
+                received += (piece := connection.recv(65536))
+                assert piece
+        with connection.makefile("rb") as rest:
+            received += rest.read()
+    assert list(map(int, re.findall(rb'"id":(\d+),"result"', received))) == list(range(200))
 
 
 def test_a_quick_answer_is_json_and_one_with_more_to_say_is_a_stream(http):

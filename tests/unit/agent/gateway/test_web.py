@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from paddock_agent.gateway import bodies
+from paddock_agent.gateway.arrivals import Arrivals
 from paddock_agent.gateway.connections import GREETING_SECONDS, IDLE_SECONDS, ConnectionLimiter
 from paddock_agent.gateway.web import serve_requests
 from paddock_supervisor.base.budget import ARRIVAL_SECONDS, Budget
@@ -21,16 +22,17 @@ POST = b"POST / HTTP/1.1\r\nHost: localhost\r\n"
 async def connect(nursery, autojump_clock):
     """Serves a handler on one socket. Returns the other, and an event for the connection's end."""
     ours, theirs = map(trio.SocketStream, trio.socket.socketpair(socket.AF_UNIX))
-    limiter, ended = ConnectionLimiter(1), trio.Event()
+    limiter, arrivals, ended = ConnectionLimiter(1), Arrivals(), trio.Event()
 
     async def serve(handle):
         async with theirs:
             with (slot := limiter.admit()).scope:
-                await serve_requests(handle, theirs, slot)
+                await serve_requests(handle, arrivals, theirs, slot)
         ended.set()
 
     def connect(handle):
         nursery.start_soon(limiter.idle.run)
+        nursery.start_soon(arrivals.run)
         nursery.start_soon(serve, handle)
         return ours, ended
 
@@ -135,6 +137,31 @@ async def test_a_body_that_stalls_or_trickles_has_a_deadline(
     nursery.start_soon(trickle)
     assert responses(await until_closed(client))[0][0] == 408
     assert trio.current_time() == ends_at
+
+
+@pytest.mark.parametrize(
+    "sent, body, is_finished",
+    [
+        (GET, b"{}", True),
+        (GET, LARGE, False),
+        (GET + GET[:5], b"{}", False),
+        (b"GET / HTTP/1.0\r\n\r\n", b"{}", False),
+    ],
+    ids=["quiet", "unsent", "pipelined", "closing"],
+)
+async def test_a_response_sent_at_once_says_whether_work_is_left(
+    connect, autojump_clock, sent, body, is_finished
+):
+    said = []
+
+    async def handle(http):
+        said.append(http.respond_at_once(200, body))
+        await http.flush()
+
+    client, _ = connect(handle)
+    await client.send_all(sent)
+    assert responses(await until_closed(client)) == [(200, body)]
+    assert said == [is_finished]
 
 
 async def test_a_client_that_does_not_read_is_closed(connect, autojump_clock):

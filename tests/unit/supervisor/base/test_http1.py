@@ -127,7 +127,7 @@ async def test_a_head_that_is_like_the_last_is_read_as_if_it_were_the_first():
     async def read(reader):
         try:
             head = await reader.next_head()
-            found = copy.deepcopy(vars(head)), await body_of(reader)
+            found = copy.deepcopy(head), await body_of(reader)
         except BadMessage as error:
             return str(error)
         head.fields.clear()
