@@ -76,7 +76,10 @@ def make_services(options: Options, redactor: Redactor) -> Services:
         _log.warning("%s", error)
     baseline, find_violation = _load_baseline(options)
     files = baseline.confinement.files
-    launcher = Launcher(users, options.workdir, options.pass_env, baseline_files=files)
+    key_folders = [str(each) for each in (options.state_dir, options.secrets_dir) if each]
+    launcher = Launcher(
+        users, options.workdir, options.pass_env, baseline_files=files, key_folders=key_folders
+    )
     return Services(
         launcher,
         Installer(launcher, PackageStore(options.server_packages), options.min_release_age),

@@ -1,6 +1,7 @@
 """Reads the files of `--secrets-dir`, and refuses those that the agent could read or replace."""
 
 import os
+import pwd
 import stat
 from collections.abc import Collection
 from pathlib import Path
@@ -20,11 +21,10 @@ class SecretFiles:
 
     def __init__(self, directory: Path, agent_user: str | None, harness_group: int | None) -> None:
         self._directory = directory
-        groups = frozenset(() if harness_group is None else (harness_group,))
-        self._agent = Agent.from_name(agent_user) if agent_user else Agent("", -1, groups, "")
+        self._agents = [Agent.from_name(agent_user)] if agent_user else _other_users(harness_group)
 
-    def version(self, folder: str, names: MaterialNames) -> object:
-        """A value that differs once one of the files has changed. It reads none of them."""
+    def version(self, folder: str, names: MaterialNames) -> dict[str, object]:
+        """For each name that has a file, a value that changes with the file. It reads no file."""
         try:
             found = {name: path.stat() for name, path in self._find(folder, names).items()}
         except OSError as error:
@@ -50,15 +50,8 @@ class SecretFiles:
         return {name: path for name, path in paths.items() if path.exists()}
 
     def _read(self, path: Path) -> str:
-        agent = self._agent
-        if agent.can_read(path):
-            raise _exposed(f"the agent can read {path}")
-        # Through a link of its own, the agent could give a server any file of the daemon's.
-        planted = next(
-            (each for each in (path, path.parent) if each.lstat().st_uid == agent.uid), None
-        )
-        if place := planted or agent.writable_part(path):
-            raise _exposed(f"the agent can change {path} by writing to {place}")
+        for agent in self._agents:
+            _refuse_if_exposed(path, agent)
         if not stat.S_ISREG(path.stat().st_mode):
             raise _refusal(f"{path} is not a regular file")
         with open(path, "rb") as file:
@@ -72,6 +65,27 @@ class SecretFiles:
         if not value:
             raise _refusal(f"{path} is empty")
         return value
+
+
+def _other_users(group: int | None) -> list[Agent]:
+    """The members of `group` other than root and the daemon, and one who has no account."""
+    if group is None:
+        return [Agent("", -1, frozenset(), "")]
+    others = (each for each in pwd.getpwall() if each.pw_uid not in (0, os.geteuid()))
+    accounts = (Agent.from_name(each.pw_name) for each in others)
+    members = [each for each in accounts if group in each.groups]
+    return [*members, Agent("", -1, frozenset({group}), "")]
+
+
+def _refuse_if_exposed(path: Path, agent: Agent) -> None:
+    if agent.can_read(path):
+        raise _exposed(f"the agent can read {path}")
+    # Through a link of its own, the agent could give a server any file of the daemon's.
+    planted = next(
+        (each for each in (path, *path.parents) if each.lstat().st_uid == agent.uid), None
+    )
+    if place := planted or agent.writable_part(path):
+        raise _exposed(f"the agent can change {path} by writing to {place}")
 
 
 def _file_of(name: str, listed: Collection[str], is_header: bool) -> str | None:

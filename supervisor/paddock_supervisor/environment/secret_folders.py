@@ -28,12 +28,14 @@ from paddock_supervisor.state.records import ServerRecord
 
 _POLL_SECONDS: Final = 1.0
 
+_Version = Mapping[str, object]
+
 
 class _Reading(NamedTuple):
     """The files of the server that had `record`, or the reason why they cannot be used."""
 
     record: ServerRecord
-    version: object
+    version: _Version
     values: dict[str, str]
     error: ControlError | None = None
 
@@ -46,7 +48,7 @@ class SecretFolders:
         self._registry = registry
         self._editor = editor
         # For each server that is up to date: its record, and the version of its files.
-        self._settled: dict[str, tuple[ServerRecord, object]] = {}
+        self._settled: dict[str, tuple[ServerRecord, _Version]] = {}
 
     async def watch(self) -> None:
         """Files are polled, since inotify misses network mounts and would need a watch per link."""
@@ -91,11 +93,15 @@ class SecretFolders:
 
     def names_in_files(self, record: ServerRecord) -> set[str]:
         """The names whose stored value its folder would supply again."""
-        _, version = self._settled.get(record.id, (None, None))
-        if not (version and self._may_serve(record)):
+        _, version = self._settled.get(record.id, (None, {}))
+        if not self._may_serve(record):
             return set()
-        stored = _values(record.material).items()
-        return {name for name, value in stored if record.file_digests.get(name) == digest_of(value)}
+        # A record keeps the digest of a file that has been deleted.
+        return {
+            name
+            for name, value in _values(record.material).items()
+            if name in version and record.file_digests.get(name) == digest_of(value)
+        }
 
     def _read_changed(self, records: list[ServerRecord]) -> list[_Reading]:
         readings = []
@@ -104,12 +110,12 @@ class SecretFolders:
                 if self._settled.get(record.id) != (record, self._version(record)):
                     readings.append(self._read(record))
             except ControlError as error:
-                readings.append(_Reading(record, None, {}, error))
+                readings.append(_Reading(record, {}, {}, error))
         return readings
 
-    def _version(self, record: ServerRecord) -> object:
+    def _version(self, record: ServerRecord) -> _Version:
         names = record.material_names
-        return self._files.version(record.spec.name, names) if names else None
+        return self._files.version(record.spec.name, names) if names else {}
 
     def _read(self, record: ServerRecord) -> _Reading:
         """The files as they were at one moment, so that a key never gets another key's id."""

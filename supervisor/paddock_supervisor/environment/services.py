@@ -23,8 +23,8 @@ FindViolation = Callable[[ServerRecord], Violation | None]
 class SecretSource(Protocol):
     """The files of `--secrets-dir`. Both methods block, and raise `secret_file_refused`."""
 
-    def version(self, folder: str, names: MaterialNames) -> object:
-        """A value that differs once a file has changed, and is false if there is no file."""
+    def version(self, folder: str, names: MaterialNames) -> dict[str, object]:
+        """For each name that has a file, a value that changes with the file."""
 
     def read(self, folder: str, names: MaterialNames) -> dict[str, str]:
         """The value of each name that has a file."""

@@ -56,7 +56,8 @@ def gaps(no_mounts: str | None) -> dict[str, str]:
         found["mounts"] = (
             f"{no_mounts}, so git's hooks and configuration and the harnesses' own files stay "
             f"writable in {PROJECT}, as does a `read` path that happens to lie in it, and a server "
-            "with a file limit has no /tmp, /dev/shm or pseudo-terminals"
+            "with a file limit has no /tmp, /dev/shm or pseudo-terminals, and can read the "
+            "daemon's keys if it has the daemon's user and a folder above them is open to it"
         )
     if not landlock.closes_sockets():
         found["sockets"] = (

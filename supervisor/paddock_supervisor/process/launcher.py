@@ -42,11 +42,14 @@ class Launcher:
         passed: Sequence[str] = (),
         *,
         baseline_files: FileLimits | None = None,
+        key_folders: Sequence[str] = (),
     ) -> None:
         """`passed` has the names or patterns of the daemon's variables that every server gets.
 
-        `baseline_files` is enforced on top of each server's own file limit.
+        `baseline_files` is enforced on top of each server's own file limit. Every file limit
+        hides `key_folders`, which a server that has the daemon's uid could otherwise open.
         """
+        self._key_folders = key_folders
         self._baseline_files = baseline_files
         self.users = users
         self._workdir = os.path.abspath(workdir)
@@ -113,6 +116,7 @@ class Launcher:
                     **file_limits.keeper_options(layers, account, self.users),
                     "memory_mib": limits.memory_mib,
                     "workspace": self._workdir,
+                    "key_folders": self._key_folders if account.uid == os.geteuid() else (),
                     "under_baseline": bool(baseline_files and baseline_files.opens_project),
                     "project": os.path.join(self._workdir, record.settings.cwd or ""),
                     "provided": [

@@ -203,8 +203,12 @@ def test_the_only_lasting_copy_of_a_key_stays_unless_that_is_confirmed(start_dae
     secrets = scratch / "secrets"
     (secrets / "filed").mkdir(parents=True)
     (secrets / "filed/GH_TOKEN").write_text(TOKEN)
+    (secrets / "unfiled").mkdir()
+    (secrets / "unfiled/GH_TOKEN").write_text(TOKEN)
+    (secrets / "unfiled/OTHER_TOKEN").write_text(TOKEN)
     entries = {
         "github": GITHUB,
+        "unfiled": {"command": "unfiled-mcp", "env": {"GH_TOKEN": TOKEN, "OTHER_TOKEN": TOKEN}},
         "filed": {"command": "filed-mcp", "env": {"GH_TOKEN": TOKEN}},
         "referred": {"command": "referred-mcp", "env": {"GH_TOKEN": "${FROM_THE_SHELL}"}},
         "plain": {"command": "plain-mcp"},
@@ -214,7 +218,11 @@ def test_the_only_lasting_copy_of_a_key_stays_unless_that_is_confirmed(start_dae
         daemon = start_daemon("--state-dir", f"{memory}/state", "--secrets-dir", secrets)
         variables = {"FROM_THE_SHELL": "another-token"}
         assert daemon.cli("import", "claude", env=variables).returncode == 0
-        assert daemon.cli("rotate", "filed", "--from-files").returncode == 0
+        from_files = {"fromFiles": True}
+        data(daemon.api.put("mcp-servers/unfiled/credentials", json=from_files))
+        (secrets / "unfiled/GH_TOKEN").unlink()
+        for name in "filed", "unfiled":
+            data(daemon.api.put(f"mcp-servers/{name}/credentials", json=from_files))
         words = "harness", "claude", "--replace", "--json"
 
         done = daemon.cli(*words, env=variables)

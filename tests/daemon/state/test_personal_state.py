@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import BIN, Daemon
+from tests.support.daemon import BIN, SERVERS, Daemon
 from tests.support.earlier_release import earlier_release
+from tests.support.file_limits import shell
+from tests.support.users import PYTHON, confine
 
 KEY = "ghp_" + "Lasting0K" * 4
 UID = os.geteuid() or 41010
@@ -116,6 +118,28 @@ def test_it_takes_over_from_0_2_and_keeps_keys_and_trail_over_a_reboot(personal,
     script = [sys.executable, "-c", KILLED_AT_EACH_STEP, tmp_path / "left", tmp_path / "trial"]
     outcomes = subprocess.check_output(script, text=True).splitlines()
     assert (len(outcomes) > 20, set(outcomes)) == (True, {f"{KEY} True"})
+
+
+def test_a_server_that_may_read_home_reads_no_other_servers_key(personal, scratch):
+    secrets = scratch / "secrets"
+    (secrets / "vault").mkdir(parents=True)
+    (secrets / "vault/API_TOKEN").write_text(KEY)
+    (scratch / "notes").write_text("shown")
+    script = shutil.copy(SERVERS / "prying.py", scratch)
+    with personal("--secrets-dir", secrets, "--workdir", scratch) as daemon:
+        add_key(daemon)
+        server = daemon.add("prying", command=PYTHON, args=["-S", script])
+
+        def files_with_the_key(**files):
+            confine(daemon, server, files=files)
+            harness = daemon.harness("prying")
+            assert shell(harness, "cat notes") == "shown"
+            return shell(harness, f"grep -rls {KEY[:12]} . || true").split()
+
+        assert files_with_the_key(read=[str(scratch)]) == []
+        assert files_with_the_key(write=[str(scratch)]) == []
+        on_purpose = files_with_the_key(read=[str(scratch), str(secrets / "vault")])
+        assert on_purpose == ["./secrets/vault/API_TOKEN"]
 
 
 def test_a_sandboxs_state_stays_in_memory_and_is_not_taken_from_it(personal):

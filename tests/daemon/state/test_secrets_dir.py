@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pwd
 import shutil
 import struct
 import subprocess
@@ -204,6 +205,20 @@ def test_a_replaced_file_rotates_a_brokered_key_with_no_restart(among_users):
         mount(secrets / "brokered", DAEMON.uid, TOKEN=f"{NEXT_KEY}\n")
         eventually(lambda: sent() == f"Bearer {NEXT_KEY}")
         assert status(daemon)["pid"] == before
+
+
+@needs_root
+def test_without_an_agent_user_no_member_of_the_harness_group_may_own_a_file(
+    start_daemon, scratch, secrets
+):
+    member = pwd.getpwnam("nobody")
+    scratch.chmod(0o755)
+    mount(secrets / "vault", member.pw_uid, API_TOKEN=KEY)
+    daemon = start_daemon("--secrets-dir", secrets, "--harness-group", member.pw_gid)
+    apply(daemon, prying())
+    assert status(daemon)["lastErrorRemedy"] == {"action": "protect_secret_file"}
+    mount(secrets / "vault", API_TOKEN=KEY)
+    eventually(lambda: "missing" not in status(daemon))
 
 
 def let_the_agent_read(file):

@@ -32,7 +32,8 @@ class FileLimit:
 
     Then call `bind` in the new namespaces, and `enforce` when the capabilities are dropped.
     `provided` paths are readable if they exist, and so are the programs in `tool_folders`, which
-    a server may run. `as_agent` is whether it has the agent's uid.
+    a server may run. `as_agent` is whether it has the agent's uid. `key_folders` are where the
+    daemon keeps the keys of all servers.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class FileLimit:
         workspace: str,
         provided: list[str],
         tool_folders: list[str] | None = None,
+        key_folders: list[str] | None = None,
         project: str = "/",
         agent_home: str | None = None,
         as_agent: bool = False,
@@ -83,6 +85,8 @@ class FileLimit:
                 if not any(is_within(link, writable) for link in links):
                     self._provided.append(real)
                     self._links += links
+            if has_mounts:
+                self._hide_keys(key_folders or [])
 
     def shorten(self, temporary: str) -> str:
         """A name for the folder TMPDIR that leaves room for the path of a socket within it.
@@ -180,6 +184,17 @@ class FileLimit:
             layer.granted[self._home] = WRITE
             self._links += layer.links
         return writable
+
+    def _hide_keys(self, folders: list[str]) -> None:
+        """Hide each folder that a path above it would open, such as a listed HOME or /etc.
+
+        A folder stays as it is if the server was given that folder itself, or a path inside it.
+        """
+        given = [*self._provided, *(path for layer in self._layers for path in layer.granted)]
+        for folder in map(os.path.realpath, folders):
+            is_open = self._access(folder) or is_within(folder, self._provided)
+            if is_open and not any(is_within(path, [folder]) for path in given):
+                self._layers[0].hide(folder)
 
     def _access(self, path: str) -> int:
         return min(layer.access_to(path) for layer in self._layers)

@@ -54,6 +54,9 @@ class ListedPaths:
     def written(self) -> list[str]:
         return [path for path, access in self.granted.items() if access == WRITE]
 
+    def hide(self, path: str) -> None:
+        self.hidden.append(self._follow(path))
+
     def access_to(self, path: str) -> int:
         """The entry that is nearest above `path` decides, unless a hidden one is above it."""
         if is_within(path, self.hidden):
