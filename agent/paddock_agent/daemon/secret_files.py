@@ -20,7 +20,7 @@ class SecretFiles:
     """Without an `agent_user`, the agent is any other user who is in the harness group."""
 
     def __init__(self, directory: Path, agent_user: str | None, harness_group: int | None) -> None:
-        self._directory = directory
+        self.directory = directory
         self._agents = [Agent.from_name(agent_user)] if agent_user else _other_users(harness_group)
 
     def version(self, folder: str, names: MaterialNames) -> dict[str, object]:
@@ -41,11 +41,11 @@ class SecretFiles:
     def _find(self, folder: str, names: MaterialNames) -> dict[str, Path]:
         """Only listed files are opened, so a variable named `../x` leads nowhere."""
         try:
-            listed = sorted(os.listdir(self._directory / folder))
+            listed = sorted(os.listdir(self.directory / folder))
         except (FileNotFoundError, NotADirectoryError):
             return {}
         files = {name: _file_of(name, listed, name in names.headers) for name in names.flat()}
-        paths = {name: self._directory / folder / file for name, file in files.items() if file}
+        paths = {name: self.directory / folder / file for name, file in files.items() if file}
         # Kubernetes removes a key's data a moment before it removes the link to it.
         return {name: path for name, path in paths.items() if path.exists()}
 

@@ -83,9 +83,7 @@ class SecretFolders:
                 self._read, server.record, abandon_on_cancel=True
             )
             if not reading.values:
-                names = ", ".join(reading.record.material_names.flat()) or "it names no secret"
-                cause = f"{reading.record.spec.name} has no secret file ({names})"
-                raise ControlError("secret_file_refused", cause)
+                raise ControlError("secret_file_refused", self._why_none(reading.record))
             async with self._registry.writing():
                 if self._current(reading):
                     await self._store([(reading, await self._edit(reading, reading.values))])
@@ -102,6 +100,11 @@ class SecretFolders:
             for name, value in _values(record.material).items()
             if name in version and record.file_digests.get(name) == digest_of(value)
         }
+
+    def _why_none(self, record: ServerRecord) -> str:
+        if names := record.material_names.flat():
+            return f"{self._files.directory / record.spec.name} has no file {' or '.join(names)}"
+        return f"{record.spec.name} has no secret variable or header that a file could fill"
 
     def _read_changed(self, records: list[ServerRecord]) -> list[_Reading]:
         readings = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from paddock_protocol.baseline import Baseline, Violation
@@ -22,6 +23,8 @@ FindViolation = Callable[[ServerRecord], Violation | None]
 
 class SecretSource(Protocol):
     """The files of `--secrets-dir`. Both methods block, and raise `secret_file_refused`."""
+
+    directory: Path
 
     def version(self, folder: str, names: MaterialNames) -> dict[str, object]:
         """For each name that has a file, a value that changes with the file."""
