@@ -1,6 +1,7 @@
 """A developer's machine in a closed network: real users, a browser, a database, and mock APIs."""
 
 import base64
+import contextlib
 import json
 import os
 import shutil
@@ -119,6 +120,18 @@ def _mounts(folder, authority, programs, names):
     }
 
 
+@contextlib.contextmanager
+def _in_memory(folder):
+    """On a disk, syncing and deleting the packages' files takes longer than the tests."""
+    found = folder.stat()
+    options = f"mode={found.st_mode & 0o777:o},uid={found.st_uid},gid={found.st_gid}"
+    subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 @pytest.fixture(scope="session")
 def network():
     """Everything is downloaded first. From then on, the tests' thread has loopback alone."""
@@ -155,5 +168,9 @@ def machine(request, network):
         machine = Machine(Path(root), network.authority, network.programs, names)
         # The daemon inherits none of this process's variables.
         empty = ["env", "-i", *(f"{name}={value}" for name, value in env.items())]
-        with machine.sandbox.daemon(launcher=empty) as machine.daemon:
+        with (
+            _in_memory(machine.sandbox.homes),
+            _in_memory(Path(root, "paddock-packages")),
+            machine.sandbox.daemon(launcher=empty) as machine.daemon,
+        ):
             yield machine
