@@ -36,6 +36,9 @@ def login(cli: Invocation, server: str) -> None:
     provider takes one, or else a client named Paddock that the daemon registers. The scopes are the
     server's --scope, or else those that it names. Scopes that were granted or found missing before
     are added, and so is offline_access if the provider has it.
+
+    Until a login, the server is asked without a token. Its own headers never go to its provider. A
+    --client-id belongs to the provider of its first login, and is refused for any other.
     """
     found = cli.server(server)
     with output.spinner(f"Finding the provider of {found.name}"):
