@@ -124,6 +124,8 @@ class UnmatchedReplies:
         for call in self._calls.of_the_daemon.values():
             if call.method in _HANDSHAKES_AND_PROBES:
                 return call
+        if len(self._calls) - len(self._calls.of_the_daemon) > 1:
+            return None  # A flood of such errors must not cost a look at every call.
         requests = [call for call in self._calls.values() if not call.is_subscription]
         if error.error_code != PARSE_ERROR or len(requests) != 1 or requests[0].active_at:
             return None

@@ -116,6 +116,6 @@ async def test_a_full_batch_that_names_no_call_needs_no_look_at_each_call(
     start(router, *[Session() for _ in range(sessions)] * (4096 // sessions))
     looks = itertools.count()
     counted = property(lambda call: (next(looks), call.caller.session)[1])
-    monkeypatch.setattr(Call, "session", counted)
+    monkeypatch.setattr(Call, "session", counted, raising=False)
     router.receive(json.dumps([{"jsonrpc": "2.0", **message}] * 1024).encode())
     assert next(looks) < 10 * 1024
