@@ -48,11 +48,12 @@ def test_a_wrong_answer_is_not_counted(answer):
 def test_a_target_is_judged_against_the_best_peer():
     row = {"calls_per_second": 100, "large_ms": 100, "idle_mib": 50, "start_ms": 500}
     figures = {name: dict(row) for name in SUBJECTS}
-    figures["bridge"] |= {"calls_per_second": 400, "large_ms": 201, "idle_mib": 45}
-    figures["http"] |= {"calls_per_second": 300, "start_ms": 400}
+    figures["bridge"] |= {"calls_per_second": 400, "large_ms": 151, "idle_mib": 45}
+    figures["eras"] |= {"calls_per_second": 600}
+    figures["http"] |= {"calls_per_second": 500, "start_ms": 400}
     figures["fastmcp"] |= {"calls_per_second": 200, "idle_mib": 40, "large_ms": None}
     targets = [target for _, target in report.against_the_best(figures)]
-    assert verdicts(targets) == ["missed", "met", "missed", "missed", "met"]
+    assert verdicts(targets) == ["missed", "met", "met", "missed", "missed", "met"]
     assert "fails" in report.subjects(figures)
     assert "fails" in ElementTree.fromstring(chart(figures)).itertext()
 
