@@ -20,6 +20,7 @@ from paddock_protocol.schemas import schema_of, schemas_with_components
 from paddock_protocol.settings import SETTINGS
 from paddock_protocol.status import ServerState
 from tests.manual.markdown import GENERATED, anchor, document, flat, table
+from tests.manual.metrics import metrics_table
 
 ENVIRONMENT = "/v1/environments/{environmentId}"
 SERVER = "E/mcp-servers/{serverId}"
@@ -91,6 +92,10 @@ def page():
         table(
             ["Type", "Note"], ((f"`{t}`", EVENT_NOTES[t]) for t in EVENT_TYPES if t in EVENT_NOTES)
         ),
+        "## Metrics",
+        "`GET /metrics` gives these. An `outcome` is that of the call's [event](#event), and a\n"
+        "`verdict` is `allowed` or the code of the denial.",
+        metrics_table(),
         "## The greeting on mcp.sock",
         "A program sends a [Hello](#hello) as one line of JSON, and gets a [Welcome](#welcome).\n"
         "If it named a server, MCP messages follow, one to a line.",
