@@ -102,9 +102,10 @@ def page():
         "## Shapes",
     ]
     for name, schema in sorted((shapes | queries | greetings).items()):
-        description = textwrap.fill(flat(schema.get("description", "")), 100)
+        paragraphs = schema.get("description", "").split("\n\n")
+        description = [textwrap.fill(flat(each), 100) for each in paragraphs]
         body = _type(schema) if "enum" in schema else table(FIELD_HEADINGS, _fields(schema))
-        blocks += [f"### {name}", description, body]
+        blocks += [f"### {name}", *description, body]
         if name == "Settings":
             blocks.append(table(SETTING_HEADINGS, map(_setting, SETTINGS)))
     return document(*blocks)
