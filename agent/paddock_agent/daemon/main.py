@@ -40,6 +40,7 @@ from paddock_supervisor.process import (
     leave_process_one,
     report_ready_to_init,
 )
+from paddock_supervisor.process.file_limits import OwnPaths
 from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.migration import Migration, as_it_ran
 from paddock_supervisor.state.mirror import Mirror
@@ -75,10 +76,13 @@ def make_services(options: Options, redactor: Redactor) -> Services:
     except CannotStart as error:
         _log.warning("%s", error)
     baseline, find_violation = _load_baseline(options)
-    files = baseline.confinement.files
-    key_folders = [str(each) for each in (options.state_dir, options.secrets_dir) if each]
+    files, own_paths = baseline.confinement.files, _own_paths(options)
     launcher = Launcher(
-        users, options.workdir, options.pass_env, baseline_files=files, key_folders=key_folders
+        users,
+        options.workdir,
+        options.pass_env,
+        baseline_files=files,
+        own_paths=own_paths,
     )
     return Services(
         launcher,
@@ -96,6 +100,17 @@ def make_services(options: Options, redactor: Redactor) -> Services:
             options.state_dir / "remembered", options.workdir, options.mirror
         ),
     )
+
+
+def _own_paths(options: Options) -> OwnPaths:
+    closed = (
+        *(options.runtime_dir, options.state_dir, options.server_homes),
+        *(options.control_token_file, options.secrets_dir, options.audit_log),
+    )
+    # Each change replaces the mirror, so its folder is protected where that is not itself listed.
+    mirror = (options.mirror.parent, options.mirror) if options.mirror else ()
+    read_only = (*mirror, options.server_packages, options.baseline)
+    return OwnPaths(*(tuple(map(str, filter(None, paths))) for paths in (closed, read_only)))
 
 
 def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:

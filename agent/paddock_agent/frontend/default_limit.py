@@ -46,6 +46,11 @@ _DATA_FILE: Final = re.compile(r".*\.(db|sqlite3?|duckdb|jsonl|ndjson|log)")
 _CODE_FOLDER: Final = re.compile(r".*/(s?bin|node_modules|site-packages|\.?venv|\.git)(/.*)?")
 # A HOME's hidden entries hold settings and logins, except for these.
 _DATA_IN_HOME: Final = re.compile(r"\.cache/.+|\.local/(share|state)/.+|[^.].*")
+# These hold the start-up files and logins of many programs, so they are treated as a HOME is.
+_SHARED_IN_HOME: Final = (
+    *(".config", ".local", ".local/share", ".local/state", ".cache"),
+    *(".claude", ".codex", ".gemini", ".cursor", ".vscode", ".config/opencode"),
+)
 
 
 class DefaultLimit(NamedTuple):
@@ -131,8 +136,9 @@ def _notes(name: str, files: FileLimits, closed: list[str]) -> list[str]:
     notes = [f"its files are limited: it {describe(Confinement(files=files))['files']}"]
     if closed:
         notes.append(
-            f"{', '.join(closed)} stays closed to it, since no HOME or socket is opened by "
-            f"default; if it needs that, run `paddock confine {name} --write PATH`"
+            f"{', '.join(closed)} stays closed to it, since no HOME, shared settings folder or "
+            f"socket is opened by default; if it needs that, run "
+            f"`paddock confine {name} --write PATH`"
         )
     return notes
 
@@ -147,7 +153,8 @@ def default_file_limit(server: ConfiguredServer, status: Status) -> DefaultLimit
         if not (path := _absolute(word, cwd, agent_home)):
             continue
         for place, access in _needs(name, path, homes):
-            if _is_socket(place) or any(lies_in(home, place) for home in homes):
+            is_shared = access == "write" and _is_shared(place, homes)
+            if is_shared or _is_socket(place) or any(lies_in(home, place) for home in homes):
                 closed.append(place)
             elif not _is_system(place):
                 listed[place] = "read" if listed.get(place) == "read" else access
@@ -237,8 +244,9 @@ def _needs(name: str, path: str, homes: set[str]) -> Iterator[tuple[str, _Access
     elif is_data:
         # A database makes its journal beside itself, and other files are saved by renaming.
         yield _as_folder(folder)
-        if folder in homes and os.path.exists(path):
-            yield path, "write" if _DATA_FILE.fullmatch(path) else "read"
+        if (folder in homes or _is_shared(folder, homes)) and os.path.exists(path):
+            is_hidden = os.path.basename(path).startswith(".")
+            yield path, "write" if _DATA_FILE.fullmatch(path) or not is_hidden else "read"
     else:
         yield path, "read"
 
@@ -246,6 +254,11 @@ def _needs(name: str, path: str, homes: set[str]) -> Iterator[tuple[str, _Access
 def _as_folder(path: str) -> tuple[str, _Access]:
     """A `write` path that ends in a slash is made when the server starts."""
     return path if os.path.exists(path) else f"{path}/", "write"
+
+
+def _is_shared(folder: str, homes: set[str]) -> bool:
+    places = (f"{home}/{name}" for home in homes for name in _SHARED_IN_HOME)
+    return folder.rstrip("/") in map(os.path.realpath, places)
 
 
 def _is_hidden_in(path: str, homes: set[str]) -> bool:

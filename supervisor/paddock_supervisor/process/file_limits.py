@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from msgspec.structs import asdict
 
@@ -25,7 +25,16 @@ TRIAL: Final = {
 }
 
 
-def keeper_options(limits: Sequence[FileLimits], account: Account, users: Users) -> dict[str, Any]:
+class OwnPaths(NamedTuple):
+    """Where the daemon keeps its files. File modes do not protect them from its own user."""
+
+    closed: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
+
+
+def keeper_options(
+    limits: Sequence[FileLimits], account: Account, users: Users, own_paths: OwnPaths
+) -> dict[str, Any]:
     """The arguments for `FileLimit` in keeper/files.py that follow from the limits and the user."""
     agent = users.agent or (None if users.are_separate else users.shared)
     return {
@@ -35,6 +44,7 @@ def keeper_options(limits: Sequence[FileLimits], account: Account, users: Users)
         "tool_folders": list(filter(os.path.isabs, os.environ.get("PATH", "").split(":"))),
         "agent_home": agent and agent.home,
         "as_agent": bool(agent and agent.uid == account.uid),
+        **({} if users.are_separate else own_paths._asdict()),
     }
 
 
@@ -56,8 +66,7 @@ def gaps(no_mounts: str | None) -> dict[str, str]:
         found["mounts"] = (
             f"{no_mounts}, so git's hooks and configuration and the harnesses' own files stay "
             f"writable in {PROJECT}, as does a `read` path that happens to lie in it, and a server "
-            "with a file limit has no /tmp, /dev/shm or pseudo-terminals, and can read the "
-            "daemon's keys if it has the daemon's user and a folder above them is open to it"
+            "with a file limit has no /tmp, /dev/shm or pseudo-terminals"
         )
     if not landlock.closes_sockets():
         found["sockets"] = (

@@ -7,6 +7,7 @@ But git makes the file only for a worktree, so one that appears anywhere else ca
 
 import contextlib
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final, NamedTuple
@@ -21,6 +22,7 @@ _NAME: Final = "commondir"
 _IN_MOVED_TO, _IN_CREATE = 0x80, 0x100
 # The watch descriptor of the event which says that others were lost.
 _OVERFLOW: Final = b"\xff" * 4
+_POLL_SECONDS: Final = 0.25
 
 
 class _GitFolder(NamedTuple):
@@ -56,6 +58,9 @@ class GitRedirects:
             if name == _NAME and f"{path}/config" in inodes and (held := self._open(path, uids)):
                 own.append(_GitFolder(path, *held, (None, *uids), server, report))
         self._folders += own
+        # Editors often use up all of a user's watches.
+        if unwatched := [each for each in own if each.watch < 0]:
+            self._nursery.start_soon(self._poll, unwatched)
         try:
             _remove_redirects(own)
             yield
@@ -68,17 +73,25 @@ class GitRedirects:
                 os.close(folder.descriptor)
 
     def _open(self, path: str, uids: Sequence[int]) -> tuple[int, int] | None:
-        """If the watch fails, the file still restarts the server at its next call, and goes."""
+        """The folder's descriptor, and its watch, which is negative if there is none."""
+        from .keeper.mounts import open_exactly
+
         if self._inotify < 0:
             self._inotify = kernel.libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             if self._inotify >= 0:
                 self._nursery.start_soon(self._read_events)
         for uid in *uids, None:
             with contextlib.suppress(OSError), AsUser(uid):
-                descriptor = os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+                # Another server may have put a link on the way since the keeper looked.
+                descriptor = open_exactly(path, os.O_DIRECTORY)
                 held, events = b"/proc/self/fd/%d" % descriptor, _IN_CREATE | _IN_MOVED_TO
                 return descriptor, kernel.libc.inotify_add_watch(self._inotify, held, events)
         return None
+
+    async def _poll(self, folders: list[_GitFolder]) -> None:
+        while folders[0] in self._folders:
+            _remove_redirects(folders)
+            await trio.sleep(_POLL_SECONDS)
 
     async def _read_events(self) -> None:
         async with trio.lowlevel.FdStream(self._inotify) as stream:
@@ -102,13 +115,19 @@ def _remove_redirects(folders: list[_GitFolder]) -> None:
 def _may_have_redirect(folder: _GitFolder) -> bool:
     """A folder that none of the users can look into may have been closed to hide the file."""
     for uid in folder.uids:
-        with contextlib.suppress(PermissionError), AsUser(uid):
-            try:
+        try:
+            with AsUser(uid):
                 os.lstat(_NAME, dir_fd=folder.descriptor)
-            except FileNotFoundError:
-                return False
-            return True
-    return True
+        except PermissionError:
+            continue
+        except OSError:
+            # The file is missing, or its file system is gone, as a network drive can be.
+            return False
+        return True
+    # If its owner can look, that is none of these users, and the server works through a group.
+    with contextlib.suppress(OSError):
+        return not os.fstat(folder.descriptor).st_mode & stat.S_IXUSR
+    return False
 
 
 def _move_aside(folder: _GitFolder) -> None:

@@ -42,15 +42,14 @@ class Launcher:
         passed: Sequence[str] = (),
         *,
         baseline_files: FileLimits | None = None,
-        key_folders: Sequence[str] = (),
+        own_paths: file_limits.OwnPaths | None = None,
     ) -> None:
         """`passed` has the names or patterns of the daemon's variables that every server gets.
 
-        `baseline_files` is enforced on top of each server's own file limit. Every file limit
-        hides `key_folders`, which a server that has the daemon's uid could otherwise open.
+        `baseline_files` is enforced on top of each server's own file limit.
         """
-        self._key_folders = key_folders
         self._baseline_files = baseline_files
+        self._own_paths = own_paths or file_limits.OwnPaths()
         self.users = users
         self._workdir = os.path.abspath(workdir)
         self.folders = FolderFinder(users, workdir)
@@ -113,10 +112,9 @@ class Launcher:
                 layers.append(baseline_files)
             if layers:
                 options["file_limits"] = {
-                    **file_limits.keeper_options(layers, account, self.users),
+                    **file_limits.keeper_options(layers, account, self.users, self._own_paths),
                     "memory_mib": limits.memory_mib,
                     "workspace": self._workdir,
-                    "key_folders": self._key_folders if account.uid == os.geteuid() else (),
                     "under_baseline": bool(baseline_files and baseline_files.opens_project),
                     "project": os.path.join(self._workdir, record.settings.cwd or ""),
                     "provided": [

@@ -179,6 +179,31 @@ def test_a_checkout_that_is_the_agents_home_is_not_opened(sandbox, daemon):
     assert not fails(confined, "touch x") and fails(confined, "cat ../.bashrc")
 
 
+def test_a_repository_is_protected_while_its_head_is_put_aside(sandbox, daemon):
+    project = new_project(sandbox, "mv .git/HEAD .git/aside")
+    assert fails(prying(sandbox, daemon, project, files=FILES), "touch .git/hooks/pre-commit")
+
+
+@pytest.mark.parametrize("folder", [".git", "src"])
+def test_it_does_not_start_while_it_could_reopen_what_is_protected(sandbox, daemon, folder):
+    project = new_project(sandbox, "mkdir src; touch src/key")
+    server = prying(sandbox, daemon, project).server
+    sandbox.as_agent(f"chmod 0 {project}/{folder}")
+    confine(daemon, server, files=FILES | {"hide": [f"{PROJECT}/src/key"]})
+    assert f"{project}/{folder}" in daemon.check(server)["message"]
+
+
+def test_a_path_that_its_user_cannot_reach_is_no_reason_for_a_restart(sandbox, daemon):
+    (closed := new_project(sandbox) / "closed").mkdir(0o700)
+    (closed / "listed").touch()
+    (closed / "hidden").touch()
+    files = FILES | {"read": [f"{closed}/listed"], "hide": [f"{closed}/hidden"]}
+    confined = prying(sandbox, daemon, closed.parent, files=files)
+    assert pid_of(confined) == pid_of(confined)
+    closed.chmod(0o755)
+    assert fails(confined, "cat closed/hidden")
+
+
 def test_a_protected_path_can_be_listed_as_writable(sandbox, daemon):
     project = new_project(sandbox)
     confined = prying(sandbox, daemon, project, files={"write": [PROJECT, f"{PROJECT}/.git/hooks"]})

@@ -32,8 +32,8 @@ class FileLimit:
 
     Then call `bind` in the new namespaces, and `enforce` when the capabilities are dropped.
     `provided` paths are readable if they exist, and so are the programs in `tool_folders`, which
-    a server may run. `as_agent` is whether it has the agent's uid. `key_folders` are where the
-    daemon keeps the keys of all servers.
+    a server may run. `as_agent` is whether it has the agent's uid. `closed` and `read_only` are
+    Paddock's own paths, which a folder that is listed above them does not open.
     """
 
     def __init__(
@@ -48,12 +48,13 @@ class FileLimit:
         workspace: str,
         provided: list[str],
         tool_folders: list[str] | None = None,
-        key_folders: list[str] | None = None,
         project: str = "/",
         agent_home: str | None = None,
         as_agent: bool = False,
         memory_mib: int | None = None,
         under_baseline: bool = False,
+        closed: tuple[str, ...] = (),
+        read_only: tuple[str, ...] = (),
     ) -> None:
         if missing := landlock.why_unavailable():
             cause = f"a file limit needs {missing}"
@@ -74,9 +75,10 @@ class FileLimit:
                 self._identity = git.Identity(agent_home, f"{home}/{furnishing.FOLDER}")
                 provided = [*provided, *self._identity.ignored]
             unlisted = os.path.realpath(workspace)
-            system = [part for each in _SYSTEM for part in _without(each, unlisted)]
-            closed = [unlisted, os.path.realpath(agent_home or "/")]
-            provided = [*provided, *program.tools_in(tool_folders or [], closed)]
+            left_out = [unlisted, *map(os.path.realpath, () if has_mounts else closed)]
+            system = [part for each in _SYSTEM for part in _without(each, left_out)]
+            left_out.append(os.path.realpath(agent_home or "/"))
+            provided = [*provided, *program.tools_in(tool_folders or [], left_out)]
             self._links += resolve_links(home)[0]
             self._provided: list[str] = []
             for place in (*system, *provided, *program.files_of(argv, search_path, writable)):
@@ -85,8 +87,9 @@ class FileLimit:
                 if not any(is_within(link, writable) for link in links):
                     self._provided.append(real)
                     self._links += links
-            if has_mounts:
-                self._hide_keys(key_folders or [])
+            self._restrict(closed, NONE)
+            self._restrict(read_only, READ)
+            self._links += [link for layer in self._layers for link in layer.links]
 
     def shorten(self, temporary: str) -> str:
         """A name for the folder TMPDIR that leaves room for the path of a socket within it.
@@ -182,19 +185,25 @@ class FileLimit:
         ]
         for layer in self._layers:
             layer.granted[self._home] = WRITE
-            self._links += layer.links
         return writable
 
-    def _hide_keys(self, folders: list[str]) -> None:
-        """Hide each folder that a path above it would open, such as a listed HOME or /etc.
-
-        A folder stays as it is if the server was given that folder itself, or a path inside it.
-        """
-        given = [*self._provided, *(path for layer in self._layers for path in layer.granted)]
-        for folder in map(os.path.realpath, folders):
-            is_open = self._access(folder) or is_within(folder, self._provided)
-            if is_open and not any(is_within(path, [folder]) for path in given):
-                self._layers[0].hide(folder)
+    def _restrict(self, own_paths: tuple[str, ...], most: int) -> None:
+        """Leave at `most` this access to some of Paddock's own paths."""
+        for path in own_paths:
+            real = os.path.realpath(path)
+            if most == NONE:
+                self._provided = [each for each in self._provided if each != real]
+            is_provided = self.has_mounts and is_within(real, self._provided)
+            if max(self._access(real), READ if is_provided else NONE) <= most:
+                continue
+            if not self.has_mounts:
+                raise LaunchError(
+                    "bad_file_limit",
+                    f"its file limit includes {path}, which is Paddock's own, and this machine "
+                    "refuses the mount that would protect it",
+                )
+            for layer in self._layers:
+                layer.restrict(path, most)
 
     def _access(self, path: str) -> int:
         return min(layer.access_to(path) for layer in self._layers)
@@ -236,6 +245,10 @@ class FileLimit:
                 if above != NONE:
                     arranged.hide(path, source)
                     pins.add(path)
+            elif access == NONE < above and self._layers[0].guarded.get(path) == NONE:
+                arranged.screen(path, source)
+                left[path] = NONE
+                pins.add(path)
             elif access > above or (access == READ < above and self._grants_writing(path)):
                 arranged.show(path, source, writable=access == WRITE)
                 left[path] = access
@@ -273,9 +286,9 @@ def _ancestry(path: str) -> list[str]:
     return [] if path == "/" else [path, *_ancestry(os.path.dirname(path))]
 
 
-def _without(folder: str, excluded: str) -> list[str]:
+def _without(folder: str, excluded: list[str]) -> list[str]:
     """Paths that cover `folder` except for `excluded`, such as a workspace in /usr/src/app."""
-    if not excluded.startswith(f"{folder}/"):
+    if not any(each.startswith(f"{folder}/") for each in excluded):
         return [folder]
     entries = (each.path for each in os.scandir(folder) if not each.is_symlink())
-    return [part for entry in entries if entry != excluded for part in _without(entry, excluded)]
+    return [part for each in entries if each not in excluded for part in _without(each, excluded)]

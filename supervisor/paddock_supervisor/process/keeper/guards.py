@@ -64,8 +64,8 @@ class Guards:
 
     def _add_repository(self, git_folder: str, checkout: str | None) -> None:
         """Only the git folder of a submodule or of a worktree comes without a `checkout`."""
-        is_open = os.path.isfile(f"{git_folder}/HEAD") and self._may_write(git_folder)
-        if not is_open or git_folder in self._git_folders:
+        # HEAD is not required, since a server could put it aside until after its next start.
+        if git_folder in self._git_folders or not self._may_write(git_folder):
             return
         self._git_folders.add(git_folder)
         settings = git.entries(f"{git_folder}/config")
@@ -138,7 +138,7 @@ def _git_folders_in(git_folder: str) -> list[str]:
     """Those of its submodules, whose names may have slashes, and those of its worktrees."""
     folders, found = [f"{git_folder}/modules", f"{git_folder}/worktrees"], []
     for folder in folders:
-        if os.path.exists(f"{folder}/HEAD"):
+        if any(os.path.isfile(f"{folder}/{name}") for name in ("HEAD", "config", "commondir")):
             found.append(folder)
         elif len(folders) < _MOST_ENTRIES:
             folders += [e.path for e in _entries_of(folder) if e.is_dir(follow_symlinks=False)]

@@ -45,8 +45,9 @@ class ListedPaths:
             paths = self._expand(entry, at_each_level=PROJECT in write)
             self.granted |= {self._trusted(path): READ for path in paths}
         paths = [path for entry in hide for path in self._expand(entry, at_each_level=True)]
-        self.hidden = list(map(self._follow, paths))
-        self.guarded: set[str] = set()
+        self.hidden = list(map(self._protected, paths))
+        # The access that is left to paths which were not listed, within those that were.
+        self.guarded: dict[str, int] = {}
         if PROJECT in write:
             self._guard(Guards(self._may_write, agent_home or "/", has_mounts=has_mounts))
 
@@ -54,16 +55,19 @@ class ListedPaths:
     def written(self) -> list[str]:
         return [path for path, access in self.granted.items() if access == WRITE]
 
-    def hide(self, path: str) -> None:
-        self.hidden.append(self._follow(path))
-
     def access_to(self, path: str) -> int:
         """The entry that is nearest above `path` decides, unless a hidden one is above it."""
         if is_within(path, self.hidden):
             return NONE
         while path not in self.granted and path not in self.guarded and path != "/":
             path = os.path.dirname(path)
-        return self.granted.get(path, READ if path in self.guarded else NONE)
+        return self.granted.get(path, self.guarded.get(path, NONE))
+
+    def restrict(self, path: str, access: int) -> None:
+        """Leave only `access` to one of Paddock's own paths. What is listed within it stays."""
+        self.guarded[real := self._protected(path)] = access
+        if access == NONE:
+            self.granted.pop(real, None)
 
     def _may_write(self, path: str) -> bool:
         return self.access_to(path) == WRITE
@@ -86,15 +90,26 @@ class ListedPaths:
             guards.add_project(folder)
         for folder in self.written:
             if not folder.endswith("/.git"):
+                _first_closed(f"{folder}/.git", refuse_own=True)
                 guards.add_tree(folder)
         for marker in guards.markers:
             self.links += resolve_links(marker)[0]
-        self.guarded = set(filter(self._may_write, map(self._follow, dict.fromkeys(guards.paths))))
+        paths = map(self._protected, dict.fromkeys(guards.paths))
+        self.guarded = dict.fromkeys(filter(self._may_write, paths), READ)
+
+    def _protected(self, path: str) -> str:
+        """What to mount for `path`. That is a folder above it, if this user cannot enter one."""
+        real = self._follow(path)
+        if path not in self.spellings and (closed := _first_closed(real, refuse_own=True)):
+            return self._follow(closed)
+        return real
 
     def _follow(self, path: str) -> str:
         links, real = resolve_links(path)
         self.links += links
-        self.spellings[path] = real
+        # The daemon may see a path that this user cannot, and would take it for a new one.
+        if not _first_closed(real):
+            self.spellings[path] = real
         return real
 
     def _trusted(self, path: str) -> str:
@@ -109,6 +124,25 @@ class ListedPaths:
                     f"than root can change that (the real path is {real})",
                 )
         return real
+
+
+def _first_closed(path: str, *, refuse_own: bool = False) -> str | None:
+    """The folder above `path` that this user cannot enter, if there is one.
+
+    A server could close a folder of its own so that nothing in it is protected at its next start,
+    and open it again then.
+    """
+    try:
+        os.lstat(path)
+    except PermissionError:
+        folder = _first_closed(os.path.dirname(path)) or os.path.dirname(path)
+        if refuse_own and os.lstat(folder).st_uid == os.geteuid():
+            cause = f"its file limit cannot protect what is in {folder}, which its owner may not"
+            raise LaunchError("bad_file_limit", f"{cause} enter (it lacks mode u+x)") from None
+        return folder
+    except OSError:
+        return None
+    return None
 
 
 def _make_folder(path: str) -> None:

@@ -27,6 +27,7 @@ def open_exactly(path: str, flags: int = 0) -> int:
     """Open a real path for reference only. A link that has appeared on the way is an error."""
     descriptor = os.open(path, os.O_PATH | flags)
     if os.readlink(f"/proc/self/fd/{descriptor}") != path:
+        os.close(descriptor)
         raise OSError(errno.ESTALE, "it was replaced while the server started", path)
     return descriptor
 
@@ -42,6 +43,7 @@ class Mounts:
         self._private = private
         self._options = "mode=1777" + (f",size={size_mib}m" if size_mib else "")
         self._trees: dict[str, int] = {}
+        self._screens: dict[str, str] = {}
         self._pins = 0
         # This is scratch space, which the server's own terminals will cover.
         try:
@@ -58,6 +60,16 @@ class Mounts:
         """Opening it fails with EACCES. Programs that look for an optional file see no file."""
         cover = open_exactly(f"{TERMINALS}/empty" if _is_folder(source) else "/dev/null")
         self._trees[path] = _copy(cover, _READ_ONLY | _NO_DEVICES)
+        os.close(cover)
+
+    def screen(self, path: str, source: int) -> None:
+        """Like `hide`, but what is shown within a folder can still be reached."""
+        if not _is_folder(source):
+            self.hide(path, source)
+            return
+        self._screens[path] = place = f"{TERMINALS}/screen-{len(self._screens)}"
+        os.mkdir(place, 0o111)
+        self._trees[path] = _copy(cover := open_exactly(place), _READ_ONLY)
         os.close(cover)
 
     def pin(self, path: str) -> None:
@@ -78,37 +90,47 @@ class Mounts:
 
     def apply(self, links: dict[str, str], passages: list[str]) -> None:
         """`links`, and `passages` as empty folders, are made again within the private folders."""
-        _mount("devpts", TERMINALS, "newinstance,ptmxmode=0666,mode=0600", _NO_SUID)
         # The folders on the way to what is shown can be passed through, but not listed.
         umask = os.umask(0o666)
+        for folder, place in self._screens.items():
+            self._make_way(folder, place, links, passages)
+        _mount("devpts", TERMINALS, "newinstance,ptmxmode=0666,mode=0600", _NO_SUID)
         for folder in self._private:
             _mount("tmpfs", folder, self._options)
-            self._make_way(folder, links, passages)
+            _seal_subfolders(folder, self._make_way(folder, folder, links, passages))
         os.umask(umask)
         for path, tree in self._trees.items():
             _attach(tree, path)
             os.close(tree)
 
-    def _make_way(self, folder: str, links: dict[str, str], passages: list[str]) -> None:
+    def _make_way(
+        self, folder: str, place: str, links: dict[str, str], passages: list[str]
+    ) -> list[str]:
+        """Fill `place`, which will be seen as `folder`. Returns the paths to be mounted in it."""
         shown: list[str] = []
         for path in dict.fromkeys((*self._trees, *links, *passages)):
             if path == folder or not is_within(path, [folder]) or is_within(path, shown):
                 continue
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            made = place + path.removeprefix(folder)
+            os.makedirs(os.path.dirname(made), exist_ok=True)
             if path in self._trees:
-                _make_mount_point(path, self._trees[path])
+                _make_mount_point(made, self._trees[path])
                 shown.append(path)
             elif path in links:
-                os.symlink(links[path], path)
+                os.symlink(links[path], made)
             else:
-                os.makedirs(path, exist_ok=True)
-        # A file that is written beside a listed one would seem saved, and be lost at the next stop.
-        for entry in os.scandir(folder):
-            if entry.is_dir(follow_symlinks=False) and entry.path not in shown:
-                source = open_exactly(entry.path)
-                _attach(tree := _copy(source, _READ_ONLY), entry.path)
-                os.close(source)
-                os.close(tree)
+                os.makedirs(made, exist_ok=True)
+        return shown
+
+
+def _seal_subfolders(folder: str, shown: list[str]) -> None:
+    """A file that is written beside a listed one would seem saved, and be lost at the next stop."""
+    for entry in os.scandir(folder):
+        if entry.is_dir(follow_symlinks=False) and entry.path not in shown:
+            source = open_exactly(entry.path)
+            _attach(tree := _copy(source, _READ_ONLY), entry.path)
+            os.close(source)
+            os.close(tree)
 
 
 def _is_folder(descriptor: int) -> bool:
