@@ -24,7 +24,7 @@ def test_a_listed_folder_does_not_open_paddocks_files_within_it(start_daemon, sc
     (others_file,) = kept.glob("homes/*/home/other")
     for script in (
         *(f"cat {daemon.runtime_dir}/control.token", f"test -S {daemon.runtime_dir}/control.sock"),
-        *(f"ls {kept}/state", f"cat {others_file}", f"touch {kept}/packages/x"),
+        *(f"ls {kept}/state/*", f"cat {others_file}", f"touch {kept}/packages/x"),
         *(f"touch {kept}/mirror/servers.json", f"mv {kept}/packages {kept}/moved"),
     ):
         assert fails(confined, script) and not fails(free, script), script

@@ -239,7 +239,7 @@ class FileLimit:
             parent = os.path.dirname(path)
             if path in left or is_within(parent, hidden):
                 continue
-            above = left[max((each for each in left if is_within(parent, [each])), key=len)]
+            above = next((left[each] for each in _ancestry(parent) if each in left), WRITE)
             access = max(self._access(path), READ if path in self._provided else NONE)
             if path in hidden:
                 if above != NONE:
@@ -283,7 +283,7 @@ class _AsLaunchError:
 
 def _ancestry(path: str) -> list[str]:
     """The path and the folders above it, except for the root."""
-    return [] if path == "/" else [path, *_ancestry(os.path.dirname(path))]
+    return [path, *_ancestry(path.rpartition("/")[0])] if path.strip("/") else []
 
 
 def _without(folder: str, excluded: list[str]) -> list[str]:

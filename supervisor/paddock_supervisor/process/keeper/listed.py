@@ -60,7 +60,7 @@ class ListedPaths:
         if is_within(path, self.hidden):
             return NONE
         while path not in self.granted and path not in self.guarded and path != "/":
-            path = os.path.dirname(path)
+            path = path.rpartition("/")[0] or "/"
         return self.granted.get(path, self.guarded.get(path, NONE))
 
     def restrict(self, path: str, access: int) -> None:

@@ -63,12 +63,12 @@ class Mounts:
         os.close(cover)
 
     def screen(self, path: str, source: int) -> None:
-        """Like `hide`, but what is shown within a folder can still be reached."""
+        """Like `hide`, but a folder appears empty, except for what is shown within it."""
         if not _is_folder(source):
             self.hide(path, source)
             return
         self._screens[path] = place = f"{TERMINALS}/screen-{len(self._screens)}"
-        os.mkdir(place, 0o111)
+        os.mkdir(place, 0o555)
         self._trees[path] = _copy(cover := open_exactly(place), _READ_ONLY)
         os.close(cover)
 

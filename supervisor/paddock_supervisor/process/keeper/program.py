@@ -59,7 +59,7 @@ def resolve_links(path: str) -> tuple[list[str], str]:
     here = "/" if os.path.isabs(path) else os.getcwd()
     names = path.split("/")
     while names and len(links) < _MAX_LINKS:
-        step = os.path.normpath(os.path.join(here, names.pop(0)))
+        step = os.path.normpath(f"{here.rstrip('/')}/{names.pop(0)}")
         if os.path.islink(step):
             links.append(step)
             target = os.readlink(step)
