@@ -257,3 +257,18 @@ def test_without_a_mount_namespace_landlock_alone_limits_it(lacking):
             data(daemon.api.patch(url, json=patch))
             assert daemon.check(server)["status"] == "unavailable"
             assert daemon.get(server, "tools")["remedy"] == remedy
+
+
+def test_the_agents_own_git_work_is_the_same_beside_a_confined_server(sandbox, daemon):
+    library = new_project(sandbox)
+    work = (
+        "git worktree add -q $PWD-tree; git -C $PWD-tree status -s; git worktree remove $PWD-tree;"
+        f"git -c protocol.file.allow=always submodule -q add {library} library; git commit -qm A;"
+        "git -C library worktree add -q ../inner; git sparse-checkout set --no-cone '/*';"
+        "touch f; git stash -qu; git stash pop -q; git clean -qffdx; git status -s; ls -A"
+    )
+    alone, shared = new_project(sandbox), new_project(sandbox)
+    confined = prying(sandbox, daemon, shared, files=FILES)
+    assert not fails(confined, "git status")
+    assert sandbox.as_agent(f"cd {shared}; {work}") == sandbox.as_agent(f"cd {alone}; {work}")
+    assert not fails(confined, "git status") and not list(shared.rglob("commondir.*"))

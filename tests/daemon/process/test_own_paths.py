@@ -2,6 +2,7 @@
 
 from tests.support.daemon import SERVERS
 from tests.support.file_limits import fails
+from tests.support.seccomp import without
 from tests.support.users import PYTHON, confine
 
 
@@ -28,3 +29,13 @@ def test_a_listed_folder_does_not_open_paddocks_files_within_it(start_daemon, sc
         *(f"touch {kept}/mirror/servers.json", f"mv {kept}/packages {kept}/moved"),
     ):
         assert fails(confined, script) and not fails(free, script), script
+
+
+def test_without_mounts_a_limit_that_includes_them_is_refused(start_daemon, scratch):
+    daemon = start_daemon(launcher=without("namespaces"))
+    server = daemon.add("prying", command=PYTHON, args=["-S", str(SERVERS / "prying.py")])
+    (scratch / "data").mkdir()
+    confine(daemon, server, files={"write": [str(scratch / "data")]})
+    assert fails(daemon.harness("prying", "http"), f"cat {daemon.runtime_dir}/control.token")
+    confine(daemon, server, files={"read": [str(daemon.runtime_dir.parent)]})
+    assert str(daemon.runtime_dir) in daemon.check(server)["message"]
