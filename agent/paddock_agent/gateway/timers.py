@@ -12,13 +12,14 @@ class Timers:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._due: OrderedDict[Callable[[], None], float] = OrderedDict()
-        self._idle = trio.lowlevel.ParkingLot()
+        self._first_set: trio.Event | None = None
 
     def set(self, callback: Callable[[], None]) -> None:
         self._due[callback] = trio.current_time() + self._seconds
         self._due.move_to_end(callback)
-        if len(self._due) == 1:
-            self._idle.unpark()
+        if self._first_set:
+            self._first_set.set()
+            self._first_set = None
 
     def clear(self, callback: Callable[[], None]) -> None:
         self._due.pop(callback, None)
@@ -33,7 +34,10 @@ class Timers:
     async def run(self) -> None:
         while True:
             if not self._due:
-                await self._idle.park()
+                self._first_set = first_set = trio.Event()
+                await first_set.wait()
+                # Even if that timer is gone already, or each of the next would wake this task.
+                await trio.sleep(self._seconds)
             elif (due := next(iter(self._due.values()))) > trio.current_time():
                 await trio.sleep_until(due)
             else:
