@@ -17,7 +17,7 @@ class Timers:
     def set(self, callback: Callable[[], None]) -> None:
         self._due[callback] = trio.current_time() + self._seconds
         self._due.move_to_end(callback)
-        if self._first_set:
+        if self._first_set is not None:
             self._first_set.set()
             self._first_set = None
 
