@@ -165,7 +165,7 @@ def show_confinement(api: httpx.Client, scratch: Path, host: str) -> None:
             return "\n".join(block["text"] for block in reply["result"]["content"])
 
         stand_in = ask()
-        assert stand_in.startswith("paddock"), stand_in
+        assert stand_in != KEY and len(stand_in) == len(KEY), stand_in
         step("Asked for its key, it has only a stand-in to give:", stand_in)
 
         answer = ask(url=f"http://{host}/")
