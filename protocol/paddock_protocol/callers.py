@@ -7,7 +7,7 @@ class Caller(Shape, frozen=True):
     """`session` identifies the session in events, and grants no access to it.
 
     `client` is the name that the harness gave. `uid` and `pid` are those that the kernel reports
-    for the process at the other end of `mcp.sock`, and `parent_pid` is that process's parent: for a
+    for the process at the other end of `mcp.sock`, and `parentPid` is that process's parent: for a
     bridge, the harness. `project` is the folder that the session named.
     """
 

@@ -58,7 +58,7 @@ class ProjectProcess(Shape, frozen=True):
 class ServerStatus(Shape, frozen=True, kw_only=True):
     """`paused` is a stdio server during a rollback. Memory (PSS) and CPU cover whole trees.
 
-    `run_as`, `user`, `uid` and `home` say who really runs a stdio server.
+    `runAs`, `user`, `uid` and `home` say who really runs a stdio server.
     """
 
     id: str
@@ -110,8 +110,8 @@ class Setup(Shape, frozen=True, kw_only=True):
 class Status(Shape, frozen=True, kw_only=True):
     """`mirror` is the mirror's path, or "off". Memory (RSS) and CPU are the daemon's own.
 
-    `storage_error` says why changes that are in force have not been stored yet. Without
-    `servers_apart`, one user runs every server. `cannot_enforce` has the parts of a confinement
+    `storageError` says why changes that are in force have not been stored yet. Without
+    `serversApart`, one user runs every server. `cannotEnforce` has the parts of a confinement
     that this machine cannot enforce, each with the cause.
     """
 

@@ -33,6 +33,10 @@ BOUNDS = (
     ("minItems", "maxItems", " items"),
     ("minProperties", "maxProperties", " entries"),
 )
+LISTED_ABOVE = {
+    "ErrorCode": "See [the error codes](#error-codes).",
+    "EventType": "See [the event types](#event-types).",
+}
 STATES = {
     "idle": "No process or connection is needed now. That says nothing of its health.",
     "starting": "The daemon is connecting to it.",
@@ -105,7 +109,7 @@ def page():
         paragraphs = schema.get("description", "").split("\n\n")
         description = [textwrap.fill(flat(each), 100) for each in paragraphs]
         body = _type(schema) if "enum" in schema else table(FIELD_HEADINGS, _fields(schema))
-        blocks += [f"### {name}", *description, body]
+        blocks += [f"### {name}", *description, LISTED_ABOVE.get(name, body)]
         if name == "Settings":
             blocks.append(table(SETTING_HEADINGS, map(_setting, SETTINGS)))
     return document(*blocks)

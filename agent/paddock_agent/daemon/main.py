@@ -44,7 +44,7 @@ from paddock_supervisor.process.file_limits import OwnPaths
 from paddock_supervisor.state.listing_files import ListingFiles
 from paddock_supervisor.state.migration import Migration, as_it_ran
 from paddock_supervisor.state.mirror import Mirror
-from paddock_supervisor.state.store import Contents, Store, open_state
+from paddock_supervisor.state.store import Contents, Store, holds_a_fork, open_state
 
 __all__ = ["CannotServe", "make_services", "run"]
 
@@ -115,7 +115,7 @@ def _own_paths(options: Options) -> OwnPaths:
 
 def _run(options: Options, redactor: Redactor, has_own_init: bool) -> None:
     services = make_services(options, redactor)
-    token = _read_token(options.control_token_file) if options.control_token_file else None
+    token = _control_token(options)
     with closing(RuntimeDir(options)) as directory:
         mirror = Mirror(options.mirror)
         migrate = partial(
@@ -212,6 +212,18 @@ def _secret_files(options: Options, users: Users) -> SecretSource | None:
 
     agent_user = users.agent.name if users.agent else None
     return SecretFiles(options.secrets_dir, agent_user, options.harness_group)
+
+
+def _control_token(options: Options) -> str | None:
+    """A fork has its own token in its database, so its parent's file may have been removed."""
+    if not options.control_token_file:
+        return None
+    try:
+        return _read_token(options.control_token_file)
+    except FileNotFoundError:
+        if holds_a_fork(options.state_dir):
+            return None
+        raise
 
 
 def _read_token(path: Path) -> str:

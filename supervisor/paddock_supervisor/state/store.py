@@ -67,6 +67,13 @@ class Store:
                 f"cannot read the database {self.path}: it is corrupt ({error})"
             ) from None
 
+    def is_forked(self) -> bool:
+        """Unlike `load`, this migrates nothing. A database that cannot be read is no fork."""
+        try:
+            return any(identity.ancestors for identity in self._rows("identity", Identity))
+        except (sqlite3.Error, msgspec.DecodeError):
+            return False
+
     def is_in_place(self) -> bool:
         """Whether the file has been neither deleted nor replaced. Safe in any thread."""
         return _is_same_file(self.path, self._file)
@@ -204,6 +211,14 @@ def open_state(
     except ControlError as error:
         raise CannotServe(error.message) from None
     return store, contents._replace(identity=identity)
+
+
+def holds_a_fork(directory: Path) -> bool:
+    """Whether the database in `directory` was made by a fork. None is created if it is missing."""
+    if not (directory / DATABASE_NAME).exists():
+        return False
+    with contextlib.closing(Store(directory / DATABASE_NAME)) as store:
+        return store.is_forked()
 
 
 def _seed(store: Store, mirror: Mirror, environment_id: str, migrate: Migration) -> Contents:

@@ -78,6 +78,24 @@ def test_started_with_its_parents_flags_a_fork_is_still_the_child(start_daemon, 
         assert daemon.token("control") == forked["controlToken"]
 
 
+def test_only_a_fork_starts_without_the_token_file(start_daemon, scratch):
+    token = scratch / "token"
+    token.write_text("the-parents-control-token\n")
+    daemon = start_daemon("--environment=parent", "--control-token-file", token)
+    daemon.stop()
+    token.rename(scratch / "aside")
+    assert str(token) in daemon.refusal_to_start()
+
+    (scratch / "aside").rename(token)
+    daemon.start()
+    forked = data(daemon.api.post("fork", json={"environmentId": "child"}))
+    token.unlink()
+    daemon.kill()
+    daemon.start()
+    assert daemon.status()["environmentId"] == "child"
+    assert daemon.token("control") == forked["controlToken"]
+
+
 def test_a_fork_from_a_snapshot_has_the_configuration_and_nothing_else(start_daemon, scratch):
     mirror = scratch / "child" / "mirror.json"
     parent = start_daemon("--environment=parent", "--mirror", mirror, home="parent")
