@@ -97,6 +97,12 @@ def test_what_matches_nothing_is_pointed_out(paddock, server):
         assert "echo lists no argument `txt`; did you mean `text`?" in warnings
 
 
+def test_a_denial_of_other_spellings_is_not_taken_for_a_mistake(paddock, server):
+    added = paddock("rules", "scripted", "add", "move[!a-zA-Z0-9_-]file", "ecko", "--deny")
+    for warnings in added.stderr, paddock("rules", "scripted").stderr:
+        assert "ecko" in warnings and "move" not in warnings
+
+
 @pytest.mark.parametrize("verb", ["allow", "deny"])
 def test_a_policy_refuses_a_pattern(daemon, paddock, server, verb):
     assert "paddock rules scripted add" in paddock(verb, "scripted", "dan*", status=2).stderr

@@ -104,7 +104,9 @@ def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas
 def misspellings(rule: Rule, schemas: Schemas) -> Iterator[str]:
     """Describe the rule's patterns and argument names that match nothing on the server."""
     for pattern in rule.tools:
-        if not _matching_tools([pattern], schemas):
+        # `import` denies other spellings of a denied name with a glob like `move[!a-z_]file`.
+        is_precaution = rule.deny and "[!" in pattern
+        if not (is_precaution or _matching_tools([pattern], schemas)):
             advice = did_you_mean(pattern, schemas)
             yield f"`{pattern}` matches no tool of the server{advice and '; '}{advice}"
     names = set(rule.paths or ())
