@@ -213,7 +213,7 @@ class SecurityPlan:
         elif self._keeps_launcher:
             yield Gap("network", "its launcher fetches from hosts that cannot be known", mend)
         elif isinstance(self._hosts, str):
-            yield Gap("network", self._hosts, mend)
+            yield Gap("network", self._hosts, f"{mend}  # or --no-network")
         else:
             brokered = (self.config.confinement.broker or {}).values()
             allow = dict.fromkeys([*self._hosts.allow, *(h for hosts in brokered for h in hosts)])

@@ -284,7 +284,7 @@ class _EntryReader:
             entry.notes.append(f"plain variables: {', '.join(readable)}")
         hidden = {name: env[name] for name in env if name not in plain} | in_arguments
         if hidden:
-            entry.notes.append(f"write-only variables: {', '.join(hidden)}")
+            entry.notes.append(f"secrets: {', '.join(hidden)}")
         return {
             "transport": "stdio",
             "authentication": "none",

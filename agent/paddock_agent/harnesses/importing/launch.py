@@ -42,7 +42,7 @@ def resolve_paths(
         if has_material:
             notes.append(
                 f"it starts in {start.cwd}, as `cwd` says: anyone who can write there can plant "
-                "code, such as a package in node_modules, that runs with its write-only variables"
+                "code, such as a package in node_modules, that runs with its secrets"
             )
         return start
     env = {name: _absolute(value, project) for name, value in start.env.items()}
@@ -55,7 +55,7 @@ def resolve_paths(
     if absolute != start:
         notes.append(
             f"its relative paths now start with {project}; anyone who can change a program "
-            "there gets its write-only variables"
+            "there gets its secrets"
         )
     notes += [
         f"it starts in a HOME of its own, so `{word}` finds nothing of {project}; "

@@ -139,6 +139,11 @@ def test_a_key_that_no_preset_knows_or_that_signs_is_left_and_named():
     assert other.mend == "paddock confine it --broker OTHER_TOKEN=HOST"
 
 
+def test_a_server_whose_hosts_are_unknown_may_need_none():
+    (gap,) = (step for step in plan("npx other") if isinstance(step, Gap))
+    assert gap.mend == "paddock confine it --host HOST  # or --no-network"
+
+
 def test_a_key_is_brokered_only_under_a_network_limit():
     steps = plan(GITHUB, secrets=[TOKEN], cannot_enforce={"network": "no namespaces"})
     assert left_open(steps) == ["network", "broker"]

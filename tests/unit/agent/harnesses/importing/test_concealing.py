@@ -18,7 +18,7 @@ def test_each_variable_is_plain_or_write_only_and_the_notes_say_which(read):
     assert list(found.server.material.env) == ["MY_TOKEN", "WHATEVER", "DB_HOST"]
     assert found.notes[:2] == [
         "plain variables: NODE_ENV",
-        "write-only variables: MY_TOKEN, WHATEVER, DB_HOST",
+        "secrets: MY_TOKEN, WHATEVER, DB_HOST",
     ]
 
 
