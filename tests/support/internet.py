@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import http.server
 import json
 import os
 import ssl
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 
 import trustme
 
-from tests.support.standin import LoopbackServer
+from tests.support.standin import KeptAliveHandler, LoopbackServer
 
 # Some programs refuse private addresses, so the mocks have one that counts as public. It belongs
 # to the namespace's loopback device, and nothing leaves the namespace.
@@ -43,14 +42,7 @@ class Request(NamedTuple):
     query: str
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle(self):
-        with contextlib.suppress(OSError):
-            super().handle()
-
+class _Handler(KeptAliveHandler):
     def finish(self):
         super().finish()
         self.connection.close()

@@ -1,9 +1,7 @@
 """An HTTP API on loopback, plain or under a private CA, which keeps what it is sent."""
 
 import base64
-import contextlib
 import gzip
-import http.server
 import json
 import random
 import ssl
@@ -12,7 +10,7 @@ import zlib
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, urlsplit
 
-from tests.support.standin import LoopbackServer
+from tests.support.standin import KeptAliveHandler, LoopbackServer
 
 NAMES = ("localhost", "127.0.0.1", "api.example.test", "other.example.test")
 
@@ -25,14 +23,7 @@ class Seen(NamedTuple):
     peer: tuple
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle(self):
-        with contextlib.suppress(OSError):
-            super().handle()
-
+class _Handler(KeptAliveHandler):
     def finish(self):
         super().finish()
         self.connection.close()

@@ -121,7 +121,9 @@ class Exchange:
         self.hung_up.set()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class KeptAliveHandler(http.server.BaseHTTPRequestHandler):
+    """A client may hang up at any time."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -129,6 +131,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):
             super().handle()
 
+
+class _Handler(KeptAliveHandler):
     def do_POST(self):
         exchange = Exchange(self)
         self.server.exchanges.append(exchange)
