@@ -23,6 +23,7 @@ CONSEQUENCES: Final = {
     "sessions_fenced": "ends the open sessions of {server}",
     "server_deleted": "removes {server}",
     "credentials_dropped": "drops the stored credentials of {server} ({values})",
+    "credentials_replaced": "replaces the stored credentials of {server} ({values})",
     "credentials_missing": "leaves {server} without a value for {values}",
     "secret_exposed": "shows {values} of {server} to the agent and in the export, "
     "though it looks like a credential",

@@ -233,3 +233,37 @@ def test_the_only_lasting_copy_of_a_key_stays_unless_that_is_confirmed(start_dae
 
         assert daemon.cli(*words, "--yes").returncode == 0
         assert TOKEN not in file.read_text()
+
+
+@pytest.mark.parametrize(
+    "entry_with",
+    [
+        lambda token: {"command": "x", "env": {"GH_TOKEN": token}},
+        lambda token: {"command": "x", "args": ["--api-key", token]},
+        lambda token: {"url": f"{URL}?api_key={token}"},
+        lambda token: {"url": URL, "headers": {"Authorization": f"Bearer {token}"}},
+        lambda token: {"url": URL, "oauth": {"clientId": "c", "clientSecret": token}},
+    ],
+)
+def test_a_key_that_was_changed_after_the_import_stays(paddock, home, entry_with):
+    file = write(home / ".claude.json", {"mcpServers": {"s": entry_with("imported-token")}})
+    paddock("import", "claude", "--yes")
+    write(file, {"mcpServers": {"s": entry_with(TOKEN)}})
+    assert "`paddock rotate s`" in refusal(paddock, file)
+    write(file, {"mcpServers": {"s": entry_with("imported-token")}})
+    paddock("harness", "claude", "--replace")
+    assert "imported-token" not in file.read_text()
+
+
+def test_harness_access_alone_cannot_tell_a_right_key_from_a_wrong_one(daemon, paddock, home):
+    file = write(home / ".claude.json", {"mcpServers": {"github": GITHUB}})
+    paddock("import", "claude")
+    (only_mcp := home / "run").mkdir()
+    (only_mcp / "mcp.sock").symlink_to(daemon.runtime_dir / "mcp.sock")
+    words = "harness", "claude", "--replace", "--runtime-dir", only_mcp
+    right = paddock(*words, status=1).output
+    write(file, file.read_text().replace(TOKEN, "a-wrong-guess"))
+    assert paddock(*words, status=1).output == right
+    assert "--yes" in right and "a-wrong-guess" in file.read_text()
+    paddock(*words, "--yes")
+    assert "a-wrong-guess" not in file.read_text()

@@ -46,7 +46,7 @@ _STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red", "o
     help="Let open sessions move to a server's new revision.  [default: as at the last run]",
 )
 @click.option("--replace", is_flag=True, help="Retire the harness's own entries for these servers.")
-@click.option("-y", "--yes", is_flag=True, help="Retire even the only lasting copy of a key.")
+@click.option("-y", "--yes", is_flag=True, help="Retire even what may be the only copy of a key.")
 @click.option("--print", "only_print", is_flag=True, help="Show the file as it would be.")
 @click.option(
     "--file",

@@ -44,6 +44,17 @@ def acting_as_owner(home: Path) -> Iterator[None]:
         os.setgroups(groups)
 
 
+@contextlib.contextmanager
+def acting_as_invoker() -> Iterator[None]:
+    """Inside `acting_as_owner`, take back the rights of the user who ran the command."""
+    user = os.geteuid()
+    os.seteuid(os.getuid())
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
 def same_file(one: Path, other: Path) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 

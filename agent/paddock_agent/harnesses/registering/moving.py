@@ -102,7 +102,7 @@ class Move:
         staying = [
             found
             for found in survey(self._harness, self._setup, served)
-            if not self._retire(found, served)
+            if not self._retire(found, served, runtime_dir)
         ]
         for launcher in launchers:
             self._register(launcher, staying)
@@ -133,21 +133,18 @@ class Move:
     def _may_edit(self, file: ConfigFile) -> bool:
         return file is self.target or file.layer.owner == "user"
 
-    def _retire(self, found: ForeignEntry, served: DaemonServers) -> bool:
+    def _retire(self, found: ForeignEntry, served: DaemonServers, runtime_dir: str) -> bool:
         if not (self._replace and found.server and not found.doubt and self._may_edit(found.file)):
             return False
         still_applies = found.name in served.registering and found.file is not self.target
         if still_applies and only_has_rules(self._harness, found):
             return False
         for server in (each for each in served.servers if each.name == found.server):
-            if reason := safekeeping.reason_to_keep(found, server, self._logins):
+            reason = safekeeping.reason_to_keep(found, server, self._logins)
+            if not (reason or self._may_lose_keys):
+                reason = safekeeping.possible_loss(found, server, runtime_dir)
+            if reason:
                 self._reasons_to_keep[found] = reason
-                return False
-            if not self._may_lose_keys and (keys := safekeeping.only_lasting_copies(found, server)):
-                self._reasons_to_keep[found] = (
-                    f"would lose {', '.join(keys)} at a reboot; give the daemon a --state-dir on "
-                    "a disk or a --secrets-dir, or give --yes if you have another copy,"
-                )
                 return False
         found.file.document.remove(found.keys)
         self.retired.append(found)

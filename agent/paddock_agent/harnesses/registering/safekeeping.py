@@ -1,8 +1,8 @@
 """The credentials of an entry that is to be retired: none is lost, and no copy is left behind.
 
 The daemon reveals only the names of a server's credentials, since a digest of their values would
-let anyone with harness access test guesses. So a stored value that differs from the entry's goes
-unnoticed.
+let anyone with harness access test guesses. Values are compared only with control access, by
+`stored_keys`.
 """
 
 import json
@@ -14,6 +14,7 @@ from paddock_agent.harnesses.common.setup import ConfigFile, HarnessSetup, Layer
 from paddock_agent.harnesses.formats.documents import Document
 from paddock_agent.harnesses.importing.extraction import login_field
 from paddock_agent.harnesses.interface import Harness
+from paddock_agent.harnesses.registering.stored_keys import differing_keys
 from paddock_agent.harnesses.registering.survey import DaemonServers, ForeignEntry, survey
 from paddock_agent.harnesses.table import URL_KEYS
 from paddock_protocol import credentials
@@ -60,24 +61,47 @@ def reason_to_keep(
     return None
 
 
-def only_lasting_copies(found: ForeignEntry, server: ServerDestination) -> list[str]:
-    """The keys that are written in the entry, and that the daemon would lose at a reboot.
-
-    A key that the entry takes from a variable or a file stays there when the entry goes.
-    """
-    if not (found.secrets and server.lost_at_reboot):
-        return []
+def possible_loss(found: ForeignEntry, server: ServerDestination, runtime_dir: str) -> str | None:
+    """Say which key may exist only in the entry. Its user may know better, and give --yes."""
+    keys = _written_keys(found)
+    if not (keys and found.secrets):
+        return None
     lost = {name.lower() for name in server.lost_at_reboot}
+    if lost and (names := [n for n in keys if n.lower() in lost or n in found.secrets.inline]):
+        return (
+            f"would lose {', '.join(names)} at a reboot; give the daemon a --state-dir on "
+            "a disk or a --secrets-dir, or give --yes if you have another copy,"
+        )
+    differing = differing_keys(runtime_dir, server.name, keys)
+    if differing is None:
+        return (
+            f"may have another value for {', '.join(keys)}, and comparing them takes control "
+            "access; run this with that access, or give --yes if Paddock's is the one to keep,"
+        )
+    if differing:
+        return (
+            f"has another value for {', '.join(differing)}; give it the entry's with "
+            f"`paddock rotate {server.name}`, or give --yes if Paddock's is the one to keep,"
+        )
+    return None
+
+
+def _written_keys(found: ForeignEntry) -> dict[str, str]:
+    """The keys that would go with the entry. One that is in a variable or a file stays there."""
+    if not found.secrets:
+        return {}
     written = json.dumps(found.written, default=str)
 
     def is_written(name: str, value: str) -> bool:
         pieces = (value, *(each.value for each in credentials.credentials_of(name, value)))
         return any(json.dumps(piece)[1:-1] in written for piece in pieces if piece)
 
-    apart = [item for item in found.secrets.apart.items() if item[0].lower() in lost]
-    return [
-        name for name, value in (*apart, *found.secrets.inline.items()) if is_written(name, value)
-    ]
+    # A client secret may be in the harness's token file, from which it is removed too.
+    return {
+        name: value
+        for name, value in (found.secrets.apart | found.secrets.inline).items()
+        if name == CLIENT_SECRET or is_written(name, value)
+    }
 
 
 def without_grants(harness: Harness, place: Place, names: Collection[str]) -> list[Document]:
