@@ -84,6 +84,7 @@ class _Gauge:
         self._server = server
         self._limits = limits
         self._pids: set[int] = set()
+        self._last_clocks: _Clocks | None = None
         self.clocks: _Clocks | None = None
 
     def measure(self) -> str | None:
@@ -91,6 +92,7 @@ class _Gauge:
         self.clocks = None
         # They are read first, so that whatever happens during the measurement moves them.
         clocks = _read_clocks(self._pids)
+        earlier, self._last_clocks = self._last_clocks, clocks
         members = self._server.keeper.descendants()
         self._pids = {self._server.keeper.pid, *(member.pid for member in members)}
         if self._limits.processes and len(members) > self._limits.processes:
@@ -101,7 +103,8 @@ class _Gauge:
             # PSS grows when other processes let go of a shared page, so no clocks are kept.
             if (used := self._server.usage()[0]) > mib * _MIB:
                 return f"it used {-(-used // _MIB)} MiB, past its memory limit of {mib} MiB"
-        elif clocks and clocks.keys() == self._pids:
+        elif members and clocks and clocks == earlier and clocks.keys() == self._pids:
+            # Two measurements must agree, since one that lacks a descriptor misses processes.
             # A kernel that counts in whole ticks, such as gVisor's, can miss a short run.
             self.clocks = clocks if all(each % 1_000_000 for each in clocks.values()) else None
         return None

@@ -74,9 +74,11 @@ async def test_a_poll_that_finds_no_free_descriptor_is_made_again(launcher):
         try:
             await server.stdin.send_all(b"\n")
             await server.stdout.receive_some()
-            assert not await server.is_gone_within(0.6)
+            assert not await server.is_gone_within(1.1)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        # An empty measurement must not pass for an idle server, which is left alone for a minute.
+        assert await server.is_gone_within(30)
         assert "past its memory limit of 50 MiB" in await server.wait_for_exit()
 
 
