@@ -48,7 +48,7 @@ def calls_at_server(daemon, harness):
     """The lines about tools that arrived, once all that was sent before has been dealt with."""
     assert text_of(harness.call("echo", {"text": "last"})) == "last"
     lines = (daemon.home / "scripted.record").read_bytes().splitlines()
-    others = (b"last", b"initialize", b'/list","params":{}}')
+    others = (b"last", b"initialize", b'/list","params":{}}', b'"ping","params":{}}')
     return [line for line in lines if not any(word in line for word in others)]
 
 
