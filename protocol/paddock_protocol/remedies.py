@@ -17,3 +17,9 @@ def explain(cause: str, remedy: Remedy | None, reader: Reader) -> str:
     """The cause, and then the remedy in words."""
     words = remedy and advice(remedy.action, reader, remedy.server, remedy.values)
     return f"{cause}; {words}" if words else cause
+
+
+def with_remark(cause: str, remark: str) -> str:
+    """The cause, and a sentence after it that stays apart even where lines are joined."""
+    cause = cause.rstrip()
+    return f"{cause}{'' if cause.endswith(('.', '!', '?')) else '.'}\n{remark}"

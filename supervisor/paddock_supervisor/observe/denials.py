@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple, Protocol
 
 from paddock_protocol.errors import Refusal
-from paddock_protocol.remedies import Remedy, explain
+from paddock_protocol.remedies import Remedy, explain, with_remark
 
 _REMEMBERED: Final = 16
 _NAMED: Final = 5
@@ -98,7 +98,9 @@ class Denials:
     def explain(self, failure: Refusal, moment: float) -> Refusal:
         """Add the proxy's refusals to a failure, unless it has a remedy and so a known cause."""
         found = None if failure.remedy else self.cause_of(b"", moment)
-        return type(failure)(f"{failure.cause}\n{found.cause}", found.remedy) if found else failure
+        if not found:
+            return failure
+        return type(failure)(with_remark(failure.cause, found.cause), found.remedy)
 
     def _remember(self, reason: str, entry: str | None) -> None:
         self._failures.pop(reason, None)

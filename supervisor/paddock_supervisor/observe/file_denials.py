@@ -6,16 +6,18 @@ own words. The remark states the limit, and does not claim that the limit was at
 
 import os
 import re
+import stat
 from typing import Final
 
-from paddock_protocol.confinement import PROJECT, Confinement, FileLimits, describe
+from paddock_protocol.confinement import PROJECT, Confinement, FileLimits, describe, lies_in
 from paddock_protocol.errors import Refusal
-from paddock_protocol.remedies import Remedy
+from paddock_protocol.remedies import Remedy, with_remark
 
 # How C, Node, Go and SQLite say it. A database's "permission denied for table" is something else.
 _DENIED: Final = re.compile(r"Permission denied|: permission denied(?! for)|EACCES|unable to open")
 _NOT_WRITTEN: Final = re.compile(r"[Rr]ead-only file system|readonly database|resource busy")
 _NOT_FOUND: Final = re.compile(r"[Nn]o such file|does not exist|doesn't exist|not found")
+_NOT_IMPORTED: Final = re.compile(r"No module named|Cannot find module")
 _PATH: Final = re.compile(r"""(?<![\w/:.])/[\w.][^\s'"`:,;()\\]{0,1000}""")
 # This is how process/homes.py names the HOME of a server that shares its uid.
 _IN_OWN_HOME: Final = re.compile(r".*/[0-9a-f]{16}-[0-9]+/home/(?!\.tmp/)(.+)")
@@ -33,12 +35,14 @@ class FileDenials:
         return (self._remark(), remedy) if remedy else None
 
     def explain(self, failure: Refusal) -> Refusal:
-        """Add the limit to the failure of a whole process, unless that has a known cause."""
+        """Add the limit to the failure of a whole process, if a file may be what it lacked."""
         if failure.remedy:
             return failure
-        remedy = self._remedy(failure.cause[-_SEARCHED_BYTES:])
-        remedy = remedy or Remedy("allow_reading", self._server, ("PATH",))
-        return type(failure)(f"{failure.cause}\n{self._remark()}", remedy)
+        words = failure.cause[-_SEARCHED_BYTES:]
+        remedy = self._remedy(words)
+        if not (remedy or _NOT_FOUND.search(words) or _NOT_IMPORTED.search(words)):
+            return failure
+        return type(failure)(with_remark(failure.cause, self._remark()), remedy)
 
     def _remedy(self, words: str) -> Remedy | None:
         for line in words.replace("\\n", "\n").splitlines():
@@ -46,11 +50,22 @@ class FileDenials:
             if _NOT_WRITTEN.search(line):
                 return Remedy("allow_writing", self._server, (*paths, "PATH")[:1])
             if _DENIED.search(line):
-                return Remedy("allow_reading", self._server, (*paths, "PATH")[:1])
+                for remedy in filter(None, map(self._widening, paths or ["PATH"])):
+                    return remedy
             if _NOT_FOUND.search(line):
                 for path in filter(None, map(_outside_its_view, paths)):
                     return Remedy("allow_reading", self._server, (path,))
         return None
+
+    def _widening(self, path: str) -> Remedy | None:
+        """None if the limit allows the path already, so that its owner and mode are at fault."""
+        limits, path = self._limits, os.path.normpath(path)
+        listed = [each for each in (*limits.write, *limits.read) if lies_in(path, each)]
+        if not listed or any(lies_in(path, each) for each in limits.hide):
+            return Remedy("allow_reading", self._server, (path,))
+        if max(listed, key=len) in limits.write or _is_closed_to_others(path):
+            return None
+        return Remedy("allow_writing", self._server, (path,))
 
     def _remark(self) -> str:
         listed = describe(Confinement(files=self._limits))["files"]
@@ -58,6 +73,13 @@ class FileDenials:
             listed += f" ({PROJECT} is its working folder or checkout, unless that is a HOME, "
             listed += "and git's hooks and settings and the harnesses' files are read-only in it)"
         return f"Paddock limits the files of server {self._server}, beyond the system's: {listed}"
+
+
+def _is_closed_to_others(path: str) -> bool:
+    try:
+        return not os.stat(path).st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    except (OSError, ValueError):
+        return False
 
 
 def _outside_its_view(path: str) -> str | None:

@@ -431,3 +431,8 @@ def test_each_declared_setting_has_an_option_and_a_line_in_show(daemon, paddock,
     paddock("edit", "x", *words)
     assert daemon.get(server, "config")["settings"][setting.key] == value
     assert f"\n{setting.label}  " in paddock("show", "x").stdout
+
+
+def test_the_last_output_of_a_failed_start_keeps_its_lines(daemon, paddock):
+    daemon.add("broken", command="sh", args=["-c", "printf 'first\\nsecond\\n' >&2; exit 1"])
+    assert "\n  first\n  second" in paddock("call", "broken", "tool", status=1).stderr

@@ -29,6 +29,9 @@ _INTERRUPTED: Final = 130
 # The options that go to the `Invocation`, and not to the command's function.
 _SHARED: Final = {"runtime_dir", "as_json", "yes", "dry_run"}
 
+# These errors may end with a program's last output, which is unreadable without its line breaks.
+_QUOTE_STDERR: Final = ("mcp_unavailable", "package_failed")
+
 # What an operator can do about an error that comes with no remedy of its own.
 _ADVICE: Final = {
     "unauthorized": "check that --runtime-dir is this daemon's",
@@ -125,7 +128,7 @@ def command(
     """Declare a command. Its function takes an `Invocation` first, and may return an exit status.
 
     Its help is `summary`, if given, and then the docstring. A `PaddockError`, `ControlError` or
-    `DaemonUnreachable` ends it with one line and status 1.
+    `DaemonUnreachable` ends it with a message and status 1.
     """
 
     def decorate(function: Callable[..., int | None]) -> click.Command:
@@ -180,12 +183,13 @@ def _exit_status(
         output.say_json(failure.as_json(), indent=0, err=True)
     else:
         server = params.get("server") or params.get("name") or "SERVER"
-        output.error(_error_line(failure, server))
+        output.error(_error_text(failure, server))
     return 1
 
 
-def _error_line(error: PaddockError, server: str) -> str:
-    message = one_line(error.explain("operator"))
+def _error_text(error: PaddockError, server: str) -> str:
+    message = error.explain("operator")
+    message = message.replace("\n", "\n  ") if error.code in _QUOTE_STDERR else one_line(message)
     advice = _ADVICE.get(error.code, "").format(server=server)
     if error.code == "invalid_request":
         advice = f"see `paddock {click.get_current_context().info_name} --help`"

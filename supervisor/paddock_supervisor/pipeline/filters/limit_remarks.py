@@ -8,7 +8,7 @@ from typing import Protocol
 from paddock_protocol import rawjson
 from paddock_protocol.errors import remedy_fields
 from paddock_protocol.jsonrpc import Reply
-from paddock_protocol.remedies import Remedy, explain
+from paddock_protocol.remedies import Remedy, explain, with_remark
 from paddock_supervisor.pipeline.call_record import OK
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
@@ -47,7 +47,7 @@ class LimitRemarks(Filter):
         found = self._denials.cause_of(message.encode(errors="replace"), exchange.record.started)
         if not (error and found) or "remedy" in data:
             return reply
-        cause, remedy = f"{message}\n{found[0]}", found[1]
+        cause, remedy = with_remark(message, found[0]), found[1]
         error["message"] = rawjson.raw(explain(cause, remedy, "operator"))
         if exchange.own_answer:
             error["data"] = rawjson.raw({**data, **remedy_fields(cause, remedy)})
