@@ -436,3 +436,10 @@ def test_each_declared_setting_has_an_option_and_a_line_in_show(daemon, paddock,
 def test_the_last_output_of_a_failed_start_keeps_its_lines(daemon, paddock):
     daemon.add("broken", command="sh", args=["-c", "printf 'first\\nsecond\\n' >&2; exit 1"])
     assert "\n  first\n  second" in paddock("call", "broken", "tool", status=1).stderr
+
+
+def test_a_dry_run_shows_the_rule_that_it_would_add_or_remove(daemon, paddock):
+    daemon.add_scripted("x")
+    assert "echo: deny" in paddock("rules", "x", "add", "echo", "--deny", "--dry-run").stdout
+    paddock("rules", "x", "add", "echo", "--ask")
+    assert "echo: ask" in paddock("rules", "x", "remove", "1", "--dry-run").stdout

@@ -117,7 +117,13 @@ def _add(
     # its tools, so that a slow start cannot delay it.
     schemas = _schemas(cli, server) if options["equals"] else None
     rule = rule_from(tools, options, schemas or {})
-    after = _save(cli, server, lambda current: current if rule in current else [*current, rule])
+    verb = "Would keep" if rule in server.rules else "Would add"
+    after = _save(
+        cli,
+        server,
+        lambda current: current if rule in current else [*current, rule],
+        [f"{verb} this rule of {server.name}: {wording.rule_summary(rule)}."],
+    )
     number = after.index(rule) + 1
     summary = f"Rule {number} of {server.name}: {wording.rule_summary(rule)}."
     cli.report(cli.client.get_rules(server.id), summary)
@@ -168,18 +174,22 @@ def _remove(cli: Invocation, server: ServerConfig, words: Sequence[str], every: 
             raise PaddockError("mcp_revision_conflict", message)
         return [rule for number, rule in known.items() if number not in gone]
 
-    _save(cli, server, without_them)
-    lines = [f"Removed rule {n}: {wording.rule_summary(r)}." for n, r in gone.items()]
+    described = [f"rule {n}: {wording.rule_summary(r)}." for n, r in gone.items()]
+    _save(cli, server, without_them, [f"Would remove {each}" for each in described])
+    lines = [f"Removed {each}" for each in described]
     cli.report(cli.client.get_rules(server.id), "\n".join(lines) or f"{server.name} has no rules.")
 
 
 def _save(
-    cli: Invocation, server: ServerConfig, change: Callable[[list[Rule]], list[Rule]]
+    cli: Invocation,
+    server: ServerConfig,
+    change: Callable[[list[Rule]], list[Rule]],
+    intent: Sequence[str],
 ) -> list[Rule]:
     def patch_for(current: ServerConfig) -> MergePatch:
         return {"rules": msgspec.to_builtins(change(current.rules))}
 
-    return change_server(cli, server.id, patch_for).after.rules
+    return change_server(cli, server.id, patch_for, intent=intent).after.rules
 
 
 def _test(cli: Invocation, server: ServerConfig, words: Sequence[str]) -> int:

@@ -41,10 +41,12 @@ def change_server(
     server: str,
     patch_for: Callable[[ServerConfig], MergePatch],
     extra: Sequence[Consequence] = (),
+    *,
+    intent: Sequence[str] = (),
 ) -> ChangeResult:
     """Patch a server. If someone else changes it meanwhile, start again from their change.
 
-    `extra` are consequences that the daemon cannot know of.
+    `extra` are consequences that the daemon cannot know of. A dry run prints `intent` first.
     """
     attempts = itertools.count(1)
     while True:
@@ -52,7 +54,7 @@ def change_server(
         patch = patch_for(before) | {"etag": before.etag}
         try:
             preview = cli.client.preview_patch(before.id, patch)
-            with confirming(cli, [*preview.consequences, *extra]):
+            with confirming(cli, [*preview.consequences, *extra], intent):
                 after = cli.client.patch_config(before.id, patch)
             # The etag does not cover the values of secrets.
             return ChangeResult(before, after, after.etag != before.etag or "material" in patch)
@@ -63,14 +65,16 @@ def change_server(
 
 
 @contextlib.contextmanager
-def confirming(cli: Invocation, consequences: list[Consequence]) -> Iterator[None]:
+def confirming(
+    cli: Invocation, consequences: list[Consequence], intent: Sequence[str] = ()
+) -> Iterator[None]:
     """Ask about the losses before the write in the block, and print the other consequences after.
 
     With --dry-run, print all the consequences and end the command without running the block.
     """
     if cli.dry_run:
         lines = [sentence(consequence_in_words(each)) for each in consequences]
-        cli.report(Preview(consequences), "\n".join([*lines, "Nothing was changed."]))
+        cli.report(Preview(consequences), "\n".join([*intent, *lines, "Nothing was changed."]))
         raise click.exceptions.Exit
     asked = [each for each in consequences if each.confirm and not cli.yes]
     cli.confirm(*map(consequence_in_words, asked))
