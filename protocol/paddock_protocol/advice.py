@@ -175,6 +175,10 @@ WORDINGS: Final = {
     "free_uids": _Wording(
         "widen --server-uids, or remove the folders of deleted servers from {values}"
     ),
+    "enter_project": _Wording(
+        "work in {values}, or offer it everywhere with `paddock edit {server} --project ''`",
+        "open the session in {values}, or remove its settings.project",
+    ),
     "join_group": _Wording("run as the daemon's user, or as a member of its {values}"),
     "start_daemon": _Wording(
         "start the daemon with `paddock serve`, or give its --runtime-dir",

@@ -22,6 +22,7 @@ import trio
 
 from paddock_protocol import limits
 from paddock_protocol.errors import LimitExceeded, Unavailable
+from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.process.folders import Folder, FolderFinder, Place
@@ -108,7 +109,8 @@ class ProjectTable:
             with suppress(CannotStart):
                 project = await self._finder.find(Place(own, None, place.uid))
             if not folder.is_in(project):
-                raise OtherProject(f"server {name} belongs to the project {own}, not to {path}")
+                cause = f"server {name} belongs to the project {own}, not to {path}"
+                raise OtherProject(cause, Remedy("enter_project", name, (own,)))
             if self._default_folder and (folder.path == project.path or not follows):
                 return project._replace(path=self._default_folder)
         if follows and failure:

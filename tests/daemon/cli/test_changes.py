@@ -443,3 +443,12 @@ def test_a_dry_run_shows_the_rule_that_it_would_add_or_remove(daemon, paddock):
     assert "echo: deny" in paddock("rules", "x", "add", "echo", "--deny", "--dry-run").stdout
     paddock("rules", "x", "add", "echo", "--ask")
     assert "echo: ask" in paddock("rules", "x", "remove", "1", "--dry-run").stdout
+
+
+def test_a_call_outside_the_servers_project_is_told_where_to_go(daemon, paddock, scratch):
+    (project := scratch / "elsewhere").mkdir()
+    daemon.add_scripted("x", settings={"project": str(project)})
+    error = json.loads(paddock("call", "x", "echo", "--json", status=1).stderr)["error"]
+    remedy = {"action": "enter_project", "server": "x", "values": [str(project)]}
+    assert error["details"]["remedy"] == remedy
+    assert "paddock logs" not in paddock("call", "x", "echo", status=1).stderr
