@@ -1,6 +1,6 @@
 """The reply to a dry run: the effects of a change that the request itself does not state."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from paddock_protocol.baseline import Baseline
@@ -18,8 +18,13 @@ from paddock_supervisor.state.material import names_of
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import under_baseline
 
+# Gives the missing secrets of a record that `--secrets-dir` would supply.
+NamesFromFiles = Callable[[ServerRecord], Awaitable[Collection[str]]]
 
-async def predict_consequences(edits: Iterable[Edit], services: Services) -> list[Consequence]:
+
+async def predict_consequences(
+    edits: Iterable[Edit], services: Services, from_files: NamesFromFiles | None
+) -> list[Consequence]:
     launcher, baseline = services.launcher, services.baseline
     users_apart, cannot_enforce = launcher.users.are_separate, await launcher.cannot_enforce() or {}
     found: list[Consequence] = []
@@ -34,7 +39,8 @@ async def predict_consequences(edits: Iterable[Edit], services: Services) -> lis
         if old and new and _changes_home(old, new, users_apart):
             found.append(_consequence("home_changed", new))
         if new and edit.new is not edit.old:
-            found += _misplaced_secrets(old, new)
+            supplied = await from_files(new) if from_files and new.missing else ()
+            found += _misplaced_secrets(old, new, supplied)
             differences = _unlike_a_harness(new, users_apart)
             if differences and not (old and _unlike_a_harness(old, users_apart)):
                 found.append(_consequence("runs_apart", new, differences))
@@ -90,14 +96,16 @@ def _changes_home(old: ServerRecord, new: ServerRecord, users_apart: bool) -> bo
     return are_commands and _home_of(old, users_apart) != _home_of(new, users_apart)
 
 
-def _misplaced_secrets(old: ServerRecord | None, new: ServerRecord) -> Iterator[Consequence]:
+def _misplaced_secrets(
+    old: ServerRecord | None, new: ServerRecord, supplied: Collection[str]
+) -> Iterator[Consequence]:
     """Secrets that are given as plain variables, and secrets that are not given at all."""
     plain_before = (old.settings.env if old else None) or {}
     plain = (new.settings.env or {}).items() - plain_before.items()
     if exposed := sorted(name for name, value in plain if holds_credential(name, value)):
         remedy = Remedy("keep_secret", new.spec.name, tuple(exposed))
         yield _consequence("secret_exposed", new, exposed, remedy, confirm=True)
-    if missing := new.missing.flat():
+    if missing := [name for name in new.missing.flat() if name not in supplied]:
         remedy = Remedy("supply_credentials", new.spec.name)
         yield _consequence("credentials_missing", new, missing, remedy)
 

@@ -30,7 +30,7 @@ from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision
 from paddock_protocol.validation import validate_configuration, validate_material
 from paddock_supervisor.base.tasks import Job
-from paddock_supervisor.environment.consequences import predict_consequences
+from paddock_supervisor.environment.consequences import NamesFromFiles, predict_consequences
 from paddock_supervisor.environment.lifecycle import LifecycleLock
 from paddock_supervisor.environment.registry import Edit, Registry
 from paddock_supervisor.environment.services import Services
@@ -51,6 +51,7 @@ class Editor:
         self._lock = lock
         self._services = services
         self.after_change: Job | None = None
+        self.from_files: NamesFromFiles | None = None
 
     async def patch(
         self, server: str, patch: MergePatch, *, dry_run: bool
@@ -60,7 +61,7 @@ class Editor:
             edits = [Edit(old, new, *_event_of_patch(old, new))]
             await self._submit(edits, dry_run=dry_run)
         if dry_run:
-            return Preview(await predict_consequences(edits, self._services))
+            return Preview(await predict_consequences(edits, self._services, self.from_files))
         return new.config()
 
     async def add(self, configuration: Configuration, *, dry_run: bool) -> Applied:
@@ -280,7 +281,9 @@ class Editor:
                 (applied.unchanged if edit.new is edit.old else applied.updated).append(name)
             if edit.new and (edit.old or not dry_run):
                 ids[name] = edit.new.id
-        predicted = await predict_consequences(edits, self._services) if dry_run else None
+        predicted = None
+        if dry_run:
+            predicted = await predict_consequences(edits, self._services, self.from_files)
         return replace(applied, ids=ids, consequences=predicted)
 
 

@@ -66,6 +66,7 @@ class Environment:
                 services.secret_files, registry, self.editor
             )
             self.editor.after_change = self.secret_folders.fill_missing
+            self.editor.from_files = self.secret_folders.would_supply
         self.sessions = SessionTable(registry.find, services)
         self.tokens = Tokens(registry, services.audit, contents.identity)
         self.baseline = services.baseline

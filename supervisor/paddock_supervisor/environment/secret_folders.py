@@ -75,6 +75,14 @@ class SecretFolders:
     async def fill_missing(self) -> None:
         await self.update(lambda record: record.missing)
 
+    async def would_supply(self, record: ServerRecord) -> set[str]:
+        """The names that its folder would fill, if this record were committed."""
+        if self._may_serve(record):
+            with suppress(ControlError):
+                reading = await trio.to_thread.run_sync(self._read, record, abandon_on_cancel=True)
+                return set(reading.values)
+        return set()
+
     async def take_all(self, server_id: str) -> ServerRecord:
         """Take every file of a server, and let its folder serve its present destination."""
         while True:

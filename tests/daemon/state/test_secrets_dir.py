@@ -257,3 +257,12 @@ def test_a_file_that_the_agent_can_read_or_replace_is_refused(among_users, name,
     shutil.rmtree(secrets / name)
     mount(secrets / name, DAEMON.uid, API_TOKEN=KEY)
     eventually(lambda: "missing" not in status(daemon))
+
+
+def test_a_dry_run_misses_only_the_keys_that_no_file_would_supply(daemon, secrets):
+    mount(secrets / "filed", API_TOKEN=KEY)
+    servers = [prying("--other-destination"), prying(name="filed"), prying(name="unfiled")]
+    body = {"version": 1, "servers": servers}
+    found = data(daemon.api.put("mcp-config?dryRun=true", json=body))["consequences"]
+    missing = {each["server"] for each in found if each["code"] == "credentials_missing"}
+    assert missing == {"vault", "unfiled"}
