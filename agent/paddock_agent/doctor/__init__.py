@@ -7,7 +7,7 @@ Severity = Literal["error", "warning", "note"]
 
 # The severity and the meaning of each code. The manual lists them.
 FINDINGS: Final[dict[str, tuple[Severity, str]]] = {
-    "one_user": ("error", "Servers run as root or as the daemon's user"),
+    "one_user": ("error", "One user runs everything. On a person's own daemon, it is a warning"),
     "no_agent_user": ("error", "The daemon does not know the agent's user"),
     "agent_is_trusted": ("error", "The agent is root or the daemon's user"),
     "agent_has_control": ("error", "The agent can read a control token"),
@@ -43,12 +43,14 @@ class Finding(NamedTuple):
     problem: str
     mend: str
     server: str | None = None
+    # In place of the code's usual severity.
+    lowered_to: Severity | None = None
 
     @property
     def severity(self) -> Severity:
         severity, _ = FINDINGS[self.code]
-        return severity
+        return self.lowered_to or severity
 
     def as_json(self) -> dict[str, str]:
-        fields = self._asdict() | {"severity": self.severity}
+        fields = self._asdict() | {"severity": self.severity, "lowered_to": None}
         return {name: value for name, value in fields.items() if value is not None}

@@ -17,7 +17,14 @@ from paddock_protocol.status import Setup, Status
 
 def of_daemon(status: Status, setup: Setup, agent: Agent | None, run_dir: str) -> Iterator[Finding]:
     serve = "paddock serve --server-user SERVERS --agent-user AGENT --harness-group AGENT"
-    if not status.servers_apart:
+    if setup.personal and not status.servers_apart:
+        problem = (
+            "Everything runs as you, so the agent's shell, and a server without a file limit, can "
+            "read the stored keys. Only a container or another user keeps the agent out."
+        )
+        mend = "paddock doctor --ignore one_user  # to accept it"
+        yield Finding("one_user", problem, mend, lowered_to="warning")
+    elif not status.servers_apart:
         problem = "Servers run as root or as the daemon's user, so each can read every credential."
         yield Finding("one_user", problem, f"sudo {serve}")
     elif agent is None:

@@ -2,7 +2,7 @@
 
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Final, NamedTuple
@@ -16,6 +16,7 @@ from paddock_protocol.presets import Preset
 
 Resolver = Callable[[str], list[str]]
 
+_URL_PARAMETER: Final = re.compile(r"(?i)((web|page|site|target)_?)?urls?")
 _URL: Final = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*+://[^\s\"']*")
 _PORTS: Final = {
     **dict.fromkeys(("http", "ws", "https", "wss"), 443),
@@ -81,6 +82,15 @@ def needed_hosts(config: ServerConfig, preset: Preset | None, resolve: Resolver)
         _require_no_other_service(config)
     entries = [*api, *(entry for each in named for entry in _entries(each, resolve))]
     return NeededHosts(list(dict.fromkeys(entries)), api, obstacle)
+
+
+def why_any_host(input_schemas: Mapping[str, object]) -> str | None:
+    """Why the hosts in a server's URLs cannot be enough, if the schemas of its tools show that."""
+    for tool, schema in input_schemas.items():
+        match schema:
+            case {"required": [*names]} if any(_URL_PARAMETER.fullmatch(str(n)) for n in names):
+                return f"its tool {tool} takes a URL, which may be at any host"
+    return None
 
 
 def _require_no_other_service(config: ServerConfig) -> None:

@@ -25,6 +25,7 @@ from paddock_agent.frontend.needed_hosts import (
     named_arguments,
     names_an_address,
     needed_hosts,
+    why_any_host,
 )
 from paddock_protocol import references, secret_looks
 from paddock_protocol.config import MergePatch, ServerConfig
@@ -259,6 +260,10 @@ class SecurityPlan:
         """The hosts, or why they are not known."""
         if self.needs_any_host:
             return self.needs_any_host
+        # `secure` pins the tools, so a later report can tell the same without starting the server.
+        pins = {} if self.preset else self.config.pins or {}
+        if cause := why_any_host({n: pin.definition.get("inputSchema") for n, pin in pins.items()}):
+            return cause
         try:
             return needed_hosts(self.config, self.preset, self.resolve)
         except UnknownHosts as unknown:

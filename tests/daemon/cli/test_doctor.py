@@ -187,3 +187,18 @@ def test_without_landlock_it_says_why_a_server_has_no_file_limit(start_daemon, s
     report = json.loads(daemon.cli("doctor", "--json", "--agent-home", scratch).stdout)
     (finding,) = (each for each in report["findings"] if each["code"] == "no_file_limit")
     assert daemon.status()["cannotEnforce"]["files"] in finding["problem"]
+
+
+def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, paddock, scratch):
+    server = daemon.add("reader", command="true", args=["https://api.example.com"])
+
+    def mend():
+        report = json.loads(daemon.cli("doctor", "--json", "--agent-home", scratch).stdout)
+        return next(f["mend"] for f in report["findings"] if f["code"] == "no_network_limit")
+
+    assert mend() == "paddock secure reader"
+    tool = {"name": "read", "inputSchema": {"required": ["url"]}}
+    pins = {"read": {"digest": "0" * 64, "definition": tool}}
+    patch = {"settings": {"pinTools": True}, "pins": pins}
+    daemon.api.patch(f"mcp-servers/{server['id']}/config", json=patch).raise_for_status()
+    assert mend() == "paddock confine reader --host HOST"

@@ -177,3 +177,11 @@ def test_without_a_home_to_write_to_it_runs_with_its_state_in_memory(personal):
     daemon.env["HOME"] = "/proc/none"
     with daemon:
         assert daemon.status()["setup"]["stateDir"] == str(daemon.runtime_dir / "state")
+
+
+def test_doctor_only_warns_a_person_of_having_one_user(personal, scratch):
+    with personal() as daemon:
+        words = "doctor", "--agent-home", scratch
+        done = daemon.cli(*words)
+        assert (done.returncode, daemon.cli(*words, "--strict").returncode) == (0, 1)
+        assert "warning (one_user)" in done.stdout and "sudo" not in done.stdout

@@ -1,6 +1,5 @@
 """Applies a `SecurityPlan` to one server, and takes back each measure that breaks the server."""
 
-import re
 import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -14,6 +13,7 @@ from paddock_agent.cli.support.invocation import Invocation
 from paddock_agent.client import PaddockError
 from paddock_agent.frontend import wording
 from paddock_agent.frontend.draft import patch_between
+from paddock_agent.frontend.needed_hosts import why_any_host
 from paddock_agent.frontend.security_plan import NEEDS_NETWORK_LIMIT, Measure, SecurityPlan
 from paddock_protocol.config import MergePatch, ServerConfig
 from paddock_protocol.servers import CheckedTool
@@ -22,7 +22,6 @@ from paddock_protocol.shapes import now
 # The daemon reports a refused host only once in this time.
 _DENIAL_WINDOW: Final = timedelta(minutes=1)
 _POLL_SECONDS: Final = 0.25
-_URL_PARAMETER: Final = re.compile(r"(?i)((web|page|site|target)_?)?urls?")
 
 
 class CheckFailed(Exception):
@@ -67,12 +66,8 @@ class Tightening:
 
     def needs_any_host(self) -> str | None:
         """Why the hosts in a server's URLs cannot be enough, if its tools show that."""
-        for tool in () if self._has_preset else self._tools.values():
-            required = tool.input_schema.get("required")
-            names = map(str, required) if isinstance(required, list) else ()
-            if any(map(_URL_PARAMETER.fullmatch, names)):
-                return f"its tool {tool.name} takes a URL, which may be at any host"
-        return None
+        schemas = {tool.name: tool.input_schema for tool in self._tools.values()}
+        return None if self._has_preset else why_any_host(schemas)
 
     def _attempt(self, before: ServerConfig, measures: Sequence[Measure]) -> str | None:
         self._expected = before
