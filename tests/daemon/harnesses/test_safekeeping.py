@@ -261,9 +261,10 @@ def test_harness_access_alone_cannot_tell_a_right_key_from_a_wrong_one(daemon, p
     (only_mcp := home / "run").mkdir()
     (only_mcp / "mcp.sock").symlink_to(daemon.runtime_dir / "mcp.sock")
     words = "harness", "claude", "--replace", "--runtime-dir", only_mcp
-    right = paddock(*words, status=1).output
+    right = daemon.cli(*words)
     write(file, file.read_text().replace(TOKEN, "a-wrong-guess"))
-    assert paddock(*words, status=1).output == right
-    assert "--yes" in right and "a-wrong-guess" in file.read_text()
-    paddock(*words, "--yes")
+    wrong = daemon.cli(*words)
+    assert (wrong.returncode, wrong.stdout, wrong.stderr) == (1, right.stdout, right.stderr)
+    assert "--yes" in right.stderr and "a-wrong-guess" in file.read_text()
+    assert daemon.cli(*words, "--yes").returncode == 0
     assert "a-wrong-guess" not in file.read_text()
