@@ -189,7 +189,7 @@ def test_without_landlock_it_says_why_a_server_has_no_file_limit(start_daemon, s
     assert daemon.status()["cannotEnforce"]["files"] in finding["problem"]
 
 
-def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, paddock, scratch):
+def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, scratch):
     server = daemon.add("reader", command="true", args=["https://api.example.com"])
 
     def mend():
@@ -198,7 +198,7 @@ def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, paddock
 
     assert mend() == "paddock secure reader"
     tool = {"name": "read", "inputSchema": {"required": ["url"]}}
-    pins = {"read": {"digest": "0" * 64, "definition": tool}}
+    pins = {"read": {"digest": "sha256:" + "0" * 64, "definition": tool}}
     patch = {"settings": {"pinTools": True}, "pins": pins}
     daemon.api.patch(f"mcp-servers/{server['id']}/config", json=patch).raise_for_status()
     assert mend() == "paddock confine reader --host HOST"
