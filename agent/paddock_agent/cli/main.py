@@ -71,6 +71,7 @@ SECTIONS: Final = {
     },
     "Run": {
         "serve": "daemon.command:serve",
+        "autostart": "cli.commands.autostart:autostart",
         "prepare": "cli.commands.prepare:prepare",
         "run": "cli.commands.run:run",
         "shell": "cli.commands.interactive:shell",
