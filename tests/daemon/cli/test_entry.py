@@ -30,7 +30,7 @@ LINES = [
 def lines(scratch):
     (scratch / "exported.json").write_text('{"version": 1, "servers": []}')
     (scratch / "mcp.json").write_text('{"mcpServers": {"x": {"command": "true"}}}')
-    left_out = {"serve", "prepare", "dial-stdio", "shell", "completion", "tui"}
+    left_out = {"autostart", "serve", "prepare", "dial-stdio", "shell", "completion", "tui"}
     assert {line.split()[0] for line in LINES} == set(NAMES) - left_out
     return [line.format(home=scratch) for line in LINES]
 
