@@ -447,7 +447,8 @@ def test_a_dry_run_shows_the_rule_that_it_would_add_or_remove(daemon, paddock):
 
 def test_a_call_outside_the_servers_project_is_told_where_to_go(daemon, paddock, scratch):
     (project := scratch / "elsewhere").mkdir()
-    daemon.add_scripted("x", settings={"project": str(project)})
+    daemon.add_scripted("x")
+    paddock("edit", "x", "--project", project)
     error = json.loads(paddock("call", "x", "echo", "--json", status=1).stderr)["error"]
     remedy = {"action": "enter_project", "server": "x", "values": [str(project)]}
     assert error["details"]["remedy"] == remedy
