@@ -234,6 +234,7 @@ def test_material_is_merged_by_name_and_dropped_for_a_new_destination(daemon):
         "sessions_fenced": False,
         "credentials_dropped": True,
         "credentials_missing": False,
+        "credentials_replaced": False,
     }
     data(patch(daemon, move))
     assert credentials(daemon) == {"stored": ["X-Key"], "missing": ["X-More"]}
