@@ -206,7 +206,9 @@ class LogLine(Shape, frozen=True, gc=False):
     missed: int | None = None
 
 
-class StatusQuery(ClosedShape, frozen=True):
+class StatusQuery(Shape, frozen=True):
+    """Other parameters are ignored, such as one that a dashboard adds to get past a cache."""
+
     usage: Annotated[
         bool,
         Meta(

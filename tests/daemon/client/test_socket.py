@@ -84,4 +84,5 @@ def test_a_status_without_usage_measures_no_server(daemon, perform):
     (measured,) = perform(daemon.runtime_dir, "get_status").servers
     (plain,) = perform(daemon.runtime_dir, "get_status", usage=False).servers
     assert measured.memory_bytes > 0
+    assert daemon.api.get("status", params={"unknown": 1}).is_success
     assert (plain.pid, plain.memory_bytes, plain.cpu_seconds) == (measured.pid, None, None)
