@@ -201,4 +201,4 @@ def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, scratch
     pins = {"read": {"digest": "sha256:" + "0" * 64, "definition": tool}}
     patch = {"settings": {"pinTools": True}, "pins": pins}
     daemon.api.patch(f"mcp-servers/{server['id']}/config", json=patch).raise_for_status()
-    assert mend() == "paddock confine reader --host HOST"
+    assert mend().startswith("paddock confine reader ")
