@@ -1,7 +1,7 @@
 """Waits for bytes on many HTTP connections, each of which is read once for every request.
 
 Trio registers a socket anew for each wait, and only a cancel scope can end such a wait early. That
-would be a fifth of the cost of a call. Here the sockets stay registered with an epoll object, and
+would be a tenth of the cost of a call. Here the sockets stay registered with an epoll object, and
 trio waits for that object alone. A socket is taken out only while its bytes are left unread.
 """
 
