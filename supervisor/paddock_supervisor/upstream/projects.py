@@ -11,6 +11,7 @@ a fence, a rotation, a suspension or a rule needs to know nothing of projects.
 
 import math
 import os
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -193,7 +194,12 @@ async def names_folder(record: ServerRecord, finder: FolderFinder, cwd: str) -> 
 
 
 def _possible_paths(record: ServerRecord) -> Iterator[str]:
-    for before, word in pairwise(("", *(record.spec.args or ()))):
+    words = list(record.spec.args or ())
+    # An argument may be a whole command line, as after `sh -c`.
+    for line in [word for word in words if " " in word]:
+        with suppress(ValueError):
+            words += shlex.split(line)
+    for before, word in pairwise(("", *words)):
         # After -m comes a module's name, even if a folder has that name too.
         if before != "-m" and (path := word.partition("=")[2] if word.startswith("-") else word):
             yield path

@@ -28,8 +28,9 @@ def test_a_server_has_its_roots_before_the_call_that_starts_it(daemon, app):
     ] == roots_of(app)
 
 
-def test_roots_do_not_displace_a_folder_that_the_arguments_name(daemon, app, other):
-    add_resident(daemon, str(other))
+@pytest.mark.parametrize("argument", ["{}", "--folder={}", "tee log | serve '{}'"])
+def test_roots_do_not_displace_a_folder_that_the_arguments_name(daemon, app, other, argument):
+    add_resident(daemon, argument.format(other))
     harness = daemon.harness("resident", cwd=app)
     answer = ask(harness)
     assert (answer["declared"], answer["roots"]) == (False, None)
