@@ -107,7 +107,7 @@ class Relay:
                 exchange.finish(ASK_HARNESS)
                 return None
             return Wait(connection.roots.settle)
-        if "inputResponses" in params:
+        if "inputResponses" in params and self._folder_gives_roots(connection):
             params = connection.roots.with_answers(params)
         if self._era == "legacy":
             self._subscriber.join(link)
@@ -186,7 +186,7 @@ class Relay:
         assert call is not None
         call.on_change, outcome = do_nothing, call.outcome
         connection = self._connection
-        if connection and connection.era == "modern" and connection.roots.is_own:
+        if connection and connection.era == "modern" and self._folder_gives_roots(connection):
             outcome = self._answer_roots(connection.roots, outcome)
             if outcome is None and call.outcome is not None:
                 return None
@@ -208,6 +208,12 @@ class Relay:
                 exchange.record.task, task.restate_progress = task, exchange.progress.keep_rising
             self._finish(outcome)
         return None
+
+    def _folder_gives_roots(self, connection: Connection) -> bool:
+        """With `isolation: session`, a modern request that declares roots gives its own."""
+        if not connection.roots.is_own:
+            return False
+        return not (connection.offers_roots and self._can_ask_for_roots())
 
     def _can_ask_for_roots(self) -> bool:
         client, method = self._exchange.client, self._exchange.request.method

@@ -70,3 +70,12 @@ def test_a_modern_harness_is_asked_for_its_roots_before_its_first_call(daemon, a
     assert ask(harness, inputResponses={key: {"roots": ELSEWHERE}})["roots"] == ELSEWHERE
     assert ask(harness)["roots"] == ELSEWHERE
     assert len(daemon.events("tool.called")) == 2
+
+
+def test_a_modern_request_gives_a_modern_server_its_own_roots(daemon, app, face):
+    add_resident(daemon, "--modern", isolation="session")
+    harness = daemon.harness("resident", face, MODERN, cwd=app, capabilities={"roots": {}})
+    ((key, request),) = harness.call("roots")["result"]["inputRequests"].items()
+    assert request["method"] == "roots/list"
+    answers = {"inputResponses": {key: {"roots": ELSEWHERE}}, "requestState": "s"}
+    assert ask(harness, "roots", **answers)["roots"] == ELSEWHERE
