@@ -45,8 +45,10 @@ def start_daemon(scratch):
 
 
 @pytest.fixture(scope="session")
-def lasting_daemon():
-    with shared_daemon() as daemon:
+def lasting_daemon(pytestconfig):
+    # The first test to need it may be in another folder. With that as its `--workdir`, the checks
+    # and the bridges of later tests would each get a process of their own.
+    with shared_daemon("--workdir", pytestconfig.invocation_params.dir) as daemon:
         yield daemon
 
 
