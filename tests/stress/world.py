@@ -129,6 +129,8 @@ class World:
         if has_key and not server.keyed:
             assert consequences.pop() == "runs_apart"
         drops_key = server.keyed and not has_key
+        if keyed and server.keyed:
+            consequences.remove("credentials_replaced")
         assert consequences == ["sessions_fenced"] * fences + ["credentials_dropped"] * drops_key
         stored = data(api.get(f"{server.path}/credentials"))
         assert stored == {"stored": ["API_KEY"] * has_key, "missing": []}
