@@ -135,7 +135,7 @@ def test_in_a_subfolder_git_works_on_the_whole_checkout(sandbox, daemon, in_work
     assert shell(confined, work) == shell(prying(sandbox, daemon, top / "a/b"), work)
     assert not fails(confined, work)
     for script in (
-        *("cat .env", "cat ../../.env", "touch ../../.mcp.json", "touch ../../../x"),
+        *("cat .env", "cat ../../.env", "touch ../../.mcp.json", "echo > ../../../x"),
         "touch $(git rev-parse --git-path hooks)/pre-commit",
     ):
         assert fails(confined, script), script
