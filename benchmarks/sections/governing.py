@@ -141,7 +141,7 @@ class _WithPath:
 
     def __init__(self, client, numbers):
         self.ids, self.receive, self._send = client.ids, client.receive, client.send
-        self._numbers = numbers
+        self.common_params, self._numbers = client.common_params, numbers
 
     def send(self, message):
         path = b'"path":"/usr/share/doc/notes-%d.txt"' % next(self._numbers)
