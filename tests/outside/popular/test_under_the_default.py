@@ -58,4 +58,5 @@ def test_git_makes_the_same_commit(machine):
 def test_the_browser_sees_the_same_page(machine):
     confined, _ = results_of(machine, "playwright")
     free, _ = results_of(machine, "playwright", "--unconfined")
-    assert confined[-1] == free[-1]
+    # The browser asks for a favicon in its own time, and the next reply lists that as an event.
+    assert confined[-1].partition("\n### Events")[0] == free[-1].partition("\n### Events")[0]
