@@ -48,8 +48,6 @@ from paddock_supervisor.state.store import Contents, Store, holds_a_fork, open_s
 
 __all__ = ["CannotServe", "make_services", "run"]
 
-# At the default of 700, a few dozen calls in flight set off one collection after another.
-_OBJECTS_BETWEEN_COLLECTIONS: Final = 5000
 
 _log: Final = logging.getLogger("paddock")
 
@@ -165,7 +163,6 @@ async def _serve(
                 _log_start(options, directory, environment)
                 # What was loaded so far stays, so the collector need not walk it again.
                 gc.freeze()
-                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 while await anext(signals) == signal.SIGHUP and options.audit_log:
                     environment.audit.reopen_log()
                 systemd.notify("STOPPING=1")
