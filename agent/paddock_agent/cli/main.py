@@ -6,11 +6,14 @@ import io
 import os
 import pkgutil
 import sys
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 import click
 
 from paddock_protocol import __version__
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 SECTIONS: Final = {
     "Look": {
@@ -18,7 +21,7 @@ SECTIONS: Final = {
         "show": "cli.commands.list_show:show",
         "status": "cli.commands.status:status",
         "doctor": "cli.commands.doctor:doctor",
-        "tui": "cli.commands.interactive:tui",
+        "tui": "cli.commands.tui:tui",
         "events": "cli.commands.events_logs:events",
         "logs": "cli.commands.events_logs:logs",
     },
@@ -121,16 +124,19 @@ class _LazyGroup(click.Group):
         return name, command, [*shared, *rest]
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from paddock_agent.cli.support.summaries import SUMMARIES
+
         width = max(map(len, _COMMANDS))
         for title, names in SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl(
-                    [
-                        (name.ljust(width), command.get_short_help_str(limit=100))
-                        for name in names
-                        if (command := self.get_command(ctx, name))
-                    ]
-                )
+                formatter.write_dl([(name.ljust(width), SUMMARIES[name]) for name in names])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        from paddock_agent.cli.support.summaries import SUMMARIES
+
+        outlines = [click.Command(name, help=summary) for name, summary in SUMMARIES.items()]
+        outline = click.Group(commands=outlines, params=self.params)
+        return outline.shell_complete(ctx, incomplete)
 
 
 @click.group(

@@ -1,4 +1,4 @@
-"""`shell`, `tui` and `completion`: for a person at a terminal."""
+"""`shell` and `completion`: for a person at a terminal."""
 
 import shlex
 import sys
@@ -9,7 +9,7 @@ import click
 from click.shell_completion import get_completion_class
 
 from paddock_agent.cli.support import output, stdin
-from paddock_agent.cli.support.invocation import Failure, Invocation, command
+from paddock_agent.cli.support.invocation import Invocation, command
 
 _BAD_USAGE: Final = 2
 
@@ -29,7 +29,7 @@ def shell(cli: Invocation) -> int:
     interactive = sys.stdin.isatty()
     lines: Iterator[str]
     if interactive:
-        # prompt_toolkit is slow to load, and `paddock --help` loads this module.
+        # prompt_toolkit is slow to load, and piped input does not need it.
         from paddock_agent.cli.support.prompt import typed_lines
 
         output.note("Tab completes, `help` lists the commands, Ctrl-D leaves.")
@@ -63,26 +63,6 @@ def _execute(root: click.Command, shared: list[str], line: str) -> int:
         root.main([*shared, *words], prog_name="paddock")
     except SystemExit as ending:
         return int(ending.code or 0)
-
-
-@command("tui", examples=["paddock tui"])
-def tui(cli: Invocation) -> int:
-    """Watch and manage everything on one live screen.
-
-    It shows the servers, their tools, rules and logs, and the calls that wait for your decision.
-    The keys are named at the bottom of the screen, and ? explains the words.
-    """
-    if cli.as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise Failure(
-            "cannot draw: it needs a terminal; for a program, use `paddock status --json`"
-        )
-
-    # `paddock --help` loads every command, and should not wait for Textual.
-    import asyncio
-
-    from paddock_agent.tui.app import run
-
-    return asyncio.run(run(cli.runtime_dir))
 
 
 @command(
