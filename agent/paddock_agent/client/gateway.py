@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -14,12 +14,11 @@ from msgspec import Raw
 from paddock_agent import runtime
 from paddock_agent.client import mcp_wire
 from paddock_agent.client.errors import PaddockError, reaching_daemon, ungrouped
+from paddock_agent.client.mcp_wire import OnProgress
 from paddock_protocol import jsonrpc, rawjson
 from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
 
 _FLUSH_SECONDS: Final = 2
-
-OnProgress = Callable[[dict[str, Any]], None]
 
 
 @contextlib.asynccontextmanager
@@ -144,10 +143,7 @@ class GatewaySession:
                 await pending.settled.wait()
             finally:
                 if self._pending.pop(request_id, None) and method != "initialize":
-                    notice = {"requestId": request_id}
-                    self._stream.send(
-                        jsonrpc.encode_notification("notifications/cancelled", notice)
-                    )
+                    self._stream.send(mcp_wire.cancellation(request_id))
         if pending.reply is None:
             assert self._ended
             raise PaddockError(self._ended.code, self._ended.message, details=self._ended.details)
@@ -171,6 +167,6 @@ class GatewaySession:
             case Notification(method="notifications/progress"):
                 pending = self._pending.get(jsonrpc.id_key(message.params.get("progressToken")))
                 if pending and pending.on_progress:
-                    pending.on_progress({k: rawjson.get(message.params, k) for k in message.params})
+                    pending.on_progress(mcp_wire.progress_in(message))
             case Request():
                 self._stream.send(mcp_wire.answer_to(message))

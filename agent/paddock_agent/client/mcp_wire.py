@@ -1,6 +1,7 @@
 """What the clients of `mcp.sock` share that does no I/O."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -12,7 +13,7 @@ from paddock_protocol import __version__, jsonrpc, limits, rawjson
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError
 from paddock_protocol.framing import Dropped, LineSplitter
 from paddock_protocol.hello import Hello, Welcome
-from paddock_protocol.jsonrpc import Reply, Request
+from paddock_protocol.jsonrpc import Notification, Reply, Request
 from paddock_protocol.remedies import Remedy
 
 SERVER_ERROR: Final = "mcp_server_error"
@@ -21,6 +22,8 @@ INITIALIZE_PARAMS: Final = {
     "capabilities": {},
     "clientInfo": {"name": "paddock", "version": __version__},
 }
+
+OnProgress = Callable[[dict[str, Any]], None]
 
 _REFUSALS: Final = [(kind.number, kind.reason) for kind in Refusal.__subclasses__()]
 
@@ -86,6 +89,14 @@ def result_of(reply: Reply) -> Raw:
     if reply.error:
         raise _failure(rawjson.load(reply.error))
     return reply.result
+
+
+def progress_in(notice: Notification) -> dict[str, Any]:
+    return {key: rawjson.get(notice.params, key) for key in notice.params}
+
+
+def cancellation(request_id: int) -> bytes:
+    return jsonrpc.encode_notification("notifications/cancelled", {"requestId": request_id})
 
 
 def answer_to(request: Request) -> bytes:

@@ -10,7 +10,7 @@ import trio
 from msgspec import Meta, Raw
 
 from paddock_agent.client import PaddockError
-from paddock_agent.client.gateway import OnProgress
+from paddock_agent.client.mcp_wire import OnProgress
 from paddock_agent.toolsets.tool import StrictStruct
 from paddock_protocol import limits
 from paddock_protocol.errors import LimitExceeded

@@ -7,8 +7,8 @@ import trio
 from msgspec import Meta, Raw, field
 
 from paddock_agent.client import PaddockError
-from paddock_agent.client.gateway import GatewaySession, OnProgress
-from paddock_agent.client.mcp_wire import SERVER_ERROR
+from paddock_agent.client.gateway import GatewaySession
+from paddock_agent.client.mcp_wire import SERVER_ERROR, OnProgress
 from paddock_agent.toolsets import search
 from paddock_agent.toolsets.calls import BackgroundCalls, CallState
 from paddock_agent.toolsets.search import FoundTool

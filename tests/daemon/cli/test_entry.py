@@ -10,6 +10,7 @@ import click
 import pytest
 
 from paddock_agent.cli.main import paddock as root
+from paddock_agent.cli.support.summaries import SUMMARIES
 from paddock_protocol import __version__
 from tests.support.daemon import deny
 from tests.support.terminal import environment, unprivileged_shell
@@ -102,6 +103,11 @@ def test_misspellings_get_a_suggestion(daemon, paddock):
     assert "did you mean `github`?" in paddock("show", "GitHib", status=1).stderr
 
 
+def test_the_summaries_are_those_of_the_commands():
+    commands = {name: root.get_command(click.Context(root), name) for name in NAMES}
+    assert {name: each.get_short_help_str(100) for name, each in commands.items()} == SUMMARIES
+
+
 def test_version(paddock):
     assert paddock("--version").stdout == f"paddock {__version__}\n"
 
@@ -131,7 +137,10 @@ main()
 
 @pytest.mark.parametrize(
     "line",
-    ["list", "status", "events", "calls", "show scripted", "tools scripted", "rules scripted"],
+    [
+        *("--help", "list", "status", "events", "calls", "secure --dry-run"),
+        *("show scripted", "tools scripted", "rules scripted", "call scripted echo text=a"),
+    ],
 )
 def test_a_reading_command_loads_no_library_that_is_slow_to_load(daemon, line):
     daemon.add_scripted()
@@ -154,11 +163,13 @@ def test_bash_completes_servers_and_tools(daemon):
     script = """
 eval "$(paddock completion bash)"
 try() { COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); COMPREPLY=(); _paddock_completion paddock; }
+try paddock su; echo "${COMPREPLY[@]}"
+try paddock --js; echo "${COMPREPLY[@]}"
 try paddock logs scr; echo "${COMPREPLY[@]}"
 try paddock deny scripted da; echo "${COMPREPLY[@]}"
 """
     done = subprocess.run(["bash", "-c", script], env=environment(daemon), capture_output=True)
-    assert done.stdout == b"scripted\ndanger\n", done.stderr
+    assert done.stdout == b"suspend\n--json\nscripted\ndanger\n", done.stderr
 
 
 @pytest.mark.parametrize(

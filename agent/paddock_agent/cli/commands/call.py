@@ -10,6 +10,7 @@ from msgspec import Raw
 from paddock_agent.cli.support import arguments, output
 from paddock_agent.cli.support.completers import allowed_tool_names, argument_names, server_argument
 from paddock_agent.cli.support.invocation import Invocation, command
+from paddock_agent.client.blocking_gateway import open_session
 from paddock_agent.frontend import input_schemas
 from paddock_agent.frontend.wording import did_you_mean
 from paddock_protocol import rawjson
@@ -43,23 +44,17 @@ def call(
     parses. KEY=VALUE overrides the members of a whole object. Progress goes to standard error. A
     tool that needs sampling or elicitation has to be tried from a harness.
     """
-    # `paddock --help` loads this module too, and would take half as long again with these.
-    import trio
-
-    from paddock_agent.client import gateway
-
     base = arguments.json_object(file.read(), "--input") if file else {}
-
-    async def attempt(show: Callable[[str], None]) -> Raw:
-        async with gateway.open_session(cli.runtime_dir, server) as session:
-            schemas = {each["name"]: each.get("inputSchema") for each in await session.list_tools()}
-            given = base | arguments.parse(words, schemas.get(tool))
-            if not cli.as_json:
-                _warn_of_misspelling(tool, given, schemas)
-            return await session.call_tool(tool, given, functools.partial(_progress, show, tool))
-
-    with output.spinner(f"Calling {tool}") as show:
-        result = trio.run(attempt, show)
+    with (
+        output.spinner(f"Calling {tool}") as show,
+        open_session(cli.runtime_dir, server) as session,
+    ):
+        schemas = {each["name"]: each.get("inputSchema") for each in session.list_tools()}
+        given = base | arguments.parse(words, schemas.get(tool))
+        if not cli.as_json:
+            _warn_of_misspelling(tool, given, schemas)
+        on_progress = functools.partial(_progress, show, tool)
+        result = session.request("tools/call", {"name": tool, "arguments": given}, on_progress)
     fields = rawjson.members_or_none(result)
     failed = rawjson.get(fields, "isError") is True
     if cli.as_json:
