@@ -59,7 +59,7 @@ class FoundTool(StrictStruct):
 
 class _WeightedTerms(NamedTuple):
     weight: float
-    terms: set[str]
+    terms: frozenset[str]
 
     @classmethod
     def of(cls, weight: float, text: str) -> "_WeightedTerms":
@@ -126,10 +126,12 @@ def _hit(fields: list[_WeightedTerms], term: str, synonyms: set[str]) -> float:
     )
 
 
-def _terms(text: str) -> set[str]:
+# Each search reads the same names and descriptions, three for a tool.
+@functools.lru_cache(maxsize=1 << 14)
+def _terms(text: str) -> frozenset[str]:
     """Return the stems of the words in `text`, and of the parts of those in camel case."""
     words = set(_WORD.findall(f"{text} {_CAMEL_HUMP.sub(' ', text)}".casefold()))
-    return set(map(_stem, words.difference(_STOP_WORDS.split()) or words))
+    return frozenset(map(_stem, words.difference(_STOP_WORDS.split()) or words))
 
 
 def _synonyms(term: str) -> set[str]:
