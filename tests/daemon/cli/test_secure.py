@@ -7,10 +7,12 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from paddock_agent.cli.support import tightening
+from paddock_agent.cli.support.invocation import Invocation
 from paddock_agent.cli.support.tightening import Tightening
-from paddock_agent.client import Client
+from paddock_agent.client import Client, PaddockError
 from tests.support.daemon import SERVERS, data
 from tests.support.harness import refusal_of
 from tests.support.users import PYTHON, pry
@@ -51,6 +53,22 @@ def test_it_shows_first_and_changes_nothing_without_consent(paddock, daemon, add
     assert "127.0.0.1:9" in paddock("secure", status=1).stdout
     assert data(daemon.api.get("mcp-config")) == before
     assert daemon.status()["servers"][0]["state"] == "idle"
+
+
+def test_an_overview_has_each_whole_configuration_but_cannot_be_written_back(daemon, add):
+    kept, renamed = add("kept"), add("renamed")
+    cli = Invocation(str(daemon.runtime_dir), as_json=False)
+    status = cli.client.get_status()
+    cli.client.patch_config(renamed["id"], {"name": "other"})
+    add("renamed", env={"IS_NEW": "1"})
+    known = cli.overview(status)
+    assert known.keys() == {kept["id"], renamed["id"]}
+    for server_id, (server, config, _) in known.items():
+        assert server == cli.server(server_id)
+        assert replace(config, etag="") == replace(cli.config(server_id), etag="")
+    with pytest.raises(PaddockError) as refused:
+        cli.client.patch_config(kept["id"], {"enabled": False, "etag": known[kept["id"]][1].etag})
+    assert refused.value.code == "mcp_revision_conflict"
 
 
 def test_it_tightens_in_one_revision_and_a_second_run_changes_nothing(paddock, daemon, add):

@@ -69,7 +69,7 @@ def add(
         consequences = cli.client.add_servers([entry], dry_run=True).consequences or []
     new, notes = shapes.convert(entry, ConfiguredServer), list[str]()
     if not unconfined:
-        new, notes = with_default_limit(new, cli.client.get_status())
+        new, notes = with_default_limit(new, cli.client.get_status(usage=False))
     if cli.dry_run:
         _say_notes(cli, notes)
     with confirming(cli, [*consequences, *draft.exposure(name)]):
@@ -117,7 +117,7 @@ def edit(cli: Invocation, server: str, name: str | None, **options: Any) -> None
     def patch_for(config: ServerConfig) -> MergePatch:
         patch = draft.patch(config)
         if config.confinement.files:
-            patch, notes[:] = with_limit_updated(config, patch, cli.client.get_status())
+            patch, notes[:] = with_limit_updated(config, patch, cli.client.get_status(usage=False))
         if cli.dry_run:
             _say_notes(cli, notes)
         return patch

@@ -45,7 +45,7 @@ def release(cli: Invocation, lease: str) -> None:
 
     No call is interrupted. `paddock status` lists the leases.
     """
-    kinds = {holder.id: holder.kind for holder in cli.client.get_status().lock.holders}
+    kinds = {holder.id: holder.kind for holder in cli.client.get_status(usage=False).lock.holders}
     end = cli.client.end_rollback if kinds.get(lease) == "rollback" else cli.client.end_run
     end(lease)
     cli.report(None, f"Released {lease}.")

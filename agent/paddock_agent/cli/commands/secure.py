@@ -4,7 +4,6 @@ import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from multiprocessing.pool import ThreadPool
 from typing import Final, Literal
 
 import click
@@ -19,8 +18,8 @@ from paddock_agent.frontend.needed_hosts import Resolver, addresses_of
 from paddock_agent.frontend.protection import lacks_credentials
 from paddock_agent.frontend.security_plan import Gap, Measure, Part, SecurityPlan
 from paddock_agent.frontend.text import Styled, one_line
+from paddock_protocol.servers import Server
 from paddock_protocol.shapes import Shape
-from paddock_protocol.status import Status
 
 _CHECKS_AT_ONCE: Final = 3
 
@@ -72,13 +71,15 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     each server before and after, undoes what breaks one, and says what it left open and why. It
     never changes a limit that a server has. It exits with 1 if a server fails before any change.
     """
-    daemon = cli.client.get_status()
-    named = list(dict.fromkeys(cli.config(name).id for name in servers))
+    named = list(dict.fromkeys(cli.server(name).id for name in servers))
+    daemon = cli.client.get_status(usage=False)
     # Each name is looked up once, so that the addresses that are applied are those that were shown.
     resolve = functools.cache(addresses_of)
-    ids = named or [each.id for each in daemon.servers]
-    plans = [_plan(cli, each, daemon, resolve) for each in ids]
-    reports = [_proposal(cli, plan, ask_destructive, is_named=bool(named)) for plan in plans]
+    known = cli.overview(daemon)
+    plans, reports = [], []
+    for server, config, status in (known[each] for each in named or known if each in known):
+        plans.append(SecurityPlan(config, status, daemon, resolve))
+        reports.append(_proposal(server, plans[-1], ask_destructive, is_named=bool(named)))
     pending = [index for index, report in enumerate(reports) if _has(report, "proposed")]
     applies = bool(pending) and not cli.dry_run
     if not cli.as_json:
@@ -86,6 +87,9 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
             if not (applies and cli.yes and _has(report, "proposed")):
                 _say(report)
     if applies:
+        # This is slow to load, and a plan alone does not need it.
+        from multiprocessing.pool import ThreadPool
+
         _require_no_run(cli, plans[pending[0]])
         changed = wording.count(len(pending), "server")
         cli.confirm(f"this restarts {changed}, and ends their open sessions")
@@ -101,8 +105,8 @@ def secure(cli: Invocation, servers: Sequence[str], ask_destructive: bool) -> in
     return int(any(report.failed for report in reports))
 
 
-def _plan(cli: Invocation, server_id: str, daemon: Status, resolve: Resolver) -> SecurityPlan:
-    config = cli.config(server_id)
+def _plan(cli: Invocation, server_id: str, resolve: Resolver) -> SecurityPlan:
+    daemon, config = cli.client.get_status(usage=False), cli.config(server_id)
     status = next(each for each in daemon.servers if each.id == server_id)
     return SecurityPlan(config, status, daemon, resolve)
 
@@ -113,10 +117,10 @@ def _require_no_run(cli: Invocation, plan: SecurityPlan) -> None:
         cli.client.preview_patch(plan.config.id, {"settings": {"pinTools": True}})
 
 
-def _proposal(cli: Invocation, plan: SecurityPlan, ask: bool, *, is_named: bool) -> ServerReport:
+def _proposal(server: Server, plan: SecurityPlan, ask: bool, *, is_named: bool) -> ServerReport:
     name, steps = plan.config.name, list(plan.steps(ask_destructive=ask))
     if any(isinstance(step, Measure) for step in steps):
-        if lacks_credentials(cli.server(plan.config.id), plan.status):
+        if lacks_credentials(server, plan.status):
             return ServerReport(name, [], "it cannot be checked until it has its credentials")
         if plan.status.state == "suspended":
             return ServerReport(name, [], "it cannot be checked while it is suspended")
@@ -138,7 +142,7 @@ def _apply(
         return ServerReport(name, [], failed=tightening.failure)
     lock = [step for step in shown if step.part == "lock"]
     causes = tightening.apply(cli.config(server_id), [step for step in lock if step.patch])
-    plan = _plan(cli, server_id, cli.client.get_status(), agreed.resolve)
+    plan = _plan(cli, server_id, agreed.resolve)
     plan = replace(plan, lock_failed=bool(causes), needs_any_host=tightening.needs_any_host())
     steps = [step for step in plan.steps(ask_destructive=ask) if step.part != "lock"]
     measures = [step for step in steps if isinstance(step, Measure) and step in shown]

@@ -41,7 +41,7 @@ def upgrade(cli: Invocation, server: str | None, version: str | None, undo: bool
         if cli.as_json:
             output.say_json(result)
         return 0
-    locked = [each.id for each in cli.client.get_status().servers if each.package]
+    locked = [each.id for each in cli.client.get_status(usage=False).servers if each.package]
     results = {}
     for found in map(cli.server, locked):
         try:

@@ -47,7 +47,8 @@ def argument_names(ctx: click.Context, param: click.Parameter, typed: str) -> li
 
 def lease_ids(ctx: click.Context, _: click.Parameter, typed: str) -> list[str]:
     with contextlib.suppress(PaddockError), _client(ctx) as client:
-        return _offered((holder.id for holder in client.get_status().lock.holders), typed)
+        holders = client.get_status(usage=False).lock.holders
+        return _offered((holder.id for holder in holders), typed)
     return []
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeVar
 
 import click
+from msgspec.structs import asdict
 
 from paddock_agent import runtime
 from paddock_agent.cli.support import output
@@ -19,7 +20,7 @@ from paddock_agent.frontend.wording import did_you_mean, sentence
 from paddock_protocol.config import ServerConfig
 from paddock_protocol.errors import ControlError
 from paddock_protocol.servers import Server
-from paddock_protocol.status import ServerStatus
+from paddock_protocol.status import ServerStatus, Status
 
 T = TypeVar("T")
 
@@ -87,6 +88,24 @@ class Invocation:
 
     def config(self, name_or_id: str) -> ServerConfig:
         return self._find(self.client.get_config, name_or_id)
+
+    def overview(self, status: Status) -> dict[str, tuple[Server, ServerConfig, ServerStatus]]:
+        """All that is known of each server, by its id, from two requests for them all.
+
+        The configurations come from the export, so their etags are empty and no patch takes them.
+        A server that has changed since `status` was read is asked for by itself.
+        """
+        exported = {entry.name: entry for entry in self.client.export_config().servers}
+        listed = {(server.id, server.revision): server for server in self.client.list_servers()}
+
+        def complete(each: ServerStatus) -> tuple[Server, ServerConfig, ServerStatus]:
+            server, entry = listed.get((each.id, each.revision)), exported.get(each.name)
+            if not (server and entry):
+                return self.server(each.id), self.config(each.id), each
+            config = ServerConfig(**asdict(entry), id=each.id, revision=each.revision, etag="")
+            return server, config, each
+
+        return {each.id: complete(each) for each in status.servers}
 
     def status_of(self, server_id: str) -> ServerStatus | None:
         servers = self.client.get_status(usage=False).servers

@@ -129,7 +129,8 @@ def _matches(pattern: str, names: Collection[str]) -> list[str]:
     prefix = re.split(r"[*?[]", pattern)[0]
     if prefix == pattern:
         return [pattern] if pattern in names else []
-    return fnmatch.filter([name for name in names if name.startswith(prefix)], pattern)
+    candidates = [name for name in names if name.startswith(prefix)]
+    return candidates if pattern == f"{prefix}*" else fnmatch.filter(candidates, pattern)
 
 
 def _schema(options: Mapping[str, Any], schemas: Schemas) -> dict[str, Any] | None:

@@ -94,7 +94,7 @@ class Tightening:
         try:
             while not self._patch_unless_busy(undo | {"etag": self._current(after).etag}):
                 with output.spinner(f"Waiting for a Run to end, to restore {before.name}"):
-                    while self._client.get_status().lock.state != "free":
+                    while self._client.get_status(usage=False).lock.state != "free":
                         time.sleep(_POLL_SECONDS)
         except BaseException:
             parts = ", ".join(each.part for each in measures)

@@ -61,7 +61,7 @@ class ServerForm(ConfigForm):
     async def save(self) -> str | None:
         draft, name = self._draft(), self.typed("name")
         exposure = draft.exposure(name)
-        status = await self.app.client.get_status()
+        status = await self.app.client.get_status(usage=False)
         if not self._is_new:
             patch, notes = with_limit_updated(self.config, draft.patch(self.config), status)
             done = " ".join([f"Saved {name}.", *map(sentence, notes)])
