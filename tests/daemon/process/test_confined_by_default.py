@@ -42,6 +42,13 @@ def test_add_and_import_limit_a_package_and_nothing_else_does(daemon, scratch):
         assert files_of(daemon, name) is None, name
 
 
+def test_an_import_says_once_that_its_packages_get_another_home(daemon, scratch):
+    entries = {name: {"command": "npx", "args": [name]} for name in ("mail", "notes", "clock")}
+    (scratch / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
+    (note,) = json.loads(run(daemon, "import", scratch / "mcp.json", "--json"))["notes"]
+    assert "mail, notes, clock" in note
+
+
 def test_an_edit_moves_the_default_limit_and_keeps_what_was_set_by_hand(daemon, scratch):
     old, new, extra, data = (f"{scratch}/{name}" for name in ("old", "new", "extra", "data"))
     run(daemon, "add", "notes", "--", "npx", "notes", old)

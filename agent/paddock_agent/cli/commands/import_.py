@@ -1,12 +1,12 @@
 """`paddock import`: add the servers of a harness's own configuration."""
 
-import dataclasses
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
 import click
+from msgspec import structs
 
 from paddock_agent import runtime
 from paddock_agent.cli.support import output
@@ -23,6 +23,7 @@ from paddock_agent.harnesses.importing.steps import ImportStep, plan
 from paddock_agent.harnesses.table import HARNESSES
 from paddock_protocol import references
 from paddock_protocol.config import ConfiguredServer, Consequence
+from paddock_protocol.remedies import Remedy
 from paddock_protocol.status import Status
 
 _STYLES: Final = {"new": "green", "present": "dim", "skipped": "dim", "invalid": "red"}
@@ -80,9 +81,7 @@ def import_(
     existing = cli.client.list_servers()
     mcp_url = runtime.read_endpoints(cli.runtime_dir).get("mcpUrl")
     status = cli.client.get_status()
-    source = dataclasses.replace(
-        source, can_follow=bool(status.agent_user or not status.servers_apart)
-    )
+    source = replace(source, can_follow=bool(status.agent_user or not status.servers_apart))
     steps = plan(source, existing, mcp_url, cli.client.get_config)
     unusable = [f"`{step.entry}`: {step.notes[0]}" for step in steps if step.outcome == "invalid"]
     if unusable and not skip_invalid:
@@ -91,11 +90,10 @@ def import_(
             "Nothing was imported; --skip-invalid imports the rest"
         )
     if not unconfined:
-        status = cli.client.get_status()
         steps = [_with_limit(step, status) for step in steps]
     servers = [step.server for step in steps if step.server]
     consequences = _preview(cli, servers) if servers else []
-    notes = source.notes + [consequence_in_words(each) for each in consequences]
+    notes = source.notes + [consequence_in_words(each) for each in _joined(consequences)]
     if servers and not cli.dry_run:
         cli.confirm(*(consequence_in_words(each) for each in consequences if each.confirm))
         cli.client.add_servers(servers)
@@ -127,6 +125,18 @@ def _preview(cli: Invocation, servers: list[ConfiguredServer]) -> list[Consequen
             message = exposure.exposure(server.name, names)
             consequences.append(Consequence("secret_exposed", message, server.name, confirm=True))
     return consequences
+
+
+def _joined(consequences: list[Consequence]) -> list[Consequence]:
+    """What holds alike for several servers is said once, with all of their names."""
+    alike: dict[tuple[str, str, Remedy | None], list[Consequence]] = {}
+    for each in consequences:
+        before, _, after = each.message.partition(each.server)
+        alike.setdefault((before, after, each.remedy), []).append(each)
+    return [
+        structs.replace(group[0], message=before + ", ".join(each.server for each in group) + after)
+        for (before, after, _), group in alike.items()
+    ]
 
 
 def _as_json(step: ImportStep) -> dict[str, object]:
