@@ -97,10 +97,11 @@ def test_what_matches_nothing_is_pointed_out(paddock, server):
         assert "echo lists no argument `txt`; did you mean `text`?" in warnings
 
 
-def test_a_denial_of_other_spellings_is_not_taken_for_a_mistake(paddock, server):
-    added = paddock("rules", "scripted", "add", "move[!a-zA-Z0-9_-]file", "ecko", "--deny")
+@pytest.mark.parametrize("action", ["--deny", "--ask"])
+def test_a_pattern_for_other_spellings_is_a_mistake_only_if_the_rest_is(paddock, server, action):
+    added = paddock("rules", "scripted", "add", "ec[!a-z]o", "[A-Z]cho", "ek[!a-z]o", action)
     for warnings in added.stderr, paddock("rules", "scripted").stderr:
-        assert "ecko" in warnings and "move" not in warnings
+        assert "ek[" in warnings and "ec[" not in warnings and "[A-Z]" not in warnings
 
 
 @pytest.mark.parametrize("verb", ["allow", "deny"])

@@ -21,6 +21,8 @@ from paddock_protocol.rules import Rule
 # The input schema of each tool that a server lists.
 Schemas = Mapping[str, dict[str, Any]]
 
+_CHARACTER_SET: Final = re.compile(r"\[!?+.[^]]*]")
+
 rule_options: Final = option_group(
     click.option("--deny", is_flag=True, help="Hide the tools, and refuse calls to them."),
     click.option("--ask", is_flag=True, help="Hold each call until it is approved."),
@@ -104,9 +106,8 @@ def rule_from(tools: Sequence[str], options: Mapping[str, Any], schemas: Schemas
 def misspellings(rule: Rule, schemas: Schemas) -> Iterator[str]:
     """Describe the rule's patterns and argument names that match nothing on the server."""
     for pattern in rule.tools:
-        # `import` denies other spellings of a denied name with a glob like `move[!a-z_]file`.
-        is_precaution = rule.deny and "[!" in pattern
-        if not (is_precaution or _matching_tools([pattern], schemas)):
+        # A set of characters leaves names out on purpose, so only the rest can be misspelled.
+        if not _matches(_CHARACTER_SET.sub("?", pattern), schemas):
             advice = did_you_mean(pattern, schemas)
             yield f"`{pattern}` matches no tool of the server{advice and '; '}{advice}"
     names = set(rule.paths or ())
