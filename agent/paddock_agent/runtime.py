@@ -98,7 +98,11 @@ def read_file(directory: str, name: str) -> str:
 
 
 def unreachable(directory: str, name: str, error: OSError) -> DaemonUnreachable:
-    cause = f"cannot reach Paddock at {directory}/{name}: {error.strerror or error}"
+    places, own = f"{directory}/{name}", f"{own_dir()}/{name}"
+    # `find_dir` gives the system's directory also when it is the user's own daemon that is down.
+    if directory == SYSTEM_DIR and own != places and not any(map(os.path.lexists, (own, places))):
+        places = f"{own} or {places}"
+    cause = f"cannot reach Paddock at {places}: {error.strerror or error}"
     if isinstance(error, PermissionError):
         flag = "--operator-group" if name.startswith("control") else "--harness-group"
         return DaemonUnreachable(cause, "join_group", (flag,))
