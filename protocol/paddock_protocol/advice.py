@@ -181,7 +181,7 @@ WORDINGS: Final = {
     ),
     "join_group": _Wording("run as the daemon's user, or as a member of its {values}"),
     "start_daemon": _Wording(
-        "start the daemon with `paddock serve` (`paddock autostart` does so at each login), "
+        "start the daemon with `paddock autostart` (now and at each login) or `paddock serve`, "
         "or give its --runtime-dir",
         "start the daemon, or name its runtime directory",
     ),

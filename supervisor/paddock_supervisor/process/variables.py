@@ -133,6 +133,17 @@ def general_variables() -> dict[str, str]:
     return {"PATH": _DEFAULT_PATH, **general}
 
 
+def settings_without_credentials() -> tuple[dict[str, str], list[str]]:
+    """The variables that a daemon would pass on, and the names of those that hold a credential."""
+    settings = {
+        name: without_url_credentials(value)
+        for name, value in os.environ.items()
+        if _GENERAL.fullmatch(name) or any(each.settings.fullmatch(name) for each in _MANAGERS)
+    }
+    logins = [name for name in os.environ for each in _MANAGERS if each.logins.fullmatch(name)]
+    return settings, [name for name in settings if settings[name] != os.environ[name]] + logins
+
+
 def without_url_credentials(text: str) -> str:
     return _URL_CREDENTIALS.sub("", text)
 
