@@ -178,6 +178,7 @@ def options_from(
         server_homes=server_homes,
         server_packages=server_packages or server_homes.parent / "paddock-packages",
         is_personal=is_personal,
+        takes_any_port=is_personal and source_of("mcp_listen") is ParameterSource.DEFAULT,
         **flags,
     )
 

@@ -18,7 +18,8 @@ class Address(NamedTuple):
 class Options:
     """None means that a feature is off, or that the daemon's own user or group is used.
 
-    `is_personal` marks a person's own daemon, whose state is beside its mirror.
+    `is_personal` marks a person's own daemon, whose state is beside its mirror. With
+    `takes_any_port`, it starts even if another person's daemon has the port of `mcp_listen`.
     """
 
     environment: str
@@ -48,6 +49,7 @@ class Options:
     oauth_redirect_uri: str
     oauth_client_metadata_url: str | None
     is_personal: bool = False
+    takes_any_port: bool = False
 
 
 def is_in_root_filesystem(path: Path) -> bool:

@@ -85,8 +85,13 @@ class RuntimeDir:
         if self._options.control_listen:
             control.append(self._tcp("controlUrl", self._options.control_listen))
         mcp_socket = self._unix(runtime.MCP_SOCKET)
-        mcp_http = self._options.mcp_listen and self._tcp("mcpUrl", self._options.mcp_listen)
-        return Sockets(control, mcp_socket, mcp_http or None)
+        if not (address := self._options.mcp_listen):
+            return Sockets(control, mcp_socket, None)
+        if self._options.takes_any_port:
+            with suppress(CannotServe):
+                return Sockets(control, mcp_socket, self._tcp("mcpUrl", address))
+            address = address._replace(port=0)
+        return Sockets(control, mcp_socket, self._tcp("mcpUrl", address))
 
     def prepare(self, identity: Identity) -> None:
         """Write the tokens, and all else that needs room. Call `listen` first."""

@@ -2,14 +2,18 @@
 
 import os
 import shutil
+import socket
 import stat
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
+from paddock_agent import runtime
 from tests.support.daemon import BIN, SERVERS, Daemon
 from tests.support.earlier_release import earlier_release
 from tests.support.file_limits import shell
@@ -68,13 +72,13 @@ class PersonalDaemon(Daemon):
 
     def __init__(self, home, session, *flags):
         folders = {"HOME": str(home), "XDG_STATE_HOME": "", "XDG_RUNTIME_DIR": str(session)}
-        super().__init__(home, *flags, env=folders)
+        super().__init__(home, *flags, env=folders | {"PADDOCK_MCP_LISTEN": "off"})
         self.runtime_dir = session / "paddock"
         self.state_dir = home / ".local/state/paddock/state"
 
     @property
     def command(self):
-        return [*AS_A_PERSON, str(BIN / "paddock"), "serve", "--mcp-listen", "off", *self.flags]
+        return [*AS_A_PERSON, str(BIN / "paddock"), "serve", *self.flags]
 
     def reboot(self):
         self.stop()
@@ -150,6 +154,20 @@ def test_a_sandboxs_state_stays_in_memory_and_is_not_taken_from_it(personal):
     assert not sandboxed.state_dir.exists()
     with personal("--environment", "tenant") as sandboxed:
         assert sandboxed.get(server, "credentials")["stored"] == ["API_TOKEN"]
+
+
+def test_it_takes_another_port_if_the_default_one_is_in_use(personal):
+    daemon = personal()
+    del daemon.env["PADDOCK_MCP_LISTEN"]
+    with socket.socket() as holder:
+        # If this fails, some other program holds the port.
+        with suppress(OSError):
+            holder.bind(("127.0.0.1", 7421))
+            holder.listen()
+        with daemon:
+            url = urlsplit(runtime.read_endpoints(daemon.runtime_dir)["mcpUrl"])
+            assert url.port != 7421
+            socket.create_connection((url.hostname, url.port)).close()
 
 
 def test_no_umask_opens_the_folders_that_it_makes(personal):
