@@ -210,3 +210,16 @@ def test_files_are_written_with_the_rights_of_the_owner_of_home(daemon, scratch)
     (theirs / ".claude.json").symlink_to(closed / "target")
     assert "Permission denied" in daemon.cli("harness", "claude", env=env).stderr
     assert list(closed.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_remove_takes_out_paddocks_entries_alone_and_needs_no_daemon(daemon, home, name):
+    own = {"type": "local", "command": ["cat"]} if name == "opencode" else {"command": "cat"}
+    text = json.dumps({HARNESSES[name].servers_key: {"own": own}})
+    write(home, name, '[mcp_servers.own]\ncommand = "cat"\n' if name == "codex" else text)
+    daemon.add_scripted()
+    outcomes(daemon, name, "--set", "runtime")
+    remove = name, "--remove", "--runtime-dir", home / "no-daemon"
+    assert outcomes(daemon, *remove) == {"scripted": "removed", "paddock-runtime": "removed"}
+    assert entries(home, name) == {"own": own}
+    assert outcomes(daemon, *remove) == {}

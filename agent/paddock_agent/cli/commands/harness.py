@@ -46,6 +46,7 @@ _STYLES: Final = {"unchanged": "dim", "removed": "yellow", "conflict": "red", "o
     help="Let open sessions move to a server's new revision.  [default: as at the last run]",
 )
 @click.option("--replace", is_flag=True, help="Retire the harness's own entries for these servers.")
+@click.option("--remove", is_flag=True, help="Take all of Paddock's entries out. Needs no daemon.")
 @click.option("-y", "--yes", is_flag=True, help="Retire even what may be the only copy of a key.")
 @click.option("--print", "only_print", is_flag=True, help="Show the file as it would be.")
 @click.option(
@@ -67,6 +68,7 @@ def harness(
     only_sets: bool,
     follow: bool | None,
     replace: bool,
+    remove: bool,
     only_print: bool,
     file: Path | None,
     project: Path | None,
@@ -94,9 +96,11 @@ def harness(
     """
     if only_sets and not tool_sets:
         raise click.UsageError("--only-sets needs a set, such as --set runtime.")
+    if remove and (replace or tool_sets):
+        raise click.UsageError("--remove goes with neither --replace nor --set.")
     target = HARNESSES[name]
     _require_access(cli.runtime_dir, tool_sets)
-    servers = listings.list_destinations(cli.runtime_dir)
+    servers = [] if remove else listings.list_destinations(cli.runtime_dir)
     bridges = [
         bridge_command(server.name, cli.runtime_dir, text=target.needs_text)
         for server in servers
@@ -104,14 +108,17 @@ def harness(
     ]
     sets = [tool_set_command(each, cli.runtime_dir) for each in dict.fromkeys(tool_sets)]
     place = Place(Path.home(), (project or Path.cwd()).resolve(), os.environ)
-    mcp_url = _mcp_url(cli.runtime_dir)
+    mcp_url = None if remove else _mcp_url(cli.runtime_dir)
     try:
         with files.acting_as_owner(place.home):
             move = Move(target, place, file, replace, may_lose_keys=cli.yes)
             for server, argv in bridges:
                 if move.follows(server) if follow is None else follow:
                     argv.append("--follow")
-            move.run(bridges + sets, servers, cli.runtime_dir, mcp_url)
+            if remove:
+                move.remove_entries()
+            else:
+                move.run(bridges + sets, servers, cli.runtime_dir, mcp_url)
             if not only_print:
                 files.replace_texts({each.path: each.text for each in move.changed})
     except files.ConfigError as error:
@@ -127,7 +134,7 @@ def harness(
             if other is not move.target.document:
                 output.note(one_line(f"It would also change {other.path}."))
     else:
-        _say(move, target.title)
+        _say(move, target.title, remove)
     return 1 if move.problems else 0
 
 
@@ -165,7 +172,7 @@ def _as_json(move: Move) -> dict[str, object]:
     }
 
 
-def _say(move: Move, title: str) -> None:
+def _say(move: Move, title: str, remove: bool) -> None:
     rows = [
         *((outcome, name) for name, outcome in move.outcomes.items()),
         *(("retired", each.where) for each in move.retired),
@@ -176,6 +183,10 @@ def _say(move: Move, title: str) -> None:
     if move.changed:
         paths = one_line(", ".join(str(each.path) for each in move.changed))
         output.say(f"Wrote {paths}. Restart {title} to use it.")
+        if remove:
+            output.say(f"To have {title} run a server itself, add it as `paddock show` prints it.")
+    elif remove:
+        output.say(f"{move.target.path} has none of Paddock's entries.")
     elif move.outcomes:
         output.say(f"{move.target.path} is unchanged. Restart {title} if it lacks these servers.")
     else:

@@ -120,6 +120,14 @@ class Move:
             self._clean_up(served, staying)
         self._report_blocked(launchers)
 
+    def remove_entries(self) -> None:
+        """Remove Paddock's entries, whichever daemon they name."""
+        others = survey(self._harness, self._setup, DaemonServers())
+        self._remove_stale(None)
+        for found in others:
+            if only_has_rules(self._harness, found):
+                self._report(found)
+
     def _read(self, layers: Sequence[Layer]) -> Iterator[ConfigFile]:
         for layer in layers:
             if layer is self.target.layer:
@@ -210,10 +218,10 @@ class Move:
             if self._may_edit(each.file)
         )
 
-    def _remove_stale(self, runtime_dir: str) -> None:
+    def _remove_stale(self, runtime_dir: str | None) -> None:
         wanted = set(self.outcomes)
         for document, keys, entry in self._paddock_entries():
-            if keys[-1] not in wanted and registered_dir(keys[-1], entry) == runtime_dir:
+            if keys[-1] not in wanted and runtime_dir in (None, registered_dir(keys[-1], entry)):
                 document.remove(keys)
                 self.outcomes[keys[-1]] = "removed"
 
