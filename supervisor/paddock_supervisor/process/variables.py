@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import urlsplit
 
+from paddock_protocol.inherited import CERTIFICATES, GENERAL, MANAGERS, PROXY, PackageManager
+from paddock_protocol.inherited import without_url_credentials as without_url_credentials
 from paddock_protocol.remedies import Remedy
 
 from .account import Account
@@ -15,16 +17,6 @@ from .failure import CannotStart
 from .keeper import TEMPORARY
 
 _DEFAULT_PATH: Final = "/usr/local/bin:/usr/bin:/bin"
-
-_CERTIFICATES: Final = (
-    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"),
-)
-_PROXY: Final = re.compile(r"(?i:(https?|all)_proxy)")
-_GENERAL: Final = re.compile(
-    rf"PATH|LANG|LANGUAGE|LC_.*|TZ|{_PROXY.pattern}|(?i:no_proxy)|NODE_USE_ENV_PROXY|"
-    + "|".join(_CERTIFICATES)
-)
 
 # The daemon's own settings. A --pass-env pattern such as * does not match them.
 _DAEMONS_OWN: Final = re.compile(r"(PADDOCK|LISTEN|WATCHDOG)_.*|NOTIFY_SOCKET")
@@ -35,39 +27,6 @@ _SHARED_CODE: Final = re.compile(
     r"NODE_COMPILE_CACHE|PYTHONPYCACHEPREFIX|XDG_(CACHE|DATA)_HOME|(?!.*_NO_).*_CACHE_(DIR|FOLDER)"
 )
 
-# In a URL, whatever stands before the host or in the query is taken for a credential. People paste
-# passwords that hold a slash, so a colon goes with the last @ unless it comes before a port.
-_URL_CREDENTIALS: Final = re.compile(r"(?<=://)([^/\s:\[]*:(?![0-9]+/)\S*|[^/\s]*)@|\?\S*=\S*")
-
-
-class _PackageManager:
-    """Patterns for its programs, and for the variables that hold its settings and its logins."""
-
-    def __init__(self, programs: str, settings: str, logins: str) -> None:
-        self.programs = re.compile(programs)
-        self.settings = re.compile(settings)
-        self.logins = re.compile(logins)
-
-
-_MANAGERS: Final = (
-    _PackageManager(
-        r"np[mx]|pnp[mx]|yarn|bunx?",
-        r"(?i)npm_config_((@.+:)?registry|offline|prefer[_-](offline|online)|strict[_-]ssl|ca|"
-        r"cafile|(https[_-]|no)?proxy)",
-        r"(?i)npm_config_(//.*:)?(_auth|_authtoken|_password|username)",
-    ),
-    _PackageManager(
-        r"uvx?",
-        r"UV_(INDEX|DEFAULT_INDEX|(EXTRA_)?INDEX_URL|INDEX_STRATEGY|FIND_LINKS|OFFLINE|"
-        r"NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|PYTHON_DOWNLOADS|PYTHON_INSTALL_MIRROR)",
-        r"UV_INDEX_.+_(USERNAME|PASSWORD)",
-    ),
-    _PackageManager(
-        r"pip[0-9.]*|pipx",
-        r"PIP_((EXTRA_)?INDEX_URL|NO_INDEX|FIND_LINKS|TRUSTED_HOST|PROXY)",
-        r"(?!)",
-    ),
-)
 _WRAPPERS: Final = re.compile(r"env|(ba|da|z)?sh|python[0-9.]*|timeout|nice")
 
 
@@ -76,14 +35,14 @@ def variables_for(
 ) -> dict[str, str]:
     """A command's whole environment. `own` are the server's variables; `passed` is --pass-env."""
     variables = {"PATH": _DEFAULT_PATH}
-    withheld: dict[_PackageManager, list[str]] = {}
+    withheld: dict[PackageManager, list[str]] = {}
     for name, value in os.environ.items():
         if name in own or (account.has_own_home and _SHARED_CODE.fullmatch(name)):
             continue
-        if _GENERAL.fullmatch(name) or _is_passed(name, passed):
+        if GENERAL.fullmatch(name) or _is_passed(name, passed):
             variables[name] = value
             continue
-        for manager in _MANAGERS:
+        for manager in MANAGERS:
             if manager.settings.fullmatch(name):
                 # The URL is passed without its password, so the private registry refuses. With no
                 # URL at all, a package manager that a script starts would use the public registry.
@@ -109,7 +68,7 @@ def node_proxy_settings(variables: Mapping[str, str]) -> dict[str, str]:
     axios reads the proxy variables too, and addresses its request to the proxy. Node would send
     that request through the proxy once more, unless the proxy itself is in NO_PROXY.
     """
-    urls = [value for name, value in variables.items() if value and _PROXY.fullmatch(name)]
+    urls = [value for name, value in variables.items() if value and PROXY.fullmatch(name)]
     if not urls or variables.get("NODE_USE_ENV_PROXY", "1") != "1":
         return {}
     proxies = []
@@ -129,28 +88,13 @@ def node_proxy_settings(variables: Mapping[str, str]) -> dict[str, str]:
 
 def general_variables() -> dict[str, str]:
     """The daemon's PATH, locale, proxies and certificates, which every command gets."""
-    general = {name: value for name, value in os.environ.items() if _GENERAL.fullmatch(name)}
+    general = {name: value for name, value in os.environ.items() if GENERAL.fullmatch(name)}
     return {"PATH": _DEFAULT_PATH, **general}
-
-
-def settings_without_credentials() -> tuple[dict[str, str], list[str]]:
-    """The variables that a daemon would pass on, and the names of those that hold a credential."""
-    settings = {
-        name: without_url_credentials(value)
-        for name, value in os.environ.items()
-        if _GENERAL.fullmatch(name) or any(each.settings.fullmatch(name) for each in _MANAGERS)
-    }
-    logins = [name for name in os.environ for each in _MANAGERS if each.logins.fullmatch(name)]
-    return settings, [name for name in settings if settings[name] != os.environ[name]] + logins
-
-
-def without_url_credentials(text: str) -> str:
-    return _URL_CREDENTIALS.sub("", text)
 
 
 def files_named_by(variables: Mapping[str, str]) -> list[str]:
     """The certificates and wheels that a server is pointed to, and so must be able to read."""
-    names = (*_CERTIFICATES, "UV_FIND_LINKS", "PIP_FIND_LINKS")
+    names = (*CERTIFICATES, "UV_FIND_LINKS", "PIP_FIND_LINKS")
     return [variables[name] for name in names if os.path.isabs(variables.get(name, ""))]
 
 
@@ -160,7 +104,7 @@ def _is_passed(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _refuse_if_started_by(manager: _PackageManager, argv: Sequence[str], names: list[str]) -> None:
+def _refuse_if_started_by(manager: PackageManager, argv: Sequence[str], names: list[str]) -> None:
     for program in filter(manager.programs.fullmatch, _programs(argv)):
         raise CannotStart(
             f"{program} needs the registry credential in the daemon's {', '.join(names)}, which "

@@ -33,9 +33,11 @@ def test_systemd_accepts_the_unit_and_finds_it_enabled(paddock, tmp_path, env):
 
 
 def test_the_unit_has_the_shells_settings_and_none_of_its_credentials(paddock, tmp_path, env):
-    kept = {"SSL_CERT_FILE": "/etc/corp.pem", "PADDOCK_MIN_RELEASE_AGE": "7"}
+    kept = {"SSL_CERT_FILE": "/etc/corp.pem", "PADDOCK_SECRETS_DIR": "/mnt/keys"}
     logins = {"UV_INDEX_URL": "https://ada:hunter2@corp.test/", "npm_config__auth": "hunter2"}
-    warnings = paddock("autostart", env=env | kept | logins | {"API_KEY": "hunter2"}).stderr
+    logins["https_proxy"] = "ada:hunter2@proxy.test:3128"
+    keys = {"API_KEY": "hunter2", "PADDOCK_TOKEN": "hunter2"}
+    warnings = paddock("autostart", env=env | kept | logins | keys).stderr
     unit = (tmp_path / ".config/systemd/user/paddock.service").read_text()
     for name, value in (kept | {"UV_INDEX_URL": "https://corp.test/"}).items():
         assert f'"{name}={value}"' in unit

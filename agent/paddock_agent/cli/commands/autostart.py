@@ -11,11 +11,12 @@ import click
 from paddock_agent import runtime
 from paddock_agent.cli.support import output
 from paddock_agent.cli.support.invocation import Failure, Invocation, command
-from paddock_agent.daemon.command import serve
 from paddock_agent.frontend.text import one_line
-from paddock_supervisor.process.variables import settings_without_credentials
+from paddock_protocol.credentials import holds_credential
+from paddock_protocol.inherited import settings_in
 
-_FOLDERS: Final = ("XDG_RUNTIME_DIR", "XDG_STATE_HOME")
+# Variables that begin with these give the daemon its flags and its folders.
+_OWN: Final = ("PADDOCK_", "XDG_RUNTIME_DIR", "XDG_STATE_HOME")
 
 _UNIT: Final = """\
 # `paddock autostart` rewrites this file. Add to it with `systemctl --user edit paddock`.
@@ -67,14 +68,17 @@ def autostart(cli: Invocation, off: bool) -> None:
 
 def _variables() -> dict[str, str]:
     """A service does not get the shell's variables, and its unit is readable by the agent."""
-    own = {*_FOLDERS, *(each.envvar for each in serve.params)}
-    carried, withheld = settings_without_credentials()
+    carried, withheld = settings_in(os.environ)
     if withheld:
         output.warn(
             f"the unit lacks the credentials in {', '.join(withheld)}; if the daemon needs them, "
             "add them with `systemctl --user edit paddock`"
         )
-    return carried | {name: value for name, value in os.environ.items() if name in own}
+    return carried | {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_OWN) and not holds_credential(name, value)
+    }
 
 
 def _start(runtime_dir: str) -> str:
