@@ -71,6 +71,23 @@ def test_what_would_run_code_later_cannot_be_changed(sandbox, daemon):
     assert pry(confined, moves) == "done"
 
 
+def test_hooks_are_protected_whichever_file_names_their_folder(sandbox, daemon):
+    project = new_project(
+        sandbox,
+        "git config --global includeIf.gitdir:/.path .gitconfig-more;"
+        "git config -f ~/.gitconfig-more core.hooksPath .global-hooks;"
+        "git config include.path ../first; git config -f first include.path second;"
+        "git config -f second core.hooksPath included-hooks",
+    )
+    try:
+        confined = prying(sandbox, daemon, project, files=FILES)
+        for path in ".global-hooks/pre-commit", "included-hooks/pre-commit", "second":
+            assert fails(confined, f"mkdir -p $(dirname {path}); echo x > {path}"), path
+        assert not fails(confined, "touch other")
+    finally:
+        sandbox.as_agent("rm ~/.gitconfig-more")
+
+
 def test_what_would_run_code_later_cannot_be_created(sandbox, daemon):
     library = new_project(sandbox)
     project = new_project(

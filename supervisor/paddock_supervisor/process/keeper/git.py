@@ -7,7 +7,9 @@ import os
 
 from .worktrees import read_text
 
+_INCLUDES = ("include.path", "includeif.path")
 _DEEPEST_INCLUDE = 4
+_MOST_FILES = 256
 # What decides the content and the author of a commit. None of it is a secret or names a program.
 _PERSONAL = (
     *("user.name", "user.email", "user.useconfigonly", "author.name", "author.email"),
@@ -29,8 +31,8 @@ class Identity:
         self.files: dict[str, str] = {}
         self.ignored = list(filter(os.path.isfile, [f"{home}/.config/git/ignore"]))
         self.text = "".join(f"[core]\n\texcludesfile = {_quoted(each)}\n" for each in self.ignored)
-        for name in ".config/git/config", ".gitconfig":
-            self.text += self._filtered(f"{home}/{name}", 0)
+        for path in global_files(home):
+            self.text += self._filtered(path, 0)
 
     def _filtered(self, path: str, depth: int) -> str:
         here, text = os.path.dirname(path), ""
@@ -38,7 +40,7 @@ class Identity:
             if key == "core.excludesfile":
                 self.ignored.append(path_in(value, here, self._home))
                 kept = _quoted(self.ignored[-1])
-            elif key in ("include.path", "includeif.path") and depth < _DEEPEST_INCLUDE:
+            elif key in _INCLUDES and depth < _DEEPEST_INCLUDE:
                 included = self._filtered(path_in(value, here, self._home), depth + 1)
                 self.files[copy := f"{self._folder}/gitconfig-{len(self.files)}"] = included
                 kept = _quoted(copy)
@@ -49,6 +51,22 @@ class Identity:
             section = header.replace(":~/", f":{self._home}/").replace(":./", f":{here}/")
             text += f"[{section}]\n\t{key.partition('.')[2]} = {kept}\n"
         return text
+
+
+def global_files(home: str) -> list[str]:
+    return [f"{home}/.config/git/config", f"{home}/.gitconfig"]
+
+
+def with_includes(paths: list[str], home: str) -> dict[str, list[tuple[str, str, str]]]:
+    """The entries of these files and of all that they include, whatever the condition."""
+    found: dict[str, list[tuple[str, str, str]]] = {}
+    pending = list(paths)
+    for path in pending:
+        if path not in found and len(found) < _MOST_FILES:
+            found[path] = entries(path)
+            named = (value for _, key, value in found[path] if key in _INCLUDES)
+            pending += (path_in(value, os.path.dirname(path), home) for value in named)
+    return found
 
 
 def entries(path: str) -> list[tuple[str, str, str]]:

@@ -3,6 +3,11 @@
 They are made read-only by mounts, and only what exists can be mounted. So a missing path gets an
 empty placeholder, where neither git nor a harness takes notice of one. Placeholders stay, since
 removing one would also take its mount from every other server that works in the folder.
+
+A missing `.mcp.json` or `opencode.json` has no such placeholder. A file shows in `git status`, and
+excluding it would hide the real one that the user writes later. A folder or a socket does not show,
+but keeps the user from writing that file. Nor can one that appears be moved aside, as a `commondir`
+is: the agent makes these files too, and Linux tells only root which process created a file.
 """
 
 import os
@@ -31,6 +36,8 @@ class Guards:
         self._agent_home = agent_home
         self._has_mounts = has_mounts
         self._git_folders: set[str] = set()
+        shared = ["/etc/gitconfig", *git.global_files(agent_home)]
+        self._global_files = git.with_includes(shared, agent_home)
         self.paths: list[str] = []
         # The links among these must stay as they are, though what they lead to is writable.
         self.markers: list[str] = []
@@ -78,13 +85,13 @@ class Guards:
         for value in (value for _, key, value in settings if key == "core.worktree"):
             checkout = os.path.realpath(self._path(value, git_folder))
             self._add_checkout(checkout)
-        self.paths.append(f"{git_folder}/config")
         self._add_hooks(f"{git_folder}/hooks")
-        for _, key, value in settings + git.entries(f"{git_folder}/config.worktree"):
-            if key == "core.hookspath":
+        own = [f"{git_folder}/config", f"{git_folder}/config.worktree"]
+        files = git.with_includes(own, self._agent_home)
+        self.paths += files
+        for entries in *files.values(), *self._global_files.values():
+            for value in (value for _, key, value in entries if key == "core.hookspath"):
                 self._add_hooks(self._path(value, checkout or git_folder))
-            elif key in ("include.path", "includeif.path"):
-                self.paths.append(self._path(value, git_folder))
         for inner in _git_folders_in(git_folder):
             self._add_repository(inner, None)
 
