@@ -47,6 +47,7 @@ _CODE_FOLDER: Final = re.compile(r".*/(s?bin|node_modules|site-packages|\.?venv|
 # A HOME's hidden entries hold settings and logins, except for these.
 _DATA_IN_HOME: Final = re.compile(r"\.cache/.+|\.local/(share|state)/.+|[^.].*")
 # These hold the start-up files and logins of many programs, so they are treated as a HOME is.
+# The parent of each is the HOME or another of them.
 _SHARED_IN_HOME: Final = (
     *(".config", ".local", ".local/share", ".local/state", ".cache"),
     *(".claude", ".codex", ".gemini", ".cursor", ".vscode", ".config/opencode"),
@@ -257,8 +258,13 @@ def _as_folder(path: str) -> tuple[str, _Access]:
 
 
 def _is_shared(folder: str, homes: set[str]) -> bool:
-    places = (f"{home}/{name}" for home in homes for name in _SHARED_IN_HOME)
-    return folder.rstrip("/") in map(os.path.realpath, places)
+    for home in homes:
+        places = [os.path.join(home, name) for name in _SHARED_IN_HOME]
+        # Resolving them is slow, and only a link among them could change one, since `home` is real.
+        has_links = any(map(os.path.islink, places))
+        if folder.rstrip("/") in (map(os.path.realpath, places) if has_links else places):
+            return True
+    return False
 
 
 def _is_hidden_in(path: str, homes: set[str]) -> bool:

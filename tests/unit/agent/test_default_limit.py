@@ -1,5 +1,6 @@
 """Which paths a new package gets, from what its arguments and variables name."""
 
+import shutil
 import socket
 from types import SimpleNamespace
 
@@ -111,3 +112,11 @@ def test_any_arguments_give_a_valid_limit_that_opens_no_home(root):
 def test_paths_past_the_most_that_a_limit_holds_are_reported(root):
     files, closed = limit_of(env={f"DIR{n}": f"{root}/data/{n}" for n in range(64)})
     assert (len(files.write), len(closed)) == (64, 1)
+
+
+@pytest.mark.parametrize(("link", "shared"), [(".config", "data"), (".local", "data/state")])
+def test_a_shared_folder_stays_closed_under_the_name_that_a_link_leads_to(root, link, shared):
+    shutil.rmtree(root / "home" / link, ignore_errors=True)
+    (root / "home" / link).symlink_to(root / "data")
+    (root / shared).mkdir(exist_ok=True)
+    assert limit_of([str(root / shared)]).closed == [str(root / shared)]
