@@ -41,6 +41,8 @@ class Redirect:
                     stack.enter_context(listener)
                     threading.Thread(target=listener.serve_forever, args=[_POLL_SECONDS]).start()
                     stack.callback(listener.shutdown)
+                    # This wakes the listener, which would otherwise stop only at its next poll.
+                    stack.callback(listener.socket.shutdown, socket.SHUT_RD)
                     self.listening = True
             yield
 
@@ -55,9 +57,11 @@ class Redirect:
         outcome = ("error", "error_description") if "error" in query else ("code",)
         self._arrived.put({key: query[key] for key in ("state", "iss", *outcome) if key in query})
 
-    def poll(self) -> dict[str, str] | None:
-        """The arguments of `complete_authorization`, if the redirect has come."""
-        return None if self._arrived.empty() else self._arrived.get()
+    def poll(self, seconds: float = 0) -> dict[str, str] | None:
+        """The arguments of `complete_authorization`, if the redirect comes within this time."""
+        with contextlib.suppress(queue.Empty):
+            return self._arrived.get(timeout=seconds)
+        return None
 
 
 class _RedirectListener(socketserver.ThreadingTCPServer):

@@ -60,12 +60,12 @@ def login(cli: Invocation, server: str) -> None:
 
 def _await_redirect(redirect: Redirect, start: AuthorizationStart) -> dict[str, str]:
     inputs = [sys.stdin]
-    while not (answer := redirect.poll()):
+    while not (answer := redirect.poll(_POLL_SECONDS)):
         if now() > start.expires_at:
             raise Failure("cannot log in: no redirect came in time; run `paddock login` again")
         if not (inputs or redirect.listening):
             raise Failure("cannot log in: no address was pasted; run `paddock login` again")
-        if not select.select(inputs, [], [], _POLL_SECONDS)[0]:
+        if not select.select(inputs, [], [], 0)[0]:
             continue
         line = stdin.read_line()
         if line is None:
