@@ -24,6 +24,8 @@ class Feature(NamedTuple):
     mcp: tuple | None = None
     tool: tuple | None = None
     only_reads: bool = True
+    exit_statuses: tuple = (0,)
+    opens_browser: bool = False
 
 
 def _search(title, shows, **filters):
@@ -50,7 +52,7 @@ def features():
     main, by_id = {"server": MAIN}, {"server_id": MAIN}
     patch = {"toolPolicy": {"mode": "deny", "tools": ["forbidden"]}}
     return [
-        Feature("Help", "status", "--help", only_reads=False),
+        Feature("Help", "status", "--help"),
         Feature(
             "List the servers",
             MAIN,
@@ -151,5 +153,7 @@ def features():
             only_reads=False,
         ),
         Feature("Hold a Run around `true`", "", "run -- true", only_reads=False),
-        Feature("Plan `paddock secure`", "", "secure --dry-run", only_reads=False),
+        Feature("Plan `paddock secure`", "server-7", "secure --dry-run"),
+        # It exits with 1 if the machine lets the agent reach a key, as it does with one user.
+        Feature("Doctor", "server-7", "doctor", exit_statuses=(0, 1)),
     ]

@@ -7,6 +7,7 @@ import time
 from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
+import httpx
 import pexpect
 
 from benchmarks.clients import PATIENCE_SECONDS, BadAnswer, HttpClient, LineClient
@@ -18,6 +19,7 @@ from tests.support.terminal import environment
 from tests.support.toolsets import toolset_command
 
 _DRAWING_SECONDS = 0.1
+_PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 
 class Interfaces(ExitStack):
@@ -26,7 +28,8 @@ class Interfaces(ExitStack):
     def __init__(self, daemon):
         super().__init__()
         self._daemon = daemon
-        self._client = self.enter_context(Client(daemon.runtime_dir))
+        self.client = self.enter_context(Client(daemon.runtime_dir))
+        self._browser = self.enter_context(httpx.Client(follow_redirects=True, trust_env=False))
         self._project = daemon.home / "project"
         self._project.mkdir(exist_ok=True)
         self._over_stdio = functools.cache(self._start_stdio)
@@ -36,8 +39,20 @@ class Interfaces(ExitStack):
     def cli(self, feature):
         command = [BIN / "paddock", *shlex.split(feature.cli)]
         options = {"env": environment(self._daemon), "cwd": self._project, "text": True}
-        run = functools.partial(subprocess.check_output, stderr=subprocess.STDOUT, **options)
-        return _timed(feature, run, command)
+
+        def run():
+            with subprocess.Popen(
+                command, stderr=subprocess.STDOUT, **_PIPES, **options
+            ) as process:
+                if feature.opens_browser:
+                    url = next(line for line in process.stdout if line.startswith("http"))
+                    self._browser.get(url.strip()).raise_for_status()
+                printed, _ = process.communicate()
+            if process.returncode not in feature.exit_statuses:
+                raise BadAnswer(f"{feature.title}: {printed[-300:]}")
+            return printed
+
+        return _timed(feature, run)
 
     def tui(self, feature):
         if feature.tui:
@@ -48,7 +63,7 @@ class Interfaces(ExitStack):
 
     def python(self, feature):
         method, arguments = feature.api
-        return _timed(feature, functools.partial(getattr(self._client, method), **arguments))
+        return _timed(feature, functools.partial(getattr(self.client, method), **arguments))
 
     def control_api(self, feature):
         method, arguments = feature.api
@@ -82,8 +97,7 @@ class Interfaces(ExitStack):
         return _timed(feature, call)
 
     def _start_stdio(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = self.enter_context(subprocess.Popen(command, cwd=self._project, **pipes))
+        process = self.enter_context(subprocess.Popen(command, cwd=self._project, **_PIPES))
         self.callback(process.terminate)
         return LineClient(process.stdout, process.stdin).initialize()
 

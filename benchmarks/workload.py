@@ -3,6 +3,7 @@
 import json
 import random
 import secrets
+import socket
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ from paddock_supervisor.observe.event_store import EventStore
 from tests.support.daemon import Daemon, data, definition
 from tests.support.governing import approvals, set_rules
 from tests.support.harness import text_of
+from tests.support.package_registry import PackageRegistry
 from tests.support.waiting import eventually
 
 # The server with the tools and the rules sorts first, so that the TUI's cursor begins on it.
@@ -45,10 +47,18 @@ TENFOLD = Size(*(10 * each for each in USUAL))
 
 @contextmanager
 def busy_daemon(size, seed):
-    """All its servers are running, and have limits on their files, network and memory."""
+    """All its servers are running, and have limits on their files, network and memory.
+
+    It gets its packages from `daemon.registry`, which is on loopback.
+    """
     chance = random.Random(seed)
-    with TemporaryDirectory(prefix="paddock-") as home:
-        daemon = Daemon(home, "--audit-size", _TRAIL_MIB)
+    with TemporaryDirectory(prefix="paddock-") as home, PackageRegistry() as registry:
+        # uv connects many times at once, and a connection that finds the queue full waits a second.
+        registry._server.socket.listen(256)
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            redirect = f"--oauth-redirect-uri=http://127.0.0.1:{unused.getsockname()[1]}/"
+        daemon = Daemon(home, "--audit-size", _TRAIL_MIB, redirect, env=registry.env)
+        daemon.registry = registry
         _write_trail(daemon.state_dir, size.events, chance)
         with daemon:
             others = [f"server-{number}" for number in range(size.servers - 2)]

@@ -4,12 +4,14 @@ import compileall
 import random
 import statistics
 import time
+from collections import defaultdict
 from contextlib import closing
 from typing import NamedTuple
 
 import paddock_agent
 import paddock_protocol
 from benchmarks import report, usage, workload
+from benchmarks.changes import CHANGES, FORK
 from benchmarks.features import features
 from benchmarks.interfaces import Interfaces, Tui
 from benchmarks.workload import TENFOLD, USUAL
@@ -44,14 +46,17 @@ def measure(options):
         with workload.busy_daemon(TENFOLD, seed) as tenfold:
             times[TENFOLD] = _times(tenfold, every, options.rounds)
             idle = _idle(usual, tenfold, seed)
+            times[TENFOLD] |= _times_of_changes(tenfold, TENFOLD, options.rounds)
+        times[USUAL] |= _times_of_changes(usual, USUAL, options.rounds)
 
-    def cell(feature, column):
-        pair = [times[size].get((feature.title, column)) for size in times]
+    def cell(title, column):
+        pair = [times[size].get((title, column)) for size in times]
         return "" if None in pair else " / ".join(f"{ms:,.{int(ms < 10)}f}" for ms, _ in pair)
 
     names = [name for name, *_ in COLUMNS]
     yield f"Median milliseconds with {_describe(USUAL)} / with ten times each (seed {seed})."
-    rows = [[each.title, *(cell(each, name) for name in names)] for each in every]
+    titles = dict.fromkeys([*(each.title for each in every), *(title for title, _ in times[USUAL])])
+    rows = [[title, *(cell(title, name) for name in names)] for title in titles]
     yield report.table(["Feature", *names], rows)
     (title, column), slowest = max(times[TENFOLD].items(), key=lambda item: item[1].first_ms)
     yield f"The slowest first use took {slowest.first_ms:,.0f} ms: {title} ({column})."
@@ -84,6 +89,20 @@ def _times(daemon, every, rounds):
     return times
 
 
+def _times_of_changes(daemon, size, rounds):
+    turns = defaultdict(list)
+    with Interfaces(daemon) as interfaces:
+        for change in CHANGES:
+            with closing(change(daemon, interfaces.client, size)) as uses:
+                feature = next(uses)
+                for column, field, use in COLUMNS:
+                    for _ in range(rounds if getattr(feature, field) else 0):
+                        turns[feature.title, column].append(1000 * use(interfaces, feature))
+                        feature = next(uses)
+        turns[FORK.title, "Python"].append(1000 * interfaces.python(FORK))
+    return {key: Timing(statistics.median(each), each[0]) for key, each in turns.items()}
+
+
 def _idle(usual, tenfold, seed):
     few, many = (f"{size.servers} confined servers" for size in (USUAL, TENFOLD))
     daemons = {few: usual.process, many: tenfold.process}
@@ -100,7 +119,9 @@ def _idle(usual, tenfold, seed):
 
         roots = {f"The TUI on {workload.CROWD:,} tools": on_tools, f"The TUI on {many}": on_servers}
         roots |= {f"The daemon under a TUI, {k}": v for k, v in daemons.items()}
-        return idle | _percents(roots, WATCHED_SECONDS, watch)
+        idle |= _percents(roots, WATCHED_SECONDS, watch)
+    usual.api.delete(f"mcp-servers/{workload.CROWDED}").raise_for_status()
+    return idle
 
 
 def _percents(roots, seconds, wait):
