@@ -85,7 +85,7 @@ def _start(runtime_dir: str) -> str:
     """Start the unit unless a daemon is running. Returns what to tell the user."""
     if failure := _systemctl("daemon-reload"):
         output.warn(one_line(f"no systemd answers for this user: {failure}"))
-        return "It takes effect at a login that starts `systemd --user`."
+        return "It needs a login that starts `systemd --user`. Until then, use `paddock serve`."
     try:
         runtime.connect(runtime_dir, runtime.MCP_SOCKET).close()
     except runtime.DaemonUnreachable:
@@ -96,8 +96,8 @@ def _start(runtime_dir: str) -> str:
             ) from None
         return "The daemon is running, and starts whenever you log in."
     return (
-        "The daemon starts whenever you log in.\nTo use the unit now, stop the running daemon, "
-        "and run `systemctl --user start paddock`."
+        "The daemon starts whenever you log in.\nTo use the unit now, stop any daemon that you "
+        "started by hand, and run `systemctl --user restart paddock`."
     )
 
 

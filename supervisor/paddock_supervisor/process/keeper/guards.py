@@ -6,8 +6,8 @@ removing one would also take its mount from every other server that works in the
 
 A missing `.mcp.json` or `opencode.json` has no such placeholder. A file shows in `git status`, and
 excluding it would hide the real one that the user writes later. A folder or a socket does not show,
-but keeps the user from writing that file. Nor can one that appears be moved aside, as a `commondir`
-is: the agent makes these files too, and Linux tells only root which process created a file.
+but Claude Code and opencode both fail on it. Nor can a file that appears be moved aside, as a
+`commondir` is: the agent makes these files too, and only root can learn which process created one.
 """
 
 import os
