@@ -153,10 +153,13 @@ class PackageStore:
         return name in self._named or name in self._users
 
     def _share(self, name: str) -> None:
-        if name not in self._flocks:
-            with suppress(OSError):
-                self._flocks[name] = os.open(self.root / name, os.O_DIRECTORY)
-                fcntl.flock(self._flocks[name], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        """The entry is opened anew each time, since an install may have replaced its folder."""
+        former = self._flocks.get(name)
+        with suppress(OSError):
+            self._flocks[name] = os.open(self.root / name, os.O_DIRECTORY)
+            fcntl.flock(self._flocks[name], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if former is not None and former != self._flocks[name]:
+            os.close(former)
 
     def _set_aside(self, name: str) -> None:
         with suppress(OSError), _flocked(self.root / name, fcntl.LOCK_EX):
