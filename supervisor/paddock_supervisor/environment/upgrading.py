@@ -77,16 +77,14 @@ class Upgrader:
             raise InvalidField("version", "cannot be given with `undo`")
         if request.undo and self._old.previous_lock is None:
             raise ControlError("package_not_found", "the server has had no earlier lock")
-        if step := self._server.package.step:
-            remedy = Remedy("wait_for_install", self._old.spec.name)
-            raise ControlError(
-                "environment_busy", f"its package is being changed: {step}", None, remedy
-            )
         return self._old.previous_lock if request.undo else None
 
     @contextmanager
     def _in_progress(self, *, reports_failure: bool) -> Iterator[None]:
         package, name = self._server.package, self._old.spec.name
+        if package.step:
+            cause = f"its package is being changed: {package.step}"
+            raise ControlError("environment_busy", cause, None, Remedy("wait_for_install", name))
         package.set_step("beginning an upgrade")
         try:
             yield
