@@ -7,9 +7,9 @@ from msgspec import Meta
 
 from paddock_protocol import references
 from paddock_protocol.remedies import Remedy
+from paddock_protocol.rules import Effect
 
 # The client's manual names this module as the one that has these shapes.
-from paddock_protocol.rules import Effect
 from paddock_protocol.settings import OAuthOverrides as OAuthOverrides
 from paddock_protocol.settings import Settings as Settings
 from paddock_protocol.settings import SettingsAtRevision as SettingsAtRevision
@@ -63,6 +63,11 @@ class Material(ClosedShape, frozen=True):
 
     def __bool__(self) -> bool:
         return bool(self.headers or self.env or self.client_secret)
+
+    @property
+    def names(self) -> "MaterialNames":
+        headers, env = tuple(self.headers or ()), tuple(self.env or ())
+        return MaterialNames(headers, env, bool(self.client_secret))
 
     def normalized(self) -> "Material":
         """The form that is stored, in which empty fields are left out."""

@@ -7,8 +7,7 @@ server's own are: see `StoredServer`.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
@@ -18,9 +17,10 @@ from paddock_protocol.confinement import PROJECT, FileLimits, lies_in, validate_
 from paddock_protocol.engines import engine_of
 from paddock_protocol.errors import ControlError
 from paddock_protocol.package_commands import PackageRequest, normalize_pypi_name, read_command
-from paddock_protocol.rules import bad_rule, validate_rules
+from paddock_protocol.rules import matches_any, validate_rules
 from paddock_protocol.url_patterns import UrlPattern, climbs
 from paddock_supervisor.base.files import CannotServe
+from paddock_supervisor.environment.editor import check_schema
 from paddock_supervisor.process.variables import files_named_by
 from paddock_supervisor.state.mirror import refuse_if_forgeable
 from paddock_supervisor.state.records import ServerRecord
@@ -55,16 +55,12 @@ def _outside_allowed(allowed: AllowedServers, record: ServerRecord) -> Iterator[
         yield from _outside_urls(allowed.urls, record)
     elif (entry := allowed.entry_for(spec)) is None:
         yield from _outside_packages(allowed.packages, record)
-    elif depends_on_folder(entry) and settings.cwd and not _has_migrated_cwd(record):
+    elif depends_on_folder(entry) and settings.cwd and not record.has_migrated_cwd:
         yield Violation("settings.cwd", "the folder could decide which code this command runs")
     for field, names in ("settings.env", settings.env), ("material.env", record.material_names.env):
         for name in names or ():
-            if not _matches(name, allowed.variables):
+            if not matches_any(name, allowed.variables):
                 yield Violation(field, f"the variable {name} is not among the allowed ones")
-
-
-def _has_migrated_cwd(record: ServerRecord) -> bool:
-    return bool(record.tenancy and record.tenancy.cwd_migrated)
 
 
 def _outside_urls(patterns: Sequence[str], record: ServerRecord) -> Iterator[Violation]:
@@ -85,19 +81,23 @@ def _outside_packages(patterns: Sequence[str], record: ServerRecord) -> Iterator
         yield Violation("command", "its command is not among the allowed ones")
     elif not isinstance(request, PackageRequest):
         yield Violation("args", f"only a locked package is allowed, and {request.cause}")
-    elif refused := [key for key in request.keys if not _matches(key, map(_canonical, patterns))]:
+    elif refused := [
+        key for key in request.keys if not matches_any(key, map(_canonical, patterns))
+    ]:
         yield Violation("args", f"the package {refused[0]} is not among the allowed ones")
     elif record.package_request is None:
         yield Violation("settings.install", "only a locked package is allowed")
     # The installer is the package manager that lies beside the launcher.
-    elif "/" in command and os.path.dirname(command) not in filter(
-        os.path.isabs, os.get_exec_path()
-    ):
+    elif "/" in command and not _is_on_path(os.path.dirname(command)):
         yield Violation("command", "its launcher is not on the daemon's PATH")
     elif not _runs_own_program(request):
         yield Violation("args", f"it names another program than that of {request.name}")
     elif request.python and not _PYTHON_VERSION.fullmatch(request.python):
         yield Violation("args", "its --python names a program rather than a version")
+
+
+def _is_on_path(folder: str) -> bool:
+    return os.path.isabs(folder) and folder in os.get_exec_path()
 
 
 def _runs_own_program(request: PackageRequest) -> bool:
@@ -143,10 +143,6 @@ def _may_be_project(folder: str, workdir: str, limit: FileLimits) -> bool:
     )
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def _canonical(pattern: str) -> str:
     return normalize_pypi_name(pattern) if pattern.startswith("pypi:") else pattern
 
@@ -162,14 +158,7 @@ def _validate(baseline: Baseline) -> None:
             )
     validate_rules(baseline.rules, runs_here=True)
     for index, rule in enumerate(baseline.rules):
-        if rule.arguments is not None:
-            # Only a daemon that has such a rule pays for importing the engine.
-            from paddock_supervisor.pipeline.rules.arguments import compile_schema
-
-            try:
-                compile_schema(rule.arguments)
-            except ValueError as error:
-                raise bad_rule(index, "arguments", str(error)) from None
+        check_schema(index, rule)
 
 
 def _validate_allowed(allowed: AllowedServers) -> None:

@@ -14,7 +14,6 @@ from paddock_supervisor.environment.services import Services
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.process.file_limits import require_enforceable
 from paddock_supervisor.state.changes import dropped_secrets
-from paddock_supervisor.state.material import names_of
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.state.stored import under_baseline
 
@@ -67,8 +66,8 @@ def _losses(old: ServerRecord, new: ServerRecord) -> Iterator[Consequence]:
     if new.revision != old.revision:
         yield _consequence("sessions_fenced", new)
     yield from _dropped_credentials(old, new)
-    stored, given = names_of(old.material).flat(), names_of(new.material.new_since(old.material))
-    if replaced := [name for name in given.flat() if name in stored]:
+    given = new.material.new_since(old.material).names.flat()
+    if replaced := [name for name in given if name in old.material.names.flat()]:
         yield _consequence("credentials_replaced", new, replaced)
     limits = describe(new.confinement)
     if lost := [part for part in describe(old.confinement) if part not in limits]:

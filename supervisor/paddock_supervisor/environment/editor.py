@@ -7,6 +7,7 @@ together. A dry run takes the same path, and stops just before the commit.
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from typing import Final
 
 import trio
@@ -25,7 +26,7 @@ from paddock_protocol.confinement import Confinement, ConfinementAtRevision
 from paddock_protocol.errors import ControlError
 from paddock_protocol.packages import PackageLock
 from paddock_protocol.remedies import Remedy
-from paddock_protocol.rules import RuleSet, bad_rule
+from paddock_protocol.rules import Rule, RuleSet, bad_rule
 from paddock_protocol.servers import Definition, Material, Replacement
 from paddock_protocol.settings import SettingsAtRevision
 from paddock_protocol.validation import validate_configuration, validate_material
@@ -137,14 +138,13 @@ class Editor:
             return await self._save(old, new, "rules.updated", message)
 
     async def rotate(self, server: str, given: Material) -> ServerRecord:
-        names = materials.names_of(given)
         async with self._editing(server) as old:
             validate_material(old.spec, given)
             # A server that cannot say which names it lacks takes any. That raises its revision.
-            missing = names if old.may_lack_unnamed_secrets else old.missing
+            missing = given.names if old.may_lack_unnamed_secrets else old.missing
             material = materials.apply_rotation(old.material, old.spec, missing, given)
             new = await self._next_record(old, replace(old.document(), material=material))
-            message = f"new values for {', '.join(names.flat())}"
+            message = f"new values for {', '.join(given.names.flat())}"
             return await self._save(old, new, "credentials.rotated", message)
 
     async def draft_from_files(
@@ -154,7 +154,7 @@ class Editor:
         new = await self._next_record(old, replace(old.document(), material=material))
         if digests != old.file_digests:
             new = replace(new, file_digests=digests)
-        names = ", ".join(materials.names_of(material.new_since(old.material)).flat())
+        names = ", ".join(material.new_since(old.material).names.flat())
         event = "credentials.rotated" if names else ""
         edit = Edit(old, new, event, f"new values for {names}, from files")
         await self._submit([edit], dry_run=True)
@@ -216,11 +216,8 @@ class Editor:
         find = self._services.find_violation
         if (violation := find(new)) is None:
             return
-        is_same_target = old and all(
-            getattr(old.spec, part) == getattr(new.spec, part)
-            for part in ("command", "args", "url")
-        )
-        if not (old and is_same_target and find(old) == violation):
+        target = attrgetter("command", "args", "url")
+        if not (old and target(old.spec) == target(new.spec) and find(old) == violation):
             details = {"server": new.spec.name, "field": violation.field}
             cause = violation.describe(new.spec.name)
             raise ControlError("baseline_violation", cause, details, Remedy("see_baseline"))
@@ -308,11 +305,17 @@ async def _compile_new_schemas(old: ServerRecord | None, new: ServerRecord) -> N
     stored = parts.encoded_rules(old) if old else []
     for index, (rule, encoded) in enumerate(zip(new.rules, parts.encoded_rules(new), strict=True)):
         if rule.arguments is not None and encoded not in stored:
-            # Only a daemon that has such a rule pays for importing the engine.
-            from paddock_supervisor.pipeline.rules.arguments import compile_schema
-
-            try:
-                compile_schema(rule.arguments)
-            except ValueError as error:
-                raise bad_rule(index, "arguments", str(error)) from None
+            check_schema(index, rule)
             await trio.lowlevel.checkpoint()
+
+
+def check_schema(index: int, rule: Rule) -> None:
+    """Refuse a rule whose `arguments` the schema engine could not enforce."""
+    if rule.arguments is not None:
+        # Only a daemon that has such a rule pays for importing the engine.
+        from paddock_supervisor.pipeline.rules.arguments import compile_schema
+
+        try:
+            compile_schema(rule.arguments)
+        except ValueError as error:
+            raise bad_rule(index, "arguments", str(error)) from None

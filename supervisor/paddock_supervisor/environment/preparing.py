@@ -69,9 +69,7 @@ def _without_secrets(entry: ConfiguredServer) -> ConfiguredServer:
     """A server that was given a secret here could leave it in its HOME, and so in the image."""
     if not entry.material:
         return entry
-    names = materials.union(
-        materials.names_of(entry.material), entry.material_names or MaterialNames()
-    )
+    names = materials.union(entry.material.names, entry.material_names or MaterialNames())
     return replace(entry, material=None, material_names=names)
 
 

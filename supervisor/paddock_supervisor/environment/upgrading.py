@@ -7,7 +7,7 @@ by a `ManagedServer` of its own, which no session can reach.
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import trio
@@ -25,7 +25,7 @@ from paddock_supervisor.environment.inspection import Inspection
 from paddock_supervisor.environment.lifecycle import LifecycleLock
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.environment.services import Services
-from paddock_supervisor.packages import as_written, manager
+from paddock_supervisor.packages import as_written
 from paddock_supervisor.packages.manager import CannotLock, Resolved
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.state.listing_files import ListingFiles
@@ -53,20 +53,16 @@ class Upgrader:
             await self._lifecycle.require_free()
         with self._in_progress(reports_failure=not request.dry_run):
             installer.launcher.users.require_server_user()
-            await as_written.require_no_other_source(
-                installer.launcher, old, manager.request_of(old)
-            )
+            await as_written.require_no_other_source(installer.launcher, old, old.locked_request)
             if request.dry_run and earlier:
-                return self._reply(Resolved(earlier), [])
+                return self._reply(Resolved(earlier))
             if request.dry_run:
-                return self._reply(
-                    await installer.resolve(old, request.version, package.set_step), []
-                )
+                return self._reply(await installer.resolve(old, request.version, package.set_step))
             if refusal := self._server.why_unavailable(even_if_disabled=True):
                 raise CannotStart(refusal.cause, refusal.remedy)
             resolved = await installer.install(old, package.set_step, earlier, request.version)
             with installer.store.using(installer.entry_of(old, resolved.lock)):
-                is_new = version_changes(old.lock, resolved.lock)
+                is_new = _version_changes(old.lock, resolved.lock)
                 return self._reply(resolved, await self._switch(resolved) if is_new else [])
 
     def _validate(self, request: UpgradeRequest) -> PackageLock | None:
@@ -115,8 +111,7 @@ class Upgrader:
                 for closing in server.interrupt(refusal):
                     await closing.wait_until_gone()
                 after = await self._try(lock)
-                change = f"{lock.name} {old.lock.version} → " if old.lock else f"{lock.name} "
-                message = "; ".join(filter(None, (change + lock.version, resolved.note)))
+                message = resolved.message(old.lock)
                 await self._editor.store_lock(old.id, old.revision, lock, message)
         # If the old release no longer starts, the approved tools are all that is known of it.
         return pins.differences(before or old.pins or {}, after)
@@ -127,9 +122,8 @@ class Upgrader:
 
         candidate = replace(self._server.record, lock=lock, pins=None)
         candidate = replace(candidate, settings=replace(candidate.settings, pin_tools=False))
-        unremembered = ListingFiles(workdir=self._services.listing_files.workdir)
         services = copy.copy(self._services)
-        services.listing_files = unremembered
+        services.listing_files = ListingFiles(workdir=services.listing_files.workdir)
         stored = StoredServer(candidate, store_nothing, baseline=services.baseline)
         async with trio.open_nursery() as nursery:
             trial = ManagedServer(stored, services, nursery.start_soon, lambda: False, None)
@@ -146,21 +140,21 @@ class Upgrader:
             raise CannotStart(f"{lock.version} does not start: {outcome.cause}", remedy)
         return tools
 
-    def _reply(self, resolved: Resolved, tools: list[PinChange]) -> Upgrade:
+    def _reply(self, resolved: Resolved, tools: Sequence[PinChange] = ()) -> Upgrade:
         old, lock, record = self._old.lock, resolved.lock, self._server.record
         return Upgrade(
             name=lock.name,
             before=old.version if old else None,
             after=lock.version,
-            packages=version_changes(old, lock),
-            tools=tools,
+            packages=_version_changes(old, lock),
+            tools=list(tools),
             revision=record.revision,
             awaits_approval=bool(record.pins and any(each.new for each in tools)),
             note=resolved.note,
         )
 
 
-def version_changes(old: PackageLock | None, new: PackageLock) -> list[VersionChange]:
+def _version_changes(old: PackageLock | None, new: PackageLock) -> list[VersionChange]:
     """A release whose files were replaced counts as changed, and one that gained a wheel does not.
 
     npm's tree may hold a package in several versions, which are then listed together.

@@ -205,7 +205,7 @@ class BearerCredentials:
         vault: Vault,
         refresher: Refresher,
         challenges: ChallengeHistory,
-        log_in: Callable[[Challenge], Awaitable[None]] | None = None,
+        log_in: Callable[[Challenge], Awaitable[None]] | None,
     ) -> None:
         self._log_in = log_in
         self._record = record

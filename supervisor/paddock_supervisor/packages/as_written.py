@@ -112,31 +112,29 @@ async def _consult_harness_files(
     launcher: Launcher, account: Account, record: ServerRecord, request: PackageRequest
 ) -> None:
     """Read the settings that a harness would give it, in the agent's HOME and in its project."""
-    owner = launcher.users.usual_account_of(account)
-    path = f"{owner.home}/{'.npmrc' if request.ecosystem == 'npm' else registries.UV_CONFIG}"
+    owner, is_npm = launcher.users.usual_account_of(account), request.ecosystem == "npm"
+    paths = [f"{owner.home}/{'.npmrc' if is_npm else registries.UV_CONFIG}"]
+    if is_npm and record.settings.project:
+        paths.append(f"{record.settings.project}/.npmrc")
     receipt = f"{owner.home}/{_UV_TOOLS}/{request.name}/uv-receipt.toml"
-    in_project = [f"{record.settings.project}/.npmrc"] if record.settings.project else []
-    files = await _read_as(launcher, owner, [path, receipt, *in_project])
-    if request.ecosystem == "pypi" and _UV_PRIVATE_SOURCE.search(files.get(receipt, "")):
+    files = await _read_as(launcher, owner, paths if is_npm else [*paths, receipt])
+    if _UV_PRIVATE_SOURCE.search(files.pop(receipt, "")):
         cause = f"{receipt} says that {request.name} is not the package of the daemon's registry"
         raise CannotStart(cause, Remedy("edit_server", record.spec.name, ("command",)))
-    read = [each for each in (path, *in_project * (request.ecosystem == "npm")) if each in files]
-    text = "\n".join(files[each].removeprefix("\ufeff") for each in read)
-    cause = f"{' or '.join(read)} names a registry for {request.name} that the daemon does not have"
-    if request.ecosystem == "npm":
+    text = "\n".join(each.removeprefix("\ufeff") for each in files.values())
+    where = " or ".join(files)
+    cause = f"{where} names a registry for {request.name} that the daemon does not have"
+    if is_npm:
         settings = registries.npm_settings(text, {})
-        keys = {
-            "registry",
-            *(f"{each.name.partition('/')[0]}:registry" for each in request.requirements),
-        }
-        if not keys.intersection(_npm_differences(settings, request)):
+        scoped = (f"{each.name.partition('/')[0]}:registry" for each in request.requirements)
+        if {"registry", *scoped}.isdisjoint(_npm_differences(settings, request)):
             return
         # The agent can write that file, so it must not choose the code that gets a server's key.
         if owner.uid == account.uid and not record.material:
             raise CannotLock("own_registry", cause, registries.registry_variables(settings))
     elif not _names_another_index(text):
         return
-    variable = "npm_config_registry" if request.ecosystem == "npm" else "UV_DEFAULT_INDEX"
+    variable = "npm_config_registry" if is_npm else "UV_DEFAULT_INDEX"
     raise CannotStart(cause, Remedy("name_registry", record.spec.name, (variable,)))
 
 
@@ -179,42 +177,30 @@ def _is_bare_name(request: PackageRequest) -> bool:
 
 
 def _judge(path: str, text: str, record: ServerRecord, request: PackageRequest) -> None:
-    name = os.path.basename(path)
-    settings: Mapping[str, str] = {}
+    name, cause = os.path.basename(path), f"{path} says where its packages come from"
     if name == ".npmrc":
-        variables = {
-            k: v
-            for k, v in (os.environ | record.variables()).items()
-            if not k.lower().startswith("npm_config_")
-        }
+        known = (os.environ | record.variables()).items()
+        variables = {k: v for k, v in known if not k.lower().startswith(registries.NPM_PREFIX)}
         settings = registries.npm_settings(text, variables)
-        is_other = any(_npm_differences(settings, request))
+        if any(_npm_differences(settings, request)):
+            raise CannotLock("own_registry", cause, own_settings=settings)
     elif name == "uv.toml":
-        is_other = _names_another_index(text)
+        if _names_another_index(text):
+            raise CannotLock("own_registry", cause)
     elif name != "package.json" or _provides(text, request):
         raise CannotLock("own_copy", f"its launcher would use the copy of the package at {path}")
-    else:
-        is_other = False
-    if is_other:
-        cause = f"{path} says where its packages come from"
-        raise CannotLock("own_registry", cause, own_settings=settings.keys())
 
 
 def _npm_differences(settings: Mapping[str, str], request: PackageRequest) -> Iterator[str]:
     """The keys that would make npm look elsewhere than with the daemon's settings."""
     ours = registries.daemons_npm_settings() if settings else {}
     # On the public registry, only a package with a scope can be private.
-    needs_login = request.name.startswith("@")
+    has_scope = request.name.startswith("@")
     for key, written in settings.items():
         value = os.path.expanduser(written) if key == "prefix" else written
-        matters = _NPM_SOURCES.fullmatch(key) or (
-            needs_login and registries.NPM_LOGIN.fullmatch(key)
-        )
-        if (
-            matters
-            and value not in ("", "false")
-            and value.rstrip("/") != ours.get(key, "").rstrip("/")
-        ):
+        matters = _NPM_SOURCES.fullmatch(key) or (has_scope and registries.NPM_LOGIN.fullmatch(key))
+        differs = value not in ("", "false") and value.rstrip("/") != ours.get(key, "").rstrip("/")
+        if matters and differs:
             yield key
 
 

@@ -94,8 +94,8 @@ class Installer:
 
         Raises `CannotStart` or `CannotLock`. The caller must claim the entry before it awaits.
         """
-        request = manager.request_of(record)
-        asked_at, subject = trio.current_time(), (request.digest, manager.origin_of(record))
+        subject = record.locked_request.digest, manager.origin_of(record)
+        asked_at, is_first_lock = trio.current_time(), not (lock or version or record.lock)
         turn = self._turns.setdefault(subject, trio.Lock())
         is_queued = turn.locked() or not self._free_slots
         progress("waiting for another install" if is_queued else "starting its installer")
@@ -103,7 +103,7 @@ class Installer:
             # Servers that ask for the same thing at the same time get the same answer.
             ended_at, last = self._last_resolved.get(subject, (0.0, None))
             resolved = Resolved(lock) if lock else None
-            if not (lock or version or record.lock) and ended_at >= asked_at:
+            if is_first_lock and ended_at >= asked_at:
                 resolved = last
             if resolved and self.find(record, resolved.lock):
                 return resolved
@@ -114,7 +114,7 @@ class Installer:
                 resolved = resolved or await self._resolve(tool, record, version, progress)
                 if not self.find(record, resolved.lock):
                     await self._add(staging, tool, record, resolved.lock)
-            if not (lock or version or record.lock):
+            if is_first_lock:
                 self._last_resolved[subject] = trio.current_time(), resolved
             return resolved
 
@@ -156,8 +156,7 @@ class Installer:
     async def _resolve(
         self, tool: PackageManager, record: ServerRecord, version: str | None, progress: Progress
     ) -> Resolved:
-        request = manager.request_of(record)
-        progress(f"resolving {request.name}")
+        progress(f"resolving {record.locked_request.name}")
         try:
             before = shapes.now() - self._min_age if self._min_age else None
             resolved = await tool.resolve(version, before)
@@ -178,7 +177,7 @@ class Installer:
         # Only a daemon that installs something pays for importing this.
         from paddock_supervisor.packages.staging import open_staging
 
-        request = manager.request_of(record)
+        request = record.locked_request
         program, path = manager.find_manager(record, request), manager.search_path(record)
         if request.ecosystem == "pypi":
             path = ":".join([*self._python_folders(request), path])
@@ -193,15 +192,13 @@ class Installer:
             except trio.TooSlowError:
                 raise CannotStart(f"it took more than {_LONGEST_SECONDS} s") from None
             except OSError as error:
-                raise CannotStart(
-                    f"cannot copy it to {self.store.root}: {error.strerror}"
-                ) from None
+                cause = f"cannot copy it to {self.store.root}: {error.strerror}"
+                raise CannotStart(cause) from None
             except (NoRelease, msgspec.DecodeError) as error:
                 raise CannotStart(str(error)) from None
             except shapes.InvalidField as error:
-                raise CannotLock(
-                    "unsupported_lock", f"a lock cannot hold its {error.field}"
-                ) from None
+                cause = f"a lock cannot hold its {error.field}"
+                raise CannotLock("unsupported_lock", cause) from None
             finally:
                 self._free_slots.append(slot)
 

@@ -45,6 +45,11 @@ class Resolved(NamedTuple):
     lock: PackageLock
     note: str | None = None
 
+    def message(self, former: PackageLock | None = None) -> str:
+        """For the event of an install, or of an upgrade from the `former` lock."""
+        versions = " → ".join(each.version for each in (former, self.lock) if each)
+        return f"{self.lock.name} {versions}" + (f"; {self.note}" if self.note else "")
+
 
 class PackageManager(Protocol):
     """Works on one request, in one staging folder."""
@@ -54,12 +59,6 @@ class PackageManager(Protocol):
 
     async def install(self, lock: PackageLock) -> Callable[[Path, Path], Installed]:
         """Install exactly these releases. Returns the `finish` of `PackageStore.add`."""
-
-
-def request_of(record: ServerRecord) -> PackageRequest:
-    request = record.package_request
-    assert request is not None
-    return request
 
 
 def search_path(record: ServerRecord) -> str:

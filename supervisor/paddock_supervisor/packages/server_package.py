@@ -1,11 +1,12 @@
 """One server's package: it is locked and installed at first need, and then run directly.
 
-Every server has a `ServerPackage`, so this imports the rest only once a command names a package.
+Every server has a `ServerPackage`, so some imports here wait until a command names a package.
 """
 
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Final
 
 import trio
@@ -17,10 +18,9 @@ from paddock_protocol.packages import NotLocked, Package, PackageLock
 from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.observe.monitor import Monitor
-from paddock_supervisor.packages import manager
 from paddock_supervisor.packages.command import Command, run_directly, with_variables
 from paddock_supervisor.packages.installer import Installer
-from paddock_supervisor.packages.manager import CannotLock, Resolved
+from paddock_supervisor.packages.manager import CannotLock
 from paddock_supervisor.packages.store_writes import is_write_to_store
 from paddock_supervisor.process import CannotStart
 from paddock_supervisor.state.records import ServerRecord
@@ -178,9 +178,8 @@ class ServerPackage:
     def _report_failure(
         self, record: ServerRecord, error: CannotStart | ControlError
     ) -> CannotStart:
-        request = manager.request_of(record)
         remedy = error.remedy or Remedy("retry_install", record.spec.name)
-        failure = CannotStart(f"cannot install {request.name}: {error.cause}", remedy)
+        failure = CannotStart(f"cannot install {record.locked_request.name}: {error.cause}", remedy)
         self._monitor.report("package.failed", failure.cause, remedy=remedy)
         return failure
 
@@ -189,7 +188,7 @@ class ServerPackage:
         if install is None or _subject(install.record) != _subject(record):
             self.cancel_install()
             self._install = install = _Install(record)
-            self._start_soon(lambda: self._run(install))
+            self._start_soon(partial(self._run, install))
         await install.done.wait()
         if isinstance(install.outcome, Exception):
             raise install.outcome
@@ -201,8 +200,8 @@ class ServerPackage:
             with install.scope:
                 resolved = await self._installer.install(record, self.set_step, record.lock)
                 with self._installer.store.using(self._installer.entry_of(record, resolved.lock)):
-                    await self._stored.amend(_recording(resolved.lock))
-                self._monitor.report("package.installed", _event_message(resolved))
+                    await self._stored.amend(partial(_with_first_lock, resolved.lock))
+                self._monitor.report("package.installed", resolved.message())
                 install.outcome = resolved.lock
         except CannotLock as refusal:
             # Its launcher would run the newest release, which a lock is there to prevent.
@@ -222,18 +221,10 @@ class ServerPackage:
             self._installer.drop_unneeded()
 
 
-def _event_message(resolved: Resolved) -> str:
-    lock, note = resolved
-    return "; ".join(filter(None, (f"{lock.name} {lock.version}", note)))
-
-
 def _subject(record: ServerRecord) -> object:
     request = record.package_request
     return request and request.digest, record.lock
 
 
-def _recording(lock: PackageLock) -> Callable[[ServerRecord], ServerRecord | None]:
-    def amendment(record: ServerRecord) -> ServerRecord | None:
-        return replace(record, lock=lock) if _subject(record) == (lock.request, None) else None
-
-    return amendment
+def _with_first_lock(lock: PackageLock, record: ServerRecord) -> ServerRecord | None:
+    return replace(record, lock=lock) if _subject(record) == (lock.request, None) else None

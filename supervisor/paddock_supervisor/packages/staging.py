@@ -6,7 +6,7 @@ of the daemon's variables but those given here, and where the machine allows it,
 
 import fcntl
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Final
@@ -50,13 +50,24 @@ class Staging:
             "NO_COLOR": "1",
         }
 
-    async def run(self, *argv: str, variables: Mapping[str, str] = {}, stdin: bytes = b"") -> str:
+    async def run(
+        self, *argv: str, variables: Mapping[str, str] = {}, stdin: bytes = b"", cwd: str = ""
+    ) -> str:
         """Returns the command's output. Raises `HelperFailed`."""
-        return await self._run(argv, variables, str(self.files), stdin)
+        return await run_helper(
+            self._launcher,
+            self._account,
+            argv,
+            {**self._variables, **variables},
+            cwd=cwd or str(self.files),
+            stdin=stdin,
+            readable=self._readable,
+        )
 
     async def shell(self, script: str, *args: str, stdin: bytes = b"") -> str:
-        argv = ["/bin/sh", "-c", script, "sh", *args]
-        return await self._run(argv, {}, self._account.home, stdin)
+        """Like `run`, but the script starts in the HOME."""
+        command = "/bin/sh", "-c", script, "sh", *args
+        return await self.run(*command, stdin=stdin, cwd=self._account.home)
 
     async def write(self, path: str, data: bytes) -> None:
         """`path` is relative to the HOME."""
@@ -65,20 +76,6 @@ class Staging:
     async def show_files(self) -> None:
         """Let the daemon read `files`, until the next command. Nobody else can change them."""
         await self.shell(_SHOW_FILES)
-
-    async def _run(
-        self, argv: Sequence[str], more: Mapping[str, str], cwd: str, stdin: bytes
-    ) -> str:
-        variables = {**self._variables, **more}
-        return await run_helper(
-            self._launcher,
-            self._account,
-            argv,
-            variables,
-            cwd=cwd,
-            stdin=stdin,
-            readable=self._readable,
-        )
 
 
 @asynccontextmanager

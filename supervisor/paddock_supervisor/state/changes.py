@@ -67,8 +67,8 @@ def recipient_of(spec: ServerSpec) -> object:
 
 def dropped_secrets(old: ServerRecord, new: ServerRecord) -> list[str]:
     """The names in the material of `old` that have no value in `new`."""
-    kept = materials.names_of(new.material).flat()
-    return [name for name in materials.names_of(old.material).flat() if name not in kept]
+    kept = new.material.names.flat()
+    return [name for name in old.material.names.flat() if name not in kept]
 
 
 def next_record(

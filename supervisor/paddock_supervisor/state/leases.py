@@ -48,7 +48,7 @@ class LeaseRecord(Struct, frozen=True, omit_defaults=True):
 class Leases:
     """A set of leases, and the rules for changing it. No method changes the set itself."""
 
-    def __init__(self, records: Iterable[LeaseRecord] = ()) -> None:
+    def __init__(self, records: Iterable[LeaseRecord]) -> None:
         self.records = {record.id: record for record in records}
 
     def held_for(self, kind: LeaseKind) -> bool:

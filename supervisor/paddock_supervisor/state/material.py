@@ -1,4 +1,4 @@
-"""A server's material: its names, the credentials in it, and what a rotation may change."""
+"""A server's material: the names it lacks, the credentials in it, and what a rotation changes."""
 
 from collections.abc import Iterator
 from urllib.parse import unquote
@@ -7,12 +7,6 @@ from paddock_protocol import credentials, references, secret_looks
 from paddock_protocol.credentials import Credential
 from paddock_protocol.servers import CLIENT_SECRET, Material, MaterialNames, ServerSpec
 from paddock_protocol.shapes import InvalidField
-
-
-def names_of(material: Material) -> MaterialNames:
-    return MaterialNames(
-        tuple(material.headers or ()), tuple(material.env or ()), bool(material.client_secret)
-    )
 
 
 def union(*parts: MaterialNames) -> MaterialNames:
@@ -66,11 +60,11 @@ def apply_rotation(
     takes a new revision. A value that is stored already may be repeated, as a retry does.
     """
     allowed = {*missing.flat(), *(each.name for each in credentials_in(material, spec))}
-    allowed.update(filter(_changes_with_a_key, names_of(material).flat()))
+    allowed.update(filter(_changes_with_a_key, material.names.flat()))
     spelled = {name.lower(): name for name in (*missing.headers, *(material.headers or ()))}
     headers = {spelled.get(name.lower(), name): v for name, v in (new.headers or {}).items()}
     new = Material(headers, new.env, new.client_secret)
-    given, changed = names_of(new).flat(), names_of(new.new_since(material)).flat()
+    given, changed = new.names.flat(), new.new_since(material).names.flat()
     if not given or "" in (*headers.values(), *(new.env or {}).values()):
         raise InvalidField("material", "gives no value, or an empty one")
     # A header must be known as a header: a stored variable of the same name does not count.

@@ -20,19 +20,17 @@ def is_from_earlier_release(mirrored: ConfiguredServer) -> bool:
 
 def as_it_ran(record: ServerRecord, workdir: str, users_apart: bool) -> ServerRecord:
     """A command goes on being run as it is written, and in the daemon's working directory."""
-    if record.tenancy is None:
+    if (tenancy := record.tenancy) is None:
         return record
-    record = replace(record, settings=replace(record.settings, install="launcher"))
-    if not record.may_follow or (users_apart and record.run_as == "private"):
-        return record
-    assert record.tenancy is not None
-    tenancy = replace(record.tenancy, cwd_migrated=True)
-    return replace(record, settings=replace(record.settings, cwd=workdir), tenancy=tenancy)
+    settings = replace(record.settings, install="launcher")
+    if record.may_follow and not (users_apart and record.run_as == "private"):
+        settings, tenancy = replace(settings, cwd=workdir), replace(tenancy, cwd_migrated=True)
+    return replace(record, settings=settings, tenancy=tenancy)
 
 
 def with_migrated_cwd(old: ServerRecord, given: Settings) -> Settings:
     """Keep the `cwd` that `as_it_ran` gave, if the settings are written for an earlier release."""
-    is_kept = old.tenancy and old.tenancy.cwd_migrated and given.install is given.cwd is UNSET
+    is_kept = old.has_migrated_cwd and given.install is given.cwd is UNSET
     return replace(given, cwd=old.settings.cwd) if is_kept else given
 
 
@@ -41,11 +39,11 @@ def without_migrated_cwd(old: ServerRecord | None, new: ServerRecord) -> ServerR
 
     Nobody chose it, and it would make a server with a key start where the agent writes.
     """
-    if not (old and old.tenancy and old.tenancy.cwd_migrated and new.tenancy):
+    if not (old and old.has_migrated_cwd and new.tenancy):
         return new
-    if new.settings.cwd != old.settings.cwd:
-        return replace(new, tenancy=replace(new.tenancy, cwd_migrated=False))
-    if not new.material_names and (new.run_as != "private" or old.run_as == "private"):
-        return replace(new, tenancy=replace(new.tenancy, cwd_migrated=True))
     tenancy = replace(new.tenancy, cwd_migrated=False)
-    return replace(new, settings=replace(new.settings, cwd=UNSET), tenancy=tenancy)
+    if new.settings.cwd != old.settings.cwd:
+        return replace(new, tenancy=tenancy)
+    if new.material_names or (new.run_as == "private" and old.run_as != "private"):
+        return replace(new, settings=replace(new.settings, cwd=UNSET), tenancy=tenancy)
+    return new

@@ -91,7 +91,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def material_names(self) -> MaterialNames:
-        return materials.union(materials.names_of(self.material), self.missing)
+        return materials.union(self.material.names, self.missing)
 
     @property
     def may_lack_unnamed_secrets(self) -> bool:
@@ -106,6 +106,10 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if override is not UNSET and override != "auto":
             return override
         return self.tenancy.run_as if self.tenancy else "server"
+
+    @property
+    def has_migrated_cwd(self) -> bool:
+        return bool(self.tenancy and self.tenancy.cwd_migrated)
 
     @property
     def may_follow(self) -> bool:
@@ -133,6 +137,13 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """None unless its command and its settings let it be locked."""
         return request_of(self.spec.command, self.spec.args, self.settings.install)
 
+    @property
+    def locked_request(self) -> PackageRequest:
+        """The `package_request` of a server that is known to have one."""
+        request = self.package_request
+        assert request is not None
+        return request
+
     def arguments(self) -> list[str]:
         """The arguments, with secrets in place of their references. None may be `missing`."""
         values = self.material.env or {}
@@ -151,7 +162,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {k: visible_part(k, v) if k in brokered else v for k, v in values.items()}
 
     def credential_names(self) -> CredentialNames:
-        return CredentialNames(materials.names_of(self.material).flat(), self.missing.flat())
+        return CredentialNames(self.material.names.flat(), self.missing.flat())
 
     def secrets(self) -> Iterator[str]:
         """Every write-only value, whether or not it is a credential."""
@@ -198,7 +209,7 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def document(self) -> ConfiguredServer:
         """The export entry with its secrets, from which `next_record` would make this record."""
         # A name that only a reference or the broker needs is left out, so that it goes with them.
-        names = materials.union(materials.names_of(self.material), self.lost)
+        names = materials.union(self.material.names, self.lost)
         return replace(self.export_entry(), material=self.material, material_names=names)
 
     def mirror_entry(self) -> ConfiguredServer:

@@ -103,7 +103,7 @@ class Store:
         self._commit([_upsert("secret_folders", "all", folders)])
 
     def save_servers(
-        self, changed: Iterable[ServerRecord], deleted: Iterable[str], events: Sequence[Event] = ()
+        self, changed: Iterable[ServerRecord], deleted: Iterable[str], events: Sequence[Event]
     ) -> None:
         statements: list[_Statement] = [("DELETE FROM events", ())] if events else []
         statements += [_upsert("events", str(each.seq), each) for each in events]

@@ -11,7 +11,7 @@ from paddock_protocol.config import ConfiguredServer
 from paddock_protocol.servers import MaterialNames
 from paddock_protocol.shapes import InvalidField, convert, decode
 from paddock_supervisor.state.changes import fill_omitted, next_record, restore
-from paddock_supervisor.state.material import names_of, union
+from paddock_supervisor.state.material import union
 from paddock_supervisor.state.patching import apply_patch
 from paddock_supervisor.state.records import ServerRecord
 from tests.support.daemon import definition
@@ -41,7 +41,7 @@ def test_applying_an_export_restores_it_whatever_happened_between(before, betwee
     document = fill_omitted(changed, saved)
     # An export has no secrets, and applying it deletes none that can stay. So it restores all but
     # those, and is refused rather than hand them to the agent.
-    secrets = names_of(document.material)
+    secrets = document.material.names
     try:
         record = next_record(changed, document, "agent")
     except InvalidField as refusal:
@@ -91,4 +91,4 @@ def test_no_secret_follows_a_server_to_another_destination(history, destination)
     transport = "http" if "url" in destination else "stdio"
     moved = after([destination | {"transport": transport, "rules": None}], record)
     assert moved.revision == record.revision + 1
-    assert names_of(moved.material) == MaterialNames()
+    assert moved.material.names == MaterialNames()
