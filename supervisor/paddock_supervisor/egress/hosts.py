@@ -50,7 +50,8 @@ class Hosts:
     def __contains__(self, destination: Destination) -> bool:
         if address_of(destination.host) and not self._is_usable(destination):
             return False
-        return _covers(self._patterns, destination) and self._baseline_allows(destination)
+        is_listed = any(each.covers(destination) for each in self._patterns)
+        return is_listed and self._baseline_allows(destination)
 
     def ports_of(self, host: str) -> list[int]:
         ports = {port for each in self._patterns for port in each.ports}
@@ -102,8 +103,8 @@ class Hosts:
         address = address_of(target.host)
         if address and is_public(address):
             return True
-        exact = [each for each in self._patterns if not each.wildcard]
-        return _covers(exact, target) and (not self._baseline or self._baseline._is_usable(target))
+        is_named = any(each.covers(target) for each in self._patterns if not each.wildcard)
+        return is_named and (not self._baseline or self._baseline._is_usable(target))
 
     def _baseline_allows(self, destination: Destination) -> bool:
         return not self._baseline or destination in self._baseline
@@ -113,7 +114,3 @@ def spellings_of(destination: Destination) -> list[Destination]:
     if destination.host in ("localhost", LOOPBACK):
         return [Destination(host, destination.port) for host in ("localhost", LOOPBACK)]
     return [destination]
-
-
-def _covers(patterns: list[HostPattern], destination: Destination) -> bool:
-    return any(pattern.covers(destination) for pattern in patterns)

@@ -21,7 +21,7 @@ class ProxyStream(trio.abc.Stream):
     def __init__(self, tcp: trio.SocketStream) -> None:
         self._tcp = tcp
         self._stream: trio.abc.Stream = tcp
-        self._unread = b""
+        self.unread = b""
         self.last_used = trio.current_time()
         self.peer_sent_last = False
 
@@ -37,12 +37,8 @@ class ProxyStream(trio.abc.Stream):
         """Whether the peer has neither closed nor sent anything since the last read."""
         return not self._tcp.socket.is_readable()
 
-    @property
-    def unread(self) -> bytes:
-        return self._unread
-
     def put_back(self, data: bytes) -> None:
-        self._unread = data + self._unread
+        self.unread = data + self.unread
 
     async def peek(self) -> None:
         """Wait until the peer sends something or closes. What it sent is left `unread`."""
@@ -52,7 +48,7 @@ class ProxyStream(trio.abc.Stream):
     async def start_tls(self, context: ssl.SSLContext, host: str | None = None) -> None:
         """Start TLS as the client of `host`, or without one as a server."""
         below = ProxyStream(self._tcp)
-        below._stream, below._unread, self._unread = self._stream, self._unread, b""
+        below._stream, below.unread, self.unread = self._stream, self.unread, b""
         self._stream = secured = trio.SSLStream(
             below, context, server_hostname=host, server_side=not host, https_compatible=True
         )
@@ -60,8 +56,8 @@ class ProxyStream(trio.abc.Stream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         size = min(max_bytes or _READ_BYTES, _READ_BYTES)
-        if self._unread:
-            data, self._unread = self._unread[:size], self._unread[size:]
+        if self.unread:
+            data, self.unread = self.unread[:size], self.unread[size:]
             return data
         if data := bytes(await self._stream.receive_some(size)):
             self.last_used, self.peer_sent_last = trio.current_time(), True

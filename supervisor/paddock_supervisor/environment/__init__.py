@@ -1,1 +1,1 @@
-"""The one door: changes, the lifecycle lock, and the table of servers."""
+"""The agent package's entry point: changes, the lifecycle lock, and the table of servers."""

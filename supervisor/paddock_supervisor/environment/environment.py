@@ -58,13 +58,11 @@ class Environment:
         self.editor = Editor(registry, self.lock, services)
         registry.secret_folders = contents.secret_folders
         self.secret_folders: SecretFolders | None = None
-        if services.secret_files:
+        if files := services.secret_files:
             # Only a daemon that has `--secrets-dir` pays for this import.
             from paddock_supervisor.environment import secret_folders
 
-            self.secret_folders = secret_folders.SecretFolders(
-                services.secret_files, registry, self.editor
-            )
+            self.secret_folders = secret_folders.SecretFolders(files, registry, self.editor)
             self.editor.after_change = self.secret_folders.fill_missing
             self.editor.from_files = self.secret_folders.would_supply
         self.sessions = SessionTable(registry.find, services)
@@ -122,10 +120,9 @@ class Environment:
         if rotation.material is not None:
             raise shapes.InvalidField("material", "cannot be given with fromFiles")
         if self.secret_folders is None:
+            cause = "the daemon has no folder of secrets"
             remedy = Remedy("set_daemon_flag", values=("--secrets-dir DIR",))
-            raise ControlError(
-                "secret_file_refused", "the daemon has no folder of secrets", remedy=remedy
-            )
+            raise ControlError("secret_file_refused", cause, remedy=remedy)
         return await self.secret_folders.take_all(server_id)
 
     async def start_authorization(self, server_id: str) -> AuthorizationStart:
@@ -159,9 +156,8 @@ class Environment:
         shapes.validate_environment_id(environment_id)
         async with self.registry.writing():
             if environment_id in (self.identity.environment_id, *self.identity.ancestors):
-                raise shapes.InvalidField(
-                    "environmentId", "is this Environment's, or an ancestor's"
-                )
+                problem = "is this Environment's, or an ancestor's"
+                raise shapes.InvalidField("environmentId", problem)
             # The schema's pattern ends in `$`, which lets a trailing newline through.
             if control_token and (control_token[-1] == "\n" or self.identity.knows(control_token)):
                 problem = "must be one word, and no token of this Environment or an ancestor"

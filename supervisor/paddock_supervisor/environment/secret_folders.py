@@ -11,6 +11,7 @@ So the destination that a folder first served is recorded apart from the server,
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Final, NamedTuple
 
 import trio
@@ -61,12 +62,8 @@ class SecretFolders:
         servers = self._registry.servers
         self._settled = {key: each for key, each in self._settled.items() if key in servers}
         records = list(filter(wanted, self._registry.records()))
-        if not records:
-            return
-        readings = await trio.to_thread.run_sync(
-            self._read_changed, records, abandon_on_cancel=True
-        )
-        if readings:
+        read = partial(self._read_changed, records)
+        if records and (readings := await trio.to_thread.run_sync(read, abandon_on_cancel=True)):
             # A failed write is reported by the storage, and is tried again at the next poll.
             with suppress(ControlError):
                 async with self._registry.writing():

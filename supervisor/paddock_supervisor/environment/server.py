@@ -1,6 +1,6 @@
 """A configured server across its revisions. Its parts are put together here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import trio
@@ -13,17 +13,16 @@ from paddock_protocol.errors import (
     Refusal,
     Unavailable,
 )
-from paddock_protocol.remedies import Remedy, explain
-from paddock_protocol.status import ProjectProcess, ServerState, ServerStatus
+from paddock_protocol.remedies import Remedy
+from paddock_protocol.status import ServerState
 from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.environment.vault import ServerVault
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.packages.server_package import ServerPackage
-from paddock_supervisor.pipeline.filters.rules import Rules
 from paddock_supervisor.pipeline.quota import Quota
-from paddock_supervisor.process import ServerProcess
+from paddock_supervisor.process import Account
 from paddock_supervisor.process.network import Network
 from paddock_supervisor.revision import Revision
 from paddock_supervisor.state.records import ServerRecord
@@ -169,63 +168,18 @@ class ManagedServer:
         self.retire(Fenced("the Environment has been forked"), graceful=False)
 
     @property
-    def processes(self) -> list[ServerProcess]:
-        return [each.process for each in self.revision.links.connections if each.process]
+    def last_failure(self) -> Refusal | None:
+        lasting = self._violation or self.refused_files or self._missing_secrets
+        return lasting or self.monitor.last_failure
 
-    def status(self, measured: Mapping[ServerProcess, tuple[int, float]]) -> ServerStatus:
-        """`measured` has the memory and CPU time of processes. Others count for nothing."""
-        connections = sorted(
-            self.revision.links.connections, key=lambda each: each.state is not State.READY
-        )
-        processes = [each.process for each in connections if each.process]
-        folders = {each.process: each.folder for each in connections if each.process}
-        usages = {each: measured[each] for each in processes if each in measured}
-        projects = [
-            ProjectProcess(
-                folder,
-                process.pid,
-                memory,
-                round(cpu, 2),
-                self.revision.projects.sessions_in(folder),
-            )
-            for process, (memory, cpu) in usages.items()
-            if (folder := folders[process])
-        ]
-        peer = connections[0].peer if connections else None
-        record, metrics = self.record, self.monitor.metrics
-        failure = self._violation or self.refused_files or self._missing_secrets
-        failure = failure or self.monitor.last_failure
-        account = self._services.launcher.users.known_account_of(self.stored.under_baseline(record))
-        return ServerStatus(
-            id=record.id,
-            name=record.spec.name,
-            transport=record.spec.transport,
-            state=self._state(),
-            revision=record.revision,
-            protocol_version=peer.version if peer else None,
-            pid=processes[0].pid if processes else None,
-            memory_bytes=sum(memory for memory, _ in usages.values()) if usages else None,
-            cpu_seconds=round(sum(cpu for _, cpu in usages.values()), 2) if usages else None,
-            projects=sorted(projects, key=lambda each: each.project) or None,
-            restarts=metrics.restarts,
-            sessions=metrics.sessions,
-            calls_in_flight=metrics.calls_in_flight,
-            last_error=explain(failure.cause, failure.remedy, "api") if failure else None,
-            last_error_cause=failure.cause if failure else None,
-            last_error_remedy=failure.remedy if failure else None,
-            missing=record.missing.flat() or None,
-            run_as=account.run_as if account else record.run_as if record.tenancy else None,
-            user=account.name if account else None,
-            uid=account.uid if account else None,
-            home=account.home if account else None,
-            package=self.package.describe(),
-            not_locked=self.package.why_not_locked(),
-            installing=self.package.step,
-            confinement=self.stored.confinement or None,
-            unenforceable_rules=self.revision.chain.find(Rules).unenforceable() or None,
-        )
+    @property
+    def account(self) -> Account | None:
+        """Who runs its command, if that is known without starting it."""
+        record = self.stored.under_baseline(self.record)
+        return self._services.launcher.users.known_account_of(record)
 
-    def _state(self) -> ServerState:
+    @property
+    def state(self) -> ServerState:
         if self.record.suspended:
             return "suspended"
         if not self.record.spec.enabled:

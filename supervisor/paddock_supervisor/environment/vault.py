@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from paddock_supervisor.base.tasks import Job, StartSoon
+from paddock_supervisor.base.tasks import StartSoon
 from paddock_supervisor.environment.services import Services
 from paddock_supervisor.observe.monitor import Monitor
 from paddock_supervisor.state.oauth import OAuthCredentials
@@ -27,7 +27,8 @@ class ServerVault:
         self._monitor = monitor
         self._redirect_uri = services.oauth_redirect_uri
         self._client_metadata_url = services.oauth_client_metadata_url
-        self._start_soon = start_soon
+        self.start_soon = start_soon
+        self.report = monitor.report
         self._authorizer: Authorizer | None = None
 
     @property
@@ -54,12 +55,6 @@ class ServerVault:
             return None if oauth is None else replace(record, oauth=oauth)
 
         return await self._stored.amend(amendment)
-
-    def start_soon(self, job: Job) -> None:
-        self._start_soon(job)
-
-    def report(self, event_type: str, message: str) -> None:
-        self._monitor.report(event_type, message)
 
     def conceal(self, *values: str) -> None:
         self._monitor.secrets.update(self.record, values)

@@ -1,4 +1,4 @@
-"""Which addresses OAuth may reach, and which of them may see the secrets in a server's URL.
+"""Which addresses OAuth may reach.
 
 A name is trusted only through TLS. One that resolves to a public address here and to a private
 one a moment later reaches a host that has no certificate for it, so no request is sent. For the
@@ -7,17 +7,12 @@ same reason plain HTTP, and a server's claim to be private itself, need a litera
 
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Final, Literal
-from urllib.parse import unquote
 
 import httpx
 import trio
 
-from paddock_protocol import references
-from paddock_protocol.remedies import Remedy
 from paddock_supervisor.base.addresses import behind, is_public
-from paddock_supervisor.base.redaction import RedactedStream, Redactor
-from paddock_supervisor.oauth.failures import CUT, OAuthFailure, override_remedy, quote_url
-from paddock_supervisor.state.records import ServerRecord
+from paddock_supervisor.oauth.failures import OAuthFailure, override_remedy, quote_url
 
 _LOOKUP_SECONDS: Final = 5
 
@@ -72,18 +67,16 @@ class AddressGuard:
         """`at_server` is for what the server itself serves: the operator chose its origin."""
         if at_server and same_origin(url, self._server):
             return
-        literal = literal_zone(url)
+        literal, shown = literal_zone(url), quote_url(str(url))
         if url.raw_host not in self._approved_hosts:
             for zone in [literal] if literal else await _look_up(url):
                 if zone not in self._allowed:
-                    problem = (
-                        f"the server leads to {quote_url(str(url))}, which is at a {zone} address"
-                    )
+                    problem = f"the server leads to {shown}, which is at a {zone} address"
                     remedy = override_remedy("allowPrivateProvider=true")
                     raise OAuthFailure(problem, remedy if zone in ("private", "loopback") else None)
             self._approved_hosts.add(url.raw_host)
         if url.scheme != "https" and literal != "loopback":
-            raise OAuthFailure(f"{quote_url(str(url))} is plain HTTP, and OAuth needs HTTPS")
+            raise OAuthFailure(f"{shown} is plain HTTP, and OAuth needs HTTPS")
 
 
 async def _look_up(url: httpx.URL) -> list[Zone]:
@@ -106,64 +99,3 @@ def _zone(address: IPv4Address | IPv6Address) -> Zone:
     if address.is_unspecified or address.is_multicast:
         return "reserved"
     return "public" if is_public(address) else "private"
-
-
-class ServerUrl:
-    """A server's URL, whose secrets are for that server alone.
-
-    OAuth passes the URL to a provider and to a browser, and a server may echo it in its metadata.
-    So they get `public`, which ends before the first secret. `written` has the references to the
-    secrets, and `filled` has their values.
-    """
-
-    def __init__(self, record: ServerRecord) -> None:
-        self.written = record.spec.url or ""
-        names = references.names_in(self.written)
-        values = record.material.env or {}
-        if missing := [name for name in names if name not in values]:
-            raise missing_value(missing[0])
-        self.filled = record.filled_url()
-        self.public = parse_url(_before_references(self.written))
-        self._names = names
-        self._in_url = Redactor()
-        self._in_url.remember(self, (values[name] for name in names))
-        self._in_requests = Redactor(self._in_url)
-        self._in_requests.remember(self, (record.material.headers or {}).values())
-
-    def as_resource(self, resource: str) -> str:
-        """Cut `resource`, which is this URL or a parent of it, before any secret."""
-        if self.filled == self.written:
-            return resource
-        resource, public = resource.partition("?")[0], str(self.public.copy_with(query=None))
-        deeper = len(parse_url(resource).path.rstrip("/")) > len(self.public.path.rstrip("/"))
-        return public.rstrip("/") if deeper else resource
-
-    def check_request(self, url: httpx.URL) -> None:
-        if not same_origin(url, self.public):
-            self.check_no_secret_in(str(url), url.host)
-
-    def check_no_secret_in(self, text: str, recipient: str) -> None:
-        # A URL that is a parameter of another is encoded twice.
-        for reading in (text, unquote(text), unquote(unquote(text))):
-            if self._in_url.text(reading) != reading:
-                secret = f"{' or '.join(self._names)}, a secret of its URL"
-                raise OAuthFailure(f"the server's metadata would give {secret}, to {recipient}")
-
-    def redact(self, message: str) -> str:
-        """Remove the secrets of the URL and of the headers, which the server may have echoed."""
-        *cut, last = self._in_requests.text(message).split(CUT)
-        # A quotation that was cut short may end in the beginning of a secret. A stream that is
-        # never finished holds that back.
-        pieces = [RedactedStream(self._in_requests).feed(piece) for piece in cut]
-        return CUT.join([*pieces, last])
-
-
-def missing_value(name: str) -> OAuthFailure:
-    return OAuthFailure(f"{name} has no value", Remedy("supply_credentials"))
-
-
-def _before_references(url: str) -> str:
-    if not (first := references.REFERENCE.search(url)):
-        return url
-    head, has_query, _ = url[: first.start()].partition("?")
-    return head if has_query else head.rpartition("/")[0]

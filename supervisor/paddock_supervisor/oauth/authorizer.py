@@ -19,13 +19,19 @@ from paddock_protocol.remedies import Remedy
 from paddock_protocol.servers import CLIENT_SECRET, AuthorizationCallback, AuthorizationStart
 from paddock_protocol.shapes import InvalidField
 from paddock_supervisor.oauth import clients, tokens
-from paddock_supervisor.oauth.addresses import missing_value, parse_url
+from paddock_supervisor.oauth.addresses import parse_url
 from paddock_supervisor.oauth.challenge import Challenge, ChallengeHistory, probe
 from paddock_supervisor.oauth.discovery import Discovered, discover
-from paddock_supervisor.oauth.failures import OAuthFailure, ProviderRefusal, quote_text, quote_url
+from paddock_supervisor.oauth.failures import (
+    OAuthFailure,
+    ProviderRefusal,
+    missing_value,
+    quote_text,
+    quote_url,
+)
 from paddock_supervisor.oauth.fetcher import ClientFactory, Fetcher, Fetchers
 from paddock_supervisor.oauth.machine_login import MachineLogin
-from paddock_supervisor.oauth.refresher import BearerCredentials, Refresher, Vault
+from paddock_supervisor.oauth.refresher import BearerCredentials, Refresher, Vault, amend_at
 from paddock_supervisor.state.oauth import ClientIdentity, GrantTerms, OAuthCredentials
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports import web
@@ -140,15 +146,13 @@ class Authorizer:
             problem = "the callback's `iss` is not the issuer to which the browser was sent"
         else:
             return pending
-        raise ControlError(
-            "mcp_oauth_state_invalid",
-            f"cannot finish the authorization: {problem}",
-            remedy=Remedy("login", record.spec.name),
-        )
+        cause = f"cannot finish the authorization: {problem}"
+        remedy = Remedy("login", record.spec.name)
+        raise ControlError("mcp_oauth_state_invalid", cause, remedy=remedy)
 
     async def _begin(self, fetcher: Fetcher) -> AuthorizationStart:
         if fetcher.record.missing.client_secret:
-            raise missing_value(CLIENT_SECRET)
+            raise missing_value(fetcher.record.spec.name, CLIENT_SECRET)
         challenge = self._challenges.merged_with(fetcher.record, await probe(fetcher))
         found = await discover(fetcher, challenge)
         scopes = self._scopes(fetcher.record, found, challenge)
@@ -223,13 +227,7 @@ class Authorizer:
             ):
                 return known.client
             fresh = await clients.register(fetcher, found, self._redirect_uri, scopes)
-            if await self._vault.amend_oauth(
-                lambda record: (
-                    replace(record.oauth, registration=fresh)
-                    if record.revision == fetcher.record.revision
-                    else None
-                )
-            ):
+            if await amend_at(self._vault, fetcher.record.revision, registration=fresh):
                 self._vault.report("oauth.registered", f"registered at {quote_url(found.provider)}")
             return fresh.client
 
@@ -257,7 +255,5 @@ def _as_control_error(what: str, server: str) -> Iterator[None]:
     try:
         yield
     except OAuthFailure as failure:
-        remedy = failure.remedy and replace(failure.remedy, server=server)
-        raise ControlError(
-            "mcp_oauth_failed", f"{what} {server}: {failure}", remedy=remedy
-        ) from None
+        cause = f"{what} {server}: {failure}"
+        raise ControlError("mcp_oauth_failed", cause, remedy=failure.remedy) from None

@@ -36,6 +36,10 @@ def override_remedy(setting: str) -> Remedy:
     return Remedy("override_oauth", values=(setting,))
 
 
+def missing_value(server: str, name: str) -> OAuthFailure:
+    return OAuthFailure(f"{name} has no value", Remedy("supply_credentials", server))
+
+
 def quote_text(text: str, secrets: Iterable[str] = ()) -> str:
     """Make a peer's text one short line. Redact first, since a cut could split a secret."""
     text = without(text, filter(None, secrets))

@@ -8,10 +8,12 @@ from urllib.parse import parse_qsl
 import httpx
 import msgspec
 import trio
+from msgspec.structs import replace
 
-from paddock_protocol.servers import OAuthOverrides
-from paddock_supervisor.oauth.addresses import AddressGuard, ServerUrl, parse_url, same_origin
+from paddock_protocol.settings import OAuthOverrides
+from paddock_supervisor.oauth.addresses import AddressGuard, parse_url, same_origin
 from paddock_supervisor.oauth.failures import OAuthFailure, ProviderRefusal, quote_text, quote_url
+from paddock_supervisor.oauth.server_url import ServerUrl
 from paddock_supervisor.state.records import ServerRecord
 from paddock_supervisor.transports import web
 
@@ -147,6 +149,7 @@ class Fetchers:
 
     @asynccontextmanager
     async def open(self, record: ServerRecord) -> AsyncIterator[Fetcher]:
+        """A failure in the block has its secrets redacted, and its remedy names the server."""
         if not self._cut_off:
             with trio.CancelScope() as scope:
                 self._open.add(scope)
@@ -157,6 +160,8 @@ class Fetchers:
                             yield fetcher
                         except OAuthFailure as failure:
                             failure.cause = fetcher.url.redact(failure.cause)
+                            if failure.remedy:
+                                failure.remedy = replace(failure.remedy, server=record.spec.name)
                             raise
                 finally:
                     self._open.remove(scope)

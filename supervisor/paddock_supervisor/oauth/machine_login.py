@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Final
 
 import trio
-from msgspec.structs import replace
 
 from paddock_protocol.errors import AuthenticationRequired, ControlError, Refusal, Unavailable
 from paddock_protocol.remedies import Remedy
@@ -17,7 +16,7 @@ from paddock_supervisor.oauth.challenge import Challenge
 from paddock_supervisor.oauth.discovery import discover
 from paddock_supervisor.oauth.failures import OAuthFailure, ProviderRefusal, quote_url
 from paddock_supervisor.oauth.fetcher import Fetcher, Fetchers
-from paddock_supervisor.oauth.refresher import Vault, client_refused
+from paddock_supervisor.oauth.refresher import Vault, amend_at, client_refused
 from paddock_supervisor.state.oauth import Grant
 from paddock_supervisor.state.records import ServerRecord
 
@@ -55,9 +54,7 @@ class MachineLogin:
         async with self._fetchers.open(record) as fetcher:
             grant = await self._request_grant(fetcher, challenge)
         self._vault.conceal(*grant.secrets())
-        if await self._vault.amend_oauth(
-            lambda now: replace(now.oauth, grant=grant) if now.revision == self._revision else None
-        ):
+        if await amend_at(self._vault, self._revision, grant=grant):
             provider = quote_url(grant.terms.provider)
             self._vault.report("authorization.completed", f"logged in at {provider} as the client")
 
@@ -93,8 +90,7 @@ def _covers(grant: Grant, challenge: Challenge) -> bool:
 def _as_refusal(record: ServerRecord, failure: OAuthFailure | ControlError) -> Refusal:
     if isinstance(failure, ProviderRefusal):
         return client_refused(record, failure)
-    name = record.spec.name
-    remedy = failure.remedy and replace(failure.remedy, server=name)
+    name, remedy = record.spec.name, failure.remedy
     needs_key = remedy and remedy.action in ("create_client", "renew_credentials")
     kind = AuthenticationRequired if needs_key else Unavailable
     return kind(f"cannot log in to {name}: {failure.cause}", remedy)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from paddock_protocol.errors import AuthenticationRequired, ControlError, Refusal, Unavailable
 from paddock_protocol.remedies import Remedy
+from paddock_supervisor.base.tasks import Job
 from paddock_supervisor.oauth import tokens
 from paddock_supervisor.oauth.challenge import Challenge, ChallengeHistory
 from paddock_supervisor.oauth.clients import without_client
@@ -43,14 +44,21 @@ class Vault(Protocol):
         returned None or the server is deleted. Raises `storage_failed`.
         """
 
-    def start_soon(self, job: Callable[[], Awaitable[None]]) -> None:
+    def start_soon(self, job: Job, /) -> None:
         """Run `job` apart from every revision. It is cancelled at stop, while the store is open."""
 
     def conceal(self, *values: str) -> None:
         """Redact short-lived secrets that are not stored, such as a code or a verifier."""
 
-    def report(self, event_type: str, message: str) -> None:
+    def report(self, event_type: str, message: str, /) -> None:
         """Add an event about this server to the audit trail."""
+
+
+async def amend_at(vault: Vault, revision: int, **parts: object) -> bool:
+    """Store these parts of the credentials, unless the server has left that revision."""
+    return await vault.amend_oauth(
+        lambda record: replace(record.oauth, **parts) if record.revision == revision else None
+    )
 
 
 def _login_needed(record: ServerRecord, cause: str) -> AuthenticationRequired:
@@ -189,7 +197,7 @@ class Refresher:
     def _unavailable(self, cause: str, remedy: Remedy | None = None) -> Unavailable:
         name = self._vault.record.spec.name
         cause = f"cannot refresh the token of {name}: {cause}; the grant is kept"
-        return Unavailable(cause, remedy and replace(remedy, server=name))
+        return Unavailable(cause, remedy)
 
 
 class BearerCredentials:

@@ -12,6 +12,7 @@ from paddock_protocol import shapes
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import SessionOptions
 from paddock_supervisor.environment import lifecycle
+from paddock_supervisor.environment.statuses import status_of
 from tests.support.harness import META, MODERN
 
 HOUR = 3600
@@ -105,9 +106,9 @@ async def test_a_parked_call_expires(environment, mock_clock):
     peer.send(id=1, method="tools/call", params=ELICIT | {"_meta": meta})
     state = (await peer.receive())["result"]["requestState"]
     await pass_time(mock_clock, 0)
-    assert server.status({}).calls_in_flight == 1
+    assert (await status_of(server)).calls_in_flight == 1
     await pass_time(mock_clock, HOUR)
-    assert server.status({}).calls_in_flight == 0
+    assert (await status_of(server)).calls_in_flight == 0
     peer.send(id=2, method="tools/call", params=ELICIT | {"_meta": meta, "requestState": state})
     assert (await peer.receive())["error"]["code"] == -32602
 
