@@ -121,8 +121,7 @@ async def _consult_harness_files(
     if _UV_PRIVATE_SOURCE.search(files.pop(receipt, "")):
         cause = f"{receipt} says that {request.name} is not the package of the daemon's registry"
         raise CannotStart(cause, Remedy("edit_server", record.spec.name, ("command",)))
-    text = "\n".join(each.removeprefix("\ufeff") for each in files.values())
-    where = " or ".join(files)
+    text, where = "\n".join(files.values()), " or ".join(files)
     cause = f"{where} names a registry for {request.name} that the daemon does not have"
     if is_npm:
         settings = registries.npm_settings(text, {})
@@ -142,7 +141,7 @@ async def _read_as(launcher: Launcher, account: Account, paths: list[str]) -> di
     """The text of each path that exists. That of a folder is empty."""
     argv = ["/bin/sh", "-c", _SHOW_EACH, "sh", *paths]
     parts = (await run_helper(launcher, account, argv)).split("\0")
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
+    return dict(zip(parts[1::2], map(registries.clean_text, parts[2::2]), strict=True))
 
 
 def _names_another_index(config: str) -> bool:
@@ -207,7 +206,7 @@ def _npm_differences(settings: Mapping[str, str], request: PackageRequest) -> It
 def _provides(manifest: str, request: PackageRequest) -> bool:
     """Whether the project is the package itself, or has a program of its name."""
     with suppress(msgspec.DecodeError):
-        fields = msgspec.json.decode(manifest.removeprefix("\ufeff"), type=dict[str, Any])
+        fields = msgspec.json.decode(manifest, type=dict[str, Any])
         programs = fields.get("bin")
         return fields.get("name") == request.name or (
             isinstance(programs, dict) and request.name in programs
@@ -226,4 +225,4 @@ def _read_each(paths: list[str]) -> dict[str, str]:
 def _read(path: str) -> str:
     # The agent could put a pipe there after the look at its type.
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        return (file.read(_MAX_BYTES) or b"").decode(errors="replace")
+        return registries.clean_text((file.read(_MAX_BYTES) or b"").decode(errors="replace"))

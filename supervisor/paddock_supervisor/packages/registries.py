@@ -27,7 +27,7 @@ _REFERENCE: Final = re.compile(r"\$\{(\w+)\??\}")
 def npm_settings(npmrc: str, variables: Mapping[str, str]) -> dict[str, str]:
     """What npm makes of a configuration file and of its environment, which takes precedence."""
     settings = {}
-    for line in npmrc.removeprefix("\ufeff").splitlines():
+    for line in npmrc.splitlines():
         filled = _REFERENCE.sub(lambda match: variables.get(match[1], ""), line)
         key, _, value = (part.strip() for part in filled.partition("="))
         if key and key[0] not in "#;[":
@@ -72,7 +72,7 @@ def daemons_netrc(uv_settings: str) -> str:
         return ""
     named = re.findall(r"://(?:[^/@\s]*@)?([\w.-]+)", uv_settings)
     return "".join(
-        f"machine {host} login {login} password {password}\n"
+        f"machine {host} login {_quoted(login)} password {_quoted(password)}\n"
         for host, (login, _, password) in hosts.items()
         if host in named
     )
@@ -101,7 +101,16 @@ def why_cannot_lock() -> dict[str, str]:
     } | why_offline()
 
 
+def clean_text(text: str) -> str:
+    """A file's text without a byte order mark or Windows' line ends, which npm and uv ignore."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _quoted(word: str) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", word) + '"'
+
+
 def _read(path: str) -> str:
     with suppress(OSError):
-        return Path(os.path.expanduser(path)).read_text(errors="replace")
+        return clean_text(Path(os.path.expanduser(path)).read_bytes().decode(errors="replace"))
     return ""

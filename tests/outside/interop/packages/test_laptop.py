@@ -57,14 +57,27 @@ def test_a_node_in_the_home_runs_the_server_and_its_global_npmrc_counts(laptop, 
     assert (registry.requests, len(entries(daemon))) == ([], 1)
 
 
-def test_uv_logs_in_with_the_netrc_and_leaves_it_nowhere(laptop, home, scratch):
-    with PackageRegistry(TOKEN) as private:
+@pytest.mark.parametrize(("password", "written"), [(TOKEN, TOKEN), ('a b"\\c', r'"a b\"\\c"')])
+def test_uv_logs_in_with_the_netrc_and_leaves_it_nowhere(laptop, home, scratch, password, written):
+    with PackageRegistry(password) as private:
         private.publish("uvx", "notes", "1.0.0")
-        write(home / ".netrc", f"machine 127.0.0.1 login user password {TOKEN}\n")
+        write(home / ".netrc", f"machine 127.0.0.1 login user password {written}\n")
         daemon = laptop(UV_DEFAULT_INDEX=f"{private.url}/simple")
         add(daemon, "uvx", "notes")
         assert versions(daemon.harness("notes")) == {"notes": "1.0.0"}
     assert list(scratch.rglob(".netrc")) == [home / ".netrc"]
+
+
+@pytest.mark.parametrize(("start", "line_end"), [("", "\r\n"), ("\ufeff", "\n")])
+def test_a_uv_toml_that_was_saved_on_windows_names_the_registry(laptop, home, start, line_end):
+    with PackageRegistry() as private:
+        private.publish("uvx", "notes", "1.0.0")
+        lines = "[[index]]", f'url = "{private.url}/simple"', "default = true", ""
+        write(home / ".config/uv/uv.toml", start + line_end.join(lines))
+        daemon = laptop(UV_DEFAULT_INDEX=f"{private.url}/simple")
+        add(daemon, "uvx", "notes")
+        assert versions(daemon.harness("notes")) == {"notes": "1.0.0"}
+    assert len(entries(daemon)) == 1
 
 
 @pytest.mark.parametrize("reason", ["dependency_not_from_registry", "own_registry"])
