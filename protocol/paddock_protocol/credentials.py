@@ -33,7 +33,6 @@ _OPTIONS: Final = re.compile(r"(?:-(?:-[a-z]{1,15}){1,5}(?:-(?:size|limit)=[0-9]
 _SHORT_SECRETS: Final = ("pin", "code", "salt", "seed", "phrase", "login")
 _WAY_TO_LOG_IN: Final = re.compile(r"[a-z]+2?([_-][a-z]+)*")
 _SCHEME: Final = re.compile(r"(?:[A-Za-z][A-Za-z-]{2,15}) +(\S+)")
-_USUAL_SCHEME: Final = re.compile(r"(?:Bearer|Basic|Token) +(?=\S)", re.IGNORECASE)
 _SEGMENT: Final = re.compile(r"[A-Za-z0-9+_=-]{20,}")
 _PARAMETER: Final = re.compile(r"[?&]([\w-]+)=([^&#]+)")
 _KEY_FILE: Final = re.compile("PRIVATE KEY-----([^-]*)")
@@ -93,7 +92,7 @@ def is_secret_value(name: str, value: str) -> bool:
     if looks.names_an_identifier(name):
         return looks.is_issued(value) or bool(looks.JWT.fullmatch(value))
     with_scheme = _SCHEME.fullmatch(value)
-    if with_scheme and _USUAL_SCHEME.match(value):
+    if with_scheme and looks.SCHEME.match(value):
         return True
     return looks.looks_generated(with_scheme[1] if with_scheme else value)
 
@@ -188,7 +187,7 @@ def _value_after(text: str, named: re.Match[str]) -> tuple[int, int]:
     """Where a pair's value is. Its end differs in a query, a connection string and prose."""
     quoted = _QUOTED.match(text, named.end())
     start, end = quoted.span(quoted.lastindex or 0) if quoted else (named.end(), len(text))
-    if scheme := _USUAL_SCHEME.match(text, start, end):
+    if scheme := looks.SCHEME.match(text, start, end):
         start = scheme.end()
     if quoted:
         return start, end

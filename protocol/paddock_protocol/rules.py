@@ -9,7 +9,7 @@ from msgspec import Meta, field
 
 from paddock_protocol import rule_schemas
 from paddock_protocol.errors import ControlError
-from paddock_protocol.shapes import ClosedShape, InvalidField, Shape
+from paddock_protocol.shapes import ClosedShape, InvalidField, Shape, Word
 
 LONGEST_SECONDS: Final = 31 * 86_400
 LONGEST_TOOL_NAME: Final = 256
@@ -19,10 +19,9 @@ _MOST_SCHEMA_PARTS: Final = 10_000
 _MOST_PATTERNS: Final = 64
 CHARACTER_CLASS: Final = re.compile(r"\[!?\]?[^\]]*\]")
 
-_Name = Annotated[str, Meta(min_length=1, max_length=128)]
 _Folder = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Folders = Annotated[list[_Folder], Meta(min_length=1, max_length=64)]
-_Globs = Annotated[list[_Name], Meta(min_length=1, max_length=64)]
+_Globs = Annotated[list[Word], Meta(min_length=1, max_length=64)]
 _Seconds = Annotated[float, Meta(gt=0, le=LONGEST_SECONDS)]
 
 # What a call of a tool may do, by the tool's annotations. A destructive tool also writes.
@@ -49,7 +48,7 @@ class EarlierCall(ClosedShape, frozen=True):
     earlier one has been sent or has failed. With `after`, `deny` leaves a tool listed.
     """
 
-    server: _Name
+    server: Word
     tools: _Globs
 
     def matches(self, server: str, tool: str) -> bool:
@@ -85,7 +84,7 @@ class Rule(ClosedShape, frozen=True):
     ] = None
     paths: (
         Annotated[
-            dict[_Name, _Folders],
+            dict[Word, _Folders],
             Meta(min_length=1, max_length=16, description="The folders that each argument lies in"),
         ]
         | None
@@ -140,7 +139,7 @@ class RuleSet(ClosedShape, frozen=True):
 class Trial(ClosedShape, frozen=True):
     """A call to be judged without being made."""
 
-    tool: _Name
+    tool: Word
     arguments: dict[str, Any] | None = None
 
 
@@ -196,10 +195,10 @@ def validate_rules(rules: Sequence[Rule], *, runs_here: bool) -> None:
 
 
 def _fault(rule: Rule, runs_here: bool) -> tuple[str, str] | None:
-    if problem := fault_in_globs(rule.tools):
+    if problem := _fault_in_globs(rule.tools):
         return "tools", problem
     for earlier in rule.after or ():
-        if problem := fault_in_globs([earlier.server, *earlier.tools]):
+        if problem := _fault_in_globs([earlier.server, *earlier.tools]):
             return "after", problem
     for glob in rule.except_ or ():
         if problem := _fault_in_path_glob(glob):
@@ -225,7 +224,7 @@ def _fault(rule: Rule, runs_here: bool) -> tuple[str, str] | None:
     return None
 
 
-def fault_in_globs(globs: Iterable[str]) -> str | None:
+def _fault_in_globs(globs: Iterable[str]) -> str | None:
     for glob in globs:
         if "[" in CHARACTER_CLASS.sub("", glob):
             return f"{glob!r} has a [ that is not closed"

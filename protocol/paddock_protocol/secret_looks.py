@@ -53,6 +53,7 @@ _PUBLIC_PREFIX: Final = re.compile(r"[\w.+-]+@[\w.-]+[:/]|(?:(?:[a-z]{2,}\d{0,2}
 # This much of a prefix is kept, since it may have been the chance beginning of a random key.
 _KEPT_OF_PREFIX: Final = 4
 
+SCHEME: Final = re.compile(r"(?:Bearer|Basic|Token) +(?=\S)", re.IGNORECASE)
 RUN: Final = re.compile(r"[A-Za-z0-9+/_=-]{20,}")
 UUID: Final = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 JWT: Final = re.compile(r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]{8,}+")

@@ -18,18 +18,17 @@ from paddock_protocol.references import REFERENCE
 from paddock_protocol.shapes import InvalidField
 
 # A shorter stand-in could occur in a request by chance, and the key would then be put there.
-SHORTEST_STAND_IN: Final = 8
+_SHORTEST_STAND_IN: Final = 8
 
 # Servers check these, or choose a host by them. They are the same in all keys of their kind.
 _PUBLIC_PREFIX: Final = re.compile(
     r"gh[opsur]_|github_pat_|glpat-|xox[a-z]-|xapp-|sk-(?:ant-(?:api\d\d-)?|proj-)?|"
     r"[rs]k_(?:live|test)_|ntn_|secret_|hf_|lin_api_|tvly-|pplx-|fc-|ctx7sk-|sntry[su]_|sbp_|"
-    r"figd_|AIza|[pst]k\.(?:eyJ)?|eyJ|"
+    r"figd_|AIza|[pst]k\.(?:eyJ)?|eyJ"
 )
-_PUBLIC_SUFFIX: Final = re.compile(r"(?::fx|-us\d{1,2}|={1,2})?\Z")
+_PUBLIC_SUFFIX: Final = re.compile(r"(?::fx|-us\d{1,2}|={1,2})\Z")
 _SEPARATORS: Final = "-_.:"
 
-_SCHEME: Final = re.compile(r"(?:Bearer|Basic|Token) +(?=\S)|", re.IGNORECASE)
 _WEB_URL: Final = re.compile(r"https?://", re.IGNORECASE)
 _STRING: Final = r'"(?:[^"\\]|\\.)*+"'
 # In a JSON document: a member whose value is a string or a number, or any other string.
@@ -74,7 +73,7 @@ def stand_in_for(server_id: str, label: str, key: str) -> str:
     """
     prefix, body, suffix = _split(key)
     hidden = sum(each not in _SEPARATORS for each in body)
-    body += "0" * (SHORTEST_STAND_IN - hidden)
+    body += "0" * (_SHORTEST_STAND_IN - hidden)
     digits = hashlib.shake_256(f"{server_id} {label}".encode()).hexdigest(len(body))
     shaped = (old if old in _SEPARATORS else new for old, new in zip(body, digits, strict=False))
     return prefix + "".join(shaped) + suffix
@@ -143,8 +142,8 @@ def _problem_with(name: str, chosen: str, value: str | None, others: list[str]) 
     stand_ins, keys = keys_in(name, chosen).values(), keys_in(name, value or chosen).values()
     if not (chosen.isascii() and chosen.isprintable()):
         return "must be printable ASCII"
-    if min(map(len, stand_ins)) < SHORTEST_STAND_IN:
-        return f"must have at least {SHORTEST_STAND_IN} characters"
+    if min(map(len, stand_ins)) < _SHORTEST_STAND_IN:
+        return f"must have at least {_SHORTEST_STAND_IN} characters"
     if len(stand_ins) != len(keys):
         return f"must stand for each of the value's {len(keys)} credentials, in the same form"
     if value and any(key in chosen for key in keys):
@@ -185,7 +184,7 @@ def _replace_keys(value: str, replace: Callable[[str], str]) -> str:
 
 def _replace_in_text(text: str, replace: Callable[[str], str], *, is_key: bool) -> str:
     if is_key and not _WEB_URL.match(text):
-        scheme = _SCHEME.match(text)
+        scheme = looks.SCHEME.match(text)
         start = scheme.end() if scheme else 0
         return text[:start] + replace(text[start:])
     pieces, position = [], 0

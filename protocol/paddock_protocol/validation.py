@@ -58,7 +58,7 @@ def validate_entry(server: ConfiguredServer) -> None:
     validate_spec(server)
     validate_material(server, server.material or Material())
     with within("settings"):
-        validate_settings(server.settings or Settings())
+        _validate_settings(server.settings or Settings())
     validate_rules(server.rules or (), runs_here=server.transport == "stdio")
     with within("confinement"):
         validate_confinement(server.confinement or Confinement(), server.transport)
@@ -87,7 +87,7 @@ def validate_material(spec: ServerSpec, material: Material) -> None:
     _validate_headers(material.headers or {})
 
 
-def validate_settings(settings: Settings) -> None:
+def _validate_settings(settings: Settings) -> None:
     for setting in SETTINGS:
         value = setting.value_in(settings)
         if setting.kind == "variables":
@@ -144,9 +144,8 @@ def _validate_headers(headers: dict[str, str]) -> None:
     seen: set[str] = set()
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name):
-            raise InvalidField(
-                "material.headers", "a name holds a character that HTTP does not allow"
-            )
+            problem = "a name holds a character that HTTP does not allow"
+            raise InvalidField("material.headers", problem)
         field = f"material.headers.{name}"
         if TRANSPORT_HEADERS.fullmatch(name.lower()):
             raise InvalidField(field, "is set by the transport itself")

@@ -52,7 +52,7 @@ _log: Final = logging.getLogger("paddock")
 
 
 class _Caches(NamedTuple):
-    """They are separate so that no limited token can push the control plane's replies out."""
+    """A cache for each kind of token, so that a limited one cannot evict the control token's."""
 
     control: ReplyCache
     limited: ReplyCache
@@ -163,13 +163,12 @@ class _Call(NamedTuple):
     async def perform(self, **more: object) -> object:
         # A large body is decoded in steps, and the token may have ended between them.
         self.sender.require(self.operation.access)
+        handler = getattr(self.handlers, self.operation.name)
         environment = self.handlers.environment
         ancestors = environment.identity.ancestors
         try:
             with acting_as(self.sender.author(self.request_id)):
-                outcome = await getattr(self.handlers, self.operation.name)(
-                    **self.arguments, **more
-                )
+                outcome = await handler(**self.arguments, **more)
         finally:
             if environment.identity.ancestors != ancestors and self.operation is FORK:
                 self.cache.clear()  # The parent's replies hold tokens that still open the parent.
@@ -282,9 +281,8 @@ def _encode_error(error: Exception, handlers: Handlers, request_id: str) -> Enco
         case ControlError():
             failure = error
         case MethodNotAllowed():
-            failure = ControlError(
-                "method_not_allowed", f"this route takes {_allowed_methods(error)}"
-            )
+            cause = f"this route takes {_allowed_methods(error)}"
+            failure = ControlError("method_not_allowed", cause)
         case NotFound():
             failure = ControlError("not_found", "there is no such route; see /openapi.json")
         case HTTPException():

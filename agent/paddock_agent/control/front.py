@@ -34,7 +34,7 @@ from paddock_supervisor.base.http1 import BadMessage, ResponseReader
 from paddock_supervisor.environment.tokens import Tokens
 from paddock_supervisor.state.identity import digest_of
 
-INNER_SOCKET: Final = ".inner.sock"
+_INNER_SOCKET: Final = ".inner.sock"
 # Names a request's entry in `ControlFront.senders`. The name is random, since other processes
 # of the daemon's user can connect to the inner socket too.
 SENDER_HEADER: Final = "paddock-sender"
@@ -108,7 +108,7 @@ class ControlFront:
     def __init__(self, handlers: Handlers, runtime_dir: Path, nursery: trio.Nursery) -> None:
         self.senders: dict[str, Sender] = {}
         self._handlers = handlers
-        self._path = runtime_dir / INNER_SOCKET
+        self._path = runtime_dir / _INNER_SOCKET
         self._nursery = nursery
         self._limited_requests = 0
         self._serving: trio.Event | None = None

@@ -84,6 +84,7 @@ class Handlers:
         self.environment = environment
         self._registry = environment.registry
         self._editor = environment.editor
+        self._lock = environment.lock
         self._governing = Governing(environment.registry)
         self._runtime_dir = runtime_dir
         self._setup = setup
@@ -207,30 +208,28 @@ class Handlers:
         return PagedReply(self._registry.get(server_id).monitor.log.read(query), query.follow)
 
     async def start_run(self, body: RunRequest, key: RequestKey | None = None) -> Run:
-        lease = await self.environment.lock.acquire(
+        lease = await self._lock.acquire(
             "run", body.ttl_seconds, label=body.label, cwd=body.cwd, request_key=key
         )
-        if body.fresh and len(self.environment.lock.leases.records) == 1:
+        if body.fresh and len(self._lock.leases.records) == 1:
             with suppress(ControlError):  # They are cleared all the same, and the Run is held.
                 await self.environment.marks.clear()
         return self._run(lease)
 
     async def renew_run(self, lease_id: str, body: LeaseRequest) -> Run:
-        return self._run(await self.environment.lock.renew("run", lease_id, body.ttl_seconds))
+        return self._run(await self._lock.renew("run", lease_id, body.ttl_seconds))
 
     async def end_run(self, lease_id: str) -> None:
-        await self.environment.lock.release("run", lease_id)
+        await self._lock.release("run", lease_id)
 
     async def start_rollback(self, body: LeaseRequest, key: RequestKey | None = None) -> Lease:
-        lease = await self.environment.lock.acquire("rollback", body.ttl_seconds, request_key=key)
-        return Lease(lease.id, lease.expires_at)
+        return self.granted(await self._lock.acquire("rollback", body.ttl_seconds, request_key=key))
 
     async def renew_rollback(self, lease_id: str, body: LeaseRequest) -> Lease:
-        lease = await self.environment.lock.renew("rollback", lease_id, body.ttl_seconds)
-        return Lease(lease.id, lease.expires_at)
+        return self.granted(await self._lock.renew("rollback", lease_id, body.ttl_seconds))
 
     async def end_rollback(self, lease_id: str) -> None:
-        await self.environment.lock.release("rollback", lease_id)
+        await self._lock.release("rollback", lease_id)
 
     async def export_config(self) -> Configuration:
         return self._registry.configuration()
@@ -270,7 +269,7 @@ class Handlers:
             started_at=self.environment.started_at,
             memory_bytes=psutil.Process().memory_info().rss,
             cpu_seconds=round(times.user + times.system, 2),
-            lock=self.environment.lock.leases.to_status(),
+            lock=self._lock.leases.to_status(),
             mirror=str(mirror.path or "off"),
             servers_apart=launcher.users.are_separate,
             agent_user=launcher.users.agent.name if launcher.users.agent else None,

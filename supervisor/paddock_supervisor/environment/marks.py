@@ -23,7 +23,7 @@ class NamedMarks:
         return list(map(self._redact, self._marks.named()))
 
     def _without_secrets(self) -> list[Mark]:
-        """A redacted name might match no rule, whereas an empty one matches all."""
+        """A name that holds a secret is emptied, so that it still matches the rules' globs."""
         named = self._marks.named()
         return [each if self._redact(each) == each else replace(each, tool="") for each in named]
 

@@ -119,17 +119,15 @@ class Installer:
             return resolved
 
     def _python_folders(self, request: PackageRequest) -> list[str]:
-        """The Pythons that uvx would find without the PATH, and the installer otherwise not."""
+        """The folders, newest first, of the Pythons that uvx finds though the PATH lacks them."""
         data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
         own = "" if self.launcher.users.are_separate else f"{data}/uv/python"
         managed = os.path.expanduser(os.environ.get("UV_PYTHON_INSTALL_DIR") or own)
         folders = glob.glob(f"{glob.escape(managed)}/cpython-*/bin") if managed else []
         python = request.python or ""
         named = [os.path.dirname(python)] if os.path.isabs(python) else []
-        newest_first = sorted(
-            folders, key=lambda each: _numbers(each.rpartition("cpython-")[2]), reverse=True
-        )
-        return named + newest_first
+        folders.sort(key=lambda each: _numbers(each.rpartition("cpython-")[2]), reverse=True)
+        return named + folders
 
     def _open_store(self) -> None:
         try:

@@ -60,8 +60,9 @@ class Npm:
         manifest = {"dependencies": {each.name: each.range or "*" for each in wanted}}
         await self._staging.write("files/package.json", msgspec.json.encode(manifest))
         flags = ["--package-lock-only", "--ignore-scripts", "--lockfile-version=3"]
+        flags += [f"--before={before}"] if before else []
         try:
-            await self._download("install", *flags, *[f"--before={before}"] * bool(before))
+            await self._download("install", *flags)
         except HelperFailed as failure:
             if re.search(r"\b(ETARGET|ENOVERSIONS)\b", failure.output):
                 raise NoRelease(failure.cause) from None

@@ -102,17 +102,16 @@ async def open_staging(
 @asynccontextmanager
 async def _alone_in(launcher: Launcher, account: Account) -> AsyncIterator[None]:
     """Wait for any other daemon that has the same folder of homes, and so the same installers."""
-    with launcher.users.homes.occupy(account.home, from_template=False):
-        descriptor = os.open(f"{account.home}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                await trio.sleep(_POLL_SECONDS)
-            yield
-        finally:
-            os.close(descriptor)
+    with (
+        launcher.users.homes.occupy(account.home, from_template=False),
+        open(os.open(f"{account.home}.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock,
+    ):
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await trio.sleep(_POLL_SECONDS)
+        yield
 
 
 async def _require_working(staging: Staging, manager: str) -> None:

@@ -66,9 +66,8 @@ class PackageStore:
 
     def find(self, name: str) -> Installed | None:
         try:
-            return msgspec.json.decode(
-                (self.root / name / _DESCRIPTION).read_bytes(), type=Installed
-            )
+            data = (self.root / name / _DESCRIPTION).read_bytes()
+            return msgspec.json.decode(data, type=Installed)
         except (OSError, msgspec.DecodeError):
             return None
 

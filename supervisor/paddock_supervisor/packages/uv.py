@@ -56,7 +56,7 @@ class Uv:
             or any(without_url_credentials(text) != text for text in texts)
         )
         # uv builds a source distribution with its own environment, which would show the login.
-        self._flags = ["--python", "venv", *["--no-build"] * has_login]
+        self._flags = ["--python", "venv"] + (["--no-build"] if has_login else [])
         # A Python that uv downloads has to reach the store too.
         self._variables = settings | {"UV_PYTHON_INSTALL_DIR": f"{staging.files}/python"}
         self._python = self._interpreter = ""
@@ -64,7 +64,7 @@ class Uv:
     async def resolve(self, version: str | None, before: datetime | None) -> Resolved:
         if not self._python:
             await self._make_environment(self._request.python)
-        wanted = self._wanted + [f"{self._request.name}=={version}"] * bool(version)
+        wanted = self._wanted + ([f"{self._request.name}=={version}"] if version else [])
         flags = ["--generate-hashes", "--no-header", "--no-annotate", *self._flags]
         flags += [f"--exclude-newer={before:%Y-%m-%dT%H:%M:%SZ}"] if before else []
         try:
@@ -107,11 +107,9 @@ class Uv:
         return partial(self._finish, self._interpreter)
 
     def _finish(self, interpreter: str, draft: Path, final: Path) -> Installed:
-        staged = os.path.realpath(self._staging.files)
-        config = draft / "venv/pyvenv.cfg"
-        text = (
-            config.read_text().replace(str(self._staging.files), staged).replace(staged, str(final))
-        )
+        files, config = str(self._staging.files), draft / "venv/pyvenv.cfg"
+        staged = os.path.realpath(files)
+        text = config.read_text().replace(files, staged).replace(staged, str(final))
         config.unlink()
         config.write_text(text)
         config.chmod(0o444)
@@ -120,22 +118,16 @@ class Uv:
         for name in ("python", "python3", f"python{self._python}") if is_outside else ():
             (draft / "venv/bin" / name).unlink(missing_ok=True)
             (draft / "venv/bin" / name).symlink_to(interpreter)
-        named = (
-            each
-            for each in os.listdir(draft / "venv/bin")
-            if normalize_pypi_name(each) == self._request.name
-        )
-        return Installed(
-            "venv/bin", min(named, default=None), python=interpreter if is_outside else None
-        )
+        programs = os.listdir(draft / "venv/bin")
+        named = (each for each in programs if normalize_pypi_name(each) == self._request.name)
+        return Installed("venv/bin", min(named, default=None), interpreter if is_outside else None)
 
     async def _make_environment(self, python: str | None) -> None:
         for path, text in self._home_files.items():
             if text:
                 await self._staging.write(path, text.encode())
-        await self._uv(
-            "venv", "--relocatable", "--no-project", "venv", *[f"--python={python}"] * bool(python)
-        )
+        flags = [f"--python={python}"] if python else []
+        await self._uv("venv", "--relocatable", "--no-project", "venv", *flags)
         answer = await self._staging.run("venv/bin/python", "-I", "-c", _ASK_PYTHON)
         self._python, self._interpreter = answer.strip().split(" ", 1)
 

@@ -93,9 +93,8 @@ def next_record(
         new = replace(new, last_check=None)
     # A person's grant must not pass for a machine's, and a machine's costs nothing to get again.
     is_machine = old.logs_in_as_machine or new.logs_in_as_machine
-    if changed.keys() & {"url", "authentication", "oauth"} or (
-        is_machine and "settings.oauth" in changed
-    ):
+    changes_machine = is_machine and "settings.oauth" in changed
+    if changes_machine or changed.keys() & {"url", "authentication", "oauth"}:
         new = replace(new, oauth=OAuthCredentials())
     return new.next_revision() if parts.fences(old, new) else new
 

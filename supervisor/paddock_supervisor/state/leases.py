@@ -119,10 +119,7 @@ class LeaseReserve:
         """None blanks the file. A failure is ignored, since the leases are in force regardless."""
         data = b"" if leases is None else msgspec.json.encode(leases)
         if leases and len(data) > _RESERVE_BYTES:
-            bare = [
-                LeaseRecord(e.id, e.kind, e.ttl_seconds, e.acquired_at, e.expires_at)
-                for e in leases
-            ]
+            bare = [replace(each, label=None, request_key=None, cwd=None) for each in leases]
             data = msgspec.json.encode(bare)
         with suppress(OSError):
             write_in_place(self._path, data.ljust(_RESERVE_BYTES), 0o600)

@@ -100,7 +100,7 @@ class ListingStore:
         self._closed = False
         self._stamps: dict[str, Stamp] = {}
         # A hung file system must not take the threads that the database needs.
-        self._one_thread = trio.CapacityLimiter(1)
+        self._thread = trio.CapacityLimiter(1)
         try:
             data = listing_files.read(stored.record)
             self._contents = msgspec.msgpack.decode(data, type=_Contents)
@@ -188,11 +188,8 @@ class ListingStore:
     async def _take_stamp(self, folder: str) -> Stamp:
         """If the file system does not answer in time, the stamp matches no other."""
         with trio.move_on_after(_STAMP_SECONDS):
-            return await trio.to_thread.run_sync(
-                partial(stamp_of, self._stored.record, folder),
-                abandon_on_cancel=True,
-                limiter=self._one_thread,
-            )
+            take = partial(stamp_of, self._stored.record, folder)
+            return await trio.to_thread.run_sync(take, abandon_on_cancel=True, limiter=self._thread)
         return Stamp(os.urandom(16), os.urandom(16))
 
     def _is_valid(self, entry: _Entry, stamp: Stamp | None) -> bool:

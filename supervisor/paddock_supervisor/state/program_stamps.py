@@ -35,15 +35,13 @@ def stamp_of(record: ServerRecord, folder: str) -> Stamp:
     for argument in record.spec.args or ():
         words += (argument, argument.partition("=")[2])
     words += _project_copies(record, cwd)
-    files = [_regular_file(os.path.join(cwd, word)) for word in words]
-    # Each worktree has its own copy of a project's script, so only the contents can be compared.
-    contents = [
-        _contents_digest(os.path.join(cwd, word), file)
-        if file and record.may_follow and not os.path.isabs(word)
-        else None
-        for word, file in zip(words, files, strict=True)
-    ]
-    files = [None if digest else file for digest, file in zip(contents, files, strict=True)]
+    contents, files = [], []
+    for word in words:
+        file = _regular_file(path := os.path.join(cwd, word))
+        # Each worktree has its own copy of a project's script, so only contents can be compared.
+        is_in_project = record.may_follow and not os.path.isabs(word)
+        contents.append(digest := _contents_digest(path, file) if file and is_in_project else None)
+        files.append(None if digest else file)
     # Package managers give files a fixed mtime, and nobody can set a ctime.
     exact = [f and (f.st_ino, f.st_size, f.st_mtime_ns, f.st_ctime_ns) for f in files]
     portable = [f and (f.st_size, f.st_mtime_ns // 10**9) for f in files]

@@ -114,11 +114,8 @@ class ServerRecord(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def may_follow(self) -> bool:
         """Whether it may start in a folder that the agent chooses, whose code it would then run."""
-        return (
-            self.tenancy is not None
-            and not (self.settings.cwd or self.starts_in_root)
-            and not self.material_names
-        )
+        has_fixed_folder = self.settings.cwd or self.starts_in_root
+        return self.tenancy is not None and not (has_fixed_folder or self.material_names)
 
     def in_folder(self, folder: str | None) -> Self:
         """The record from which to start a process that follows `folder`. It is never stored."""
