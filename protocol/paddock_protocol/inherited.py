@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Final
 
+from paddock_protocol.credentials import holds_credential
+
 CERTIFICATES: Final = (
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
     *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "PIP_CERT", "npm_config_cafile"),
@@ -61,8 +63,11 @@ def settings_in(variables: Mapping[str, str]) -> tuple[dict[str, str], list[str]
 
 
 def _without_credentials(name: str, value: str) -> str:
-    is_bare_proxy = name.lower().endswith("proxy") and "://" not in value
-    return value.rpartition("@")[2] if is_bare_proxy else without_url_credentials(value)
+    if "://" not in value:
+        return value.rpartition("@")[2] if name.lower().endswith("proxy") else value
+    url = without_url_credentials(value)
+    # Some registries have a token in the path. The host stays, or the public one would be used.
+    return re.sub(r"(://[^/\s]*)\S*", r"\1", url) if holds_credential(name, url) else url
 
 
 def without_url_credentials(text: str) -> str:

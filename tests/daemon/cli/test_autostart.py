@@ -36,6 +36,7 @@ def test_the_unit_has_the_shells_settings_and_none_of_its_credentials(paddock, t
     kept = {"SSL_CERT_FILE": "/etc/corp.pem", "PADDOCK_SECRETS_DIR": "/mnt/keys"}
     logins = {"UV_INDEX_URL": "https://ada:hunter2@corp.test/", "npm_config__auth": "hunter2"}
     logins["https_proxy"] = "ada:hunter2@proxy.test:3128"
+    logins["PIP_INDEX_URL"] = "https://corp.test/hunter2aB3dE9fGh1Jk7LmN0pQr5/simple"
     keys = {"API_KEY": "hunter2", "PADDOCK_TOKEN": "hunter2"}
     warnings = paddock("autostart", env=env | kept | logins | keys).stderr
     unit = (tmp_path / ".config/systemd/user/paddock.service").read_text()
