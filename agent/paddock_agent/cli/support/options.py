@@ -3,12 +3,14 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import click
 
-from paddock_agent.frontend.draft import Verdict
 from paddock_protocol.rules import is_pattern
+
+if TYPE_CHECKING:
+    from paddock_agent.frontend.draft import Verdict
 
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -43,7 +45,7 @@ def parse_seconds(text: str, option: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
-def check_tool_names(tools: Sequence[str], server: str, verdict: Verdict) -> None:
+def check_tool_names(tools: Sequence[str], server: str, verdict: "Verdict") -> None:
     """Refuse a pattern or `a,b`, which would match no tool, since a policy takes exact names."""
     if any("," in tool for tool in tools):
         raise click.UsageError("Give each tool's name by itself, not in a list with commas.")
