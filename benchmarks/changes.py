@@ -118,20 +118,30 @@ def plan_upgrade(daemon, client, size):
 def import_(daemon, client, size):
     while True:
         with _claude_file(daemon, size):
-            yield Feature("Import", f"Imported {size.servers} of", "import claude")
+            yield Feature("Import from Claude Code", f"Imported {size.servers} of", "import claude")
 
 
-def register(daemon, client, size):
+def move_claude(daemon, client, size):
     with _claude_file(daemon, size) as path:
         own_entries = path.read_text()
         daemon.cli("import", "claude", env=environment(daemon), check=True)
         while True:
             path.write_text(own_entries)
-            yield Feature("Move a harness over", "Wrote", "harness claude --replace --yes")
+            yield Feature("Move Claude Code over", "Wrote", "harness claude --replace --yes")
             assert PACKAGE not in path.read_text()
 
 
-CHANGES = [add, edit, rotate, remove, approve, log_in, plan_upgrade, import_, register]
+def register_codex(daemon, client, size):
+    while True:
+        path = write(daemon.home / ".codex/config.toml", "")
+        yield Feature("Register with Codex", "Wrote", "harness codex")
+        assert path.read_text().count("paddock-connect") >= size.servers
+
+
+CHANGES = [
+    *(add, edit, rotate, remove, approve, log_in, plan_upgrade),
+    *(import_, move_claude, register_codex),
+]
 # A fork stops every server and drops the keys, so a daemon can show only one that has this work.
 FORK = Feature("Fork", "child", api=("fork", {"environment_id": "child"}))
 
