@@ -6,8 +6,11 @@ import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Final
+
+import msgspec
 
 from paddock_supervisor.process.variables import without_url_credentials
 
@@ -21,17 +24,26 @@ _PUBLIC_NPM: Final = "https://registry.npmjs.org"
 _PATHS: Final = ("prefix", "cafile")
 # The real paths of the shims of Volta, mise and asdf, which look for their tools in the HOME.
 _SHIM: Final = re.compile(r".*(/volta-shim|/mise|asdf/shims/\w+)")
+_SECTION: Final = re.compile(r"\[[^]]*\]\s*")
 _REFERENCE: Final = re.compile(r"\$\{(\w+)\??\}")
 
 
 def npm_settings(npmrc: str, variables: Mapping[str, str]) -> dict[str, str]:
     """What npm makes of a configuration file and of its environment, which takes precedence."""
-    settings = {}
-    for line in npmrc.splitlines():
-        filled = _REFERENCE.sub(lambda match: variables.get(match[1], ""), line)
-        key, _, value = (part.strip() for part in filled.partition("="))
-        if key and key[0] not in "#;[":
-            settings[key] = re.split(r"\s[#;]", value)[0].strip().strip("\"'")
+
+    def read(written: str) -> str:
+        return _REFERENCE.sub(lambda match: variables.get(match[1], ""), _ini_text(written.strip()))
+
+    settings: dict[str, str] = {}
+    # npm ignores the settings of a [section]. A key without a value means true.
+    for line in takewhile(lambda line: not _SECTION.fullmatch(line), npmrc.splitlines()):
+        written, has_value, rest = line.partition("=")
+        key, value = read(written), read(rest) if has_value else "true"
+        if (list_key := key.removesuffix("[]")) != key and list_key in settings:
+            # In a variable, a blank line separates the items of a list.
+            settings[list_key] += f"\n\n{value}"
+        elif key:
+            settings[list_key] = value
     for name, value in variables.items():
         if value and name.lower().startswith(NPM_PREFIX):
             key = name[len(NPM_PREFIX) :]
@@ -104,6 +116,15 @@ def why_cannot_lock() -> dict[str, str]:
 def clean_text(text: str) -> str:
     """A file's text without a byte order mark or Windows' line ends, which npm and uv ignore."""
     return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def _ini_text(written: str) -> str:
+    """A key or a value of an .npmrc, without its quotes, its escapes and any comment."""
+    if not re.fullmatch(r"""(["']).*\1""", written):
+        return re.sub(r"\\([\\;#])|[;#].*", r"\1", written).strip()
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(written, type=str)
+    return written[1:-1]
 
 
 def _quoted(word: str) -> str:
