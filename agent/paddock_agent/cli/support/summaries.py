@@ -52,7 +52,7 @@ SUMMARIES: Final = {
     "apply": "Make the configuration equal an exported one, all or nothing.",
     "harness": "Register the enabled servers with a harness.",
     "serve": "Run the daemon.",
-    "autostart": "Have systemd start your own daemon whenever you log in.",
+    "autostart": "Have systemd start your own daemon, now and whenever you log in.",
     "prepare": "Install and list an export's servers, for an image.",
     "run": "Hold a Run for as long as a command lives.",
     "shell": "Take the same commands at a prompt, with completion and history.",
