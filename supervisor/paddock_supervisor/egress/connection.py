@@ -19,7 +19,7 @@ from paddock_supervisor.base.http1 import BadMessage, RequestHead, RequestReader
 from paddock_supervisor.egress.broker import Broker
 from paddock_supervisor.egress.dialing import Dialer, HostStream, Traffic, Unreachable
 from paddock_supervisor.egress.forwarding import Forwarding, Origin, prepare, tunnel_destination
-from paddock_supervisor.egress.hosts import Denied, Hosts, Route
+from paddock_supervisor.egress.hosts import Denied, HostRoute, Hosts
 from paddock_supervisor.egress.opening import HANDSHAKE_RECORD, choose_route, read_opening
 from paddock_supervisor.egress.peers import SharedLoopback
 from paddock_supervisor.egress.streams import ProxyStream, join
@@ -44,7 +44,7 @@ class Brokerage(NamedTuple):
 class Dialled(NamedTuple):
     """What the server may have meant by the address that it dialled, and what it may reach."""
 
-    routes: list[Route]
+    routes: list[HostRoute]
     hosts: Hosts
 
 
@@ -68,7 +68,7 @@ class ProxyConnection:
         self._brokerage = brokerage
         self._broker = brokerage.broker if brokerage else None
         self._denials = denials
-        self._route: Route | None = None
+        self._route: HostRoute | None = None
         self._host_stream: HostStream | None = None
         self._host_origin: Origin | None = None
         self._expects_http = False
@@ -114,7 +114,7 @@ class ProxyConnection:
         self._client.close()
         self._close_host_stream()
 
-    async def _serve_dialled(self, routes: list[Route], hosts: Hosts) -> None:
+    async def _serve_dialled(self, routes: list[HostRoute], hosts: Hosts) -> None:
         allowed = [each for each in routes if each.destination in hosts]
         if allowed and not any(each.is_by_name or self._is_brokered(each) for each in allowed):
             return await join(self._client, await self._dial(allowed[0], "other"))
@@ -134,10 +134,10 @@ class ProxyConnection:
         traffic: Traffic = "other" if opening.traffic == "other" else "tls"
         return await join(self._client, await self._dial(route, traffic))
 
-    def _is_brokered(self, route: Route) -> bool:
+    def _is_brokered(self, route: HostRoute) -> bool:
         return bool(self._broker and self._broker.serves(route.destination))
 
-    async def _wait_for_first_bytes(self, guess: Route) -> None:
+    async def _wait_for_first_bytes(self, guess: HostRoute) -> None:
         """Wait until the client sends or closes, or until its most likely host does."""
         is_web = guess.destination.port in WEB_PORTS
         failure: Exception | None = None
@@ -173,14 +173,14 @@ class ProxyConnection:
                 if tunnel:
                     raise BadMessage("there is no tunnel within a tunnel")
                 self._client.put_back(requests.take_unread())
-                return await self._tunnel(Route(tunnel_destination(head)))
+                return await self._tunnel(HostRoute(tunnel_destination(head)))
             self._is_forwarding = True
             keeps_client = await self._forward(requests, head, tunnel)
             self._is_forwarding = False
             if not keeps_client:
                 return await self._client.linger()
 
-    async def _tunnel(self, route: Route) -> None:
+    async def _tunnel(self, route: HostRoute) -> None:
         host_stream = await self._dial(route, "tls")
         await self._client.send_all(_ESTABLISHED)
         if self._is_brokered(route):
@@ -231,14 +231,14 @@ class ProxyConnection:
         destination, is_secure = origin
         host_stream = self._host_stream
         if not (host_stream and self._host_origin == origin and host_stream.is_quiet):
-            route = Route(destination, self._route.addresses if self._route else None)
+            route = HostRoute(destination, self._route.addresses if self._route else None)
             host_stream = await self._dial(route, "tls" if is_secure else "http")
             self._host_origin = origin
         if is_secure and not host_stream.is_verified:
             await host_stream.secure(destination.host)
         return host_stream
 
-    async def _dial(self, route: Route, traffic: Traffic) -> HostStream:
+    async def _dial(self, route: HostRoute, traffic: Traffic) -> HostStream:
         self._close_host_stream()
         self._host_stream = host_stream = await self._dialer.dial(route, traffic)
         # On loopback a key is sent without a certificate, so the server could pose as the host.

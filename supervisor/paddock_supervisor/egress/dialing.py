@@ -21,7 +21,7 @@ import trio
 
 from paddock_protocol.confinement import WEB_PORTS, Destination, address_of, is_loopback
 from paddock_supervisor.base.http1 import BadMessage, Fields, ResponseReader, encode_head
-from paddock_supervisor.egress.hosts import LOOPBACK, Hosts, Route
+from paddock_supervisor.egress.hosts import LOOPBACK, HostRoute, Hosts
 from paddock_supervisor.egress.streams import CONNECTION_LOST, ProxyStream
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class HostStream(ProxyStream):
     With `proxy_fields` it ends at the sandbox's proxy, which wants those and whole URLs.
     """
 
-    route: Route
+    route: HostRoute
     proxy_fields: Fields | None = None
     is_verified = False
 
@@ -102,7 +102,7 @@ class Dialer:
             return await _look_up(host, self._lookups)
         return []
 
-    async def dial(self, route: Route, traffic: Traffic) -> HostStream:
+    async def dial(self, route: HostRoute, traffic: Traffic) -> HostStream:
         """Raises `Denied` or `Unreachable`."""
         destination = route.destination
         if self._allowed and destination not in self._allowed:
@@ -119,7 +119,7 @@ class Dialer:
         except (BadMessage, *CONNECTION_LOST):
             problem = "the sandbox's proxy broke off"
         else:
-            host_stream.route = Route(destination, addresses)
+            host_stream.route = HostRoute(destination, addresses)
             # The list may have changed meanwhile.
             if self._allowed and not self._allowed.allows(host_stream.route):
                 host_stream.close()
@@ -128,7 +128,7 @@ class Dialer:
         raise Unreachable(f"cannot reach {destination}: {problem}")
 
     async def _addresses(
-        self, route: Route, traffic: Traffic, *, is_proxied: bool
+        self, route: HostRoute, traffic: Traffic, *, is_proxied: bool
     ) -> Sequence[str]:
         destination, addresses = route
         # A direct connection needs an address, and the earlier lookup may only have been slow.

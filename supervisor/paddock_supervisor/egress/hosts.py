@@ -24,7 +24,7 @@ class Denied(Exception):
         self.entry = entry
 
 
-class Route(NamedTuple):
+class HostRoute(NamedTuple):
     """A destination, and the addresses of its host. They are None until it has been looked up."""
 
     destination: Destination
@@ -80,7 +80,7 @@ class Hosts:
             return Denied(f"{name} is not among the baseline's hosts")
         return Denied(f"{name} is not among its hosts", Destination(name, ports[0]).entry)
 
-    def allows(self, route: Route) -> bool:
+    def allows(self, route: HostRoute) -> bool:
         """Whether the destination is listed, and may lead to every one of the route's addresses."""
         destination, addresses = route
         usable = (self._is_usable(Destination(each, destination.port)) for each in addresses or ())

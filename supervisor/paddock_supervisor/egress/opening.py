@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from paddock_protocol.confinement import WEB_PORTS, Destination, canonical_host
 from paddock_supervisor.egress.dialing import Traffic
-from paddock_supervisor.egress.hosts import Denied, Hosts, Route
+from paddock_supervisor.egress.hosts import Denied, HostRoute, Hosts
 from paddock_supervisor.egress.streams import ProxyStream
 
 # The 3 distinguishes a record from the length with which a database's message begins.
@@ -60,7 +60,7 @@ async def read_opening(client: ProxyStream, dialled: Destination) -> Opening:
         client.put_back(bytes(seen))
 
 
-def choose_route(routes: list[Route], hosts: Hosts, opening: Opening) -> Route:
+def choose_route(routes: list[HostRoute], hosts: Hosts, opening: Opening) -> HostRoute:
     """The allowed route that the client asks for. Raises `Denied` if there is none."""
     allowed = [each for each in routes if each.destination in hosts]
     named = [each for each in routes if each.destination.host == opening.name]

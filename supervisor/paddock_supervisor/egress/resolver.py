@@ -14,7 +14,7 @@ from typing import Final
 
 from paddock_protocol.confinement import Destination, address_of, canonical_host
 from paddock_supervisor.egress.dialing import Dialer
-from paddock_supervisor.egress.hosts import Hosts, Route
+from paddock_supervisor.egress.hosts import HostRoute, Hosts
 
 HOSTS_FILE = "/etc/hosts"
 RESOLV_CONF = "/etc/resolv.conf"
@@ -80,7 +80,7 @@ class Resolver:
             del self._answers[next(iter(self._answers))]
         return answer
 
-    def routes_to(self, dialled: Destination) -> list[Route]:
+    def routes_to(self, dialled: Destination) -> list[HostRoute]:
         """What the process may have meant: the latest name first, and the address itself last."""
         address, port = dialled
         routes, is_real = [], True
@@ -88,17 +88,17 @@ class Resolver:
             if given == address:
                 # The others are tried if the one that the process chose does not answer.
                 ordered = sorted(real, key=lambda each: each != address)
-                routes.append(Route(Destination(name, port), ordered))
+                routes.append(HostRoute(Destination(name, port), ordered))
                 is_real = is_real and address in real
-        routes += [Route(Destination(name, port)) for name in _names_in_hosts_file(address)]
-        return [*routes, Route(dialled)] if is_real else routes
+        routes += [HostRoute(Destination(name, port)) for name in _names_in_hosts_file(address)]
+        return [*routes, HostRoute(dialled)] if is_real else routes
 
     def _usable(self, destinations: list[Destination], addresses: list[str]) -> list[str]:
         """The addresses that are usable on any of the ports. Raises `Denied` if none is."""
         usable = [
             address
             for address in addresses
-            if any(self.hosts.allows(Route(each, [address])) for each in destinations)
+            if any(self.hosts.allows(HostRoute(each, [address])) for each in destinations)
         ]
         return usable or self.hosts.usable_addresses(destinations[-1], addresses)
 

@@ -17,7 +17,7 @@ from paddock_protocol import shapes
 from paddock_protocol.package_commands import PackageRequest
 from paddock_protocol.packages import PackageLock
 from paddock_supervisor.packages import manager
-from paddock_supervisor.packages.manager import CannotLock, NoRelease, PackageManager, Resolved
+from paddock_supervisor.packages.manager import CannotLock, NoRelease, PackageDriver, Resolved
 from paddock_supervisor.packages.store import Installed, PackageStore, entry_name
 from paddock_supervisor.process import CannotStart, Launcher
 from paddock_supervisor.state.records import ServerRecord
@@ -80,8 +80,8 @@ class Installer:
         self, record: ServerRecord, version: str | None, progress: Progress
     ) -> Resolved:
         """Like `install`, but it changes nothing."""
-        async with self._working(record, progress) as (_, tool):
-            return await self._resolve(tool, record, version, progress)
+        async with self._working(record, progress) as (_, driver):
+            return await self._resolve(driver, record, version, progress)
 
     async def install(
         self,
@@ -110,10 +110,10 @@ class Installer:
             self._open_store()
             self.store.set_aside_unclaimed()
             await trio.to_thread.run_sync(self.store.collect)
-            async with self._working(record, progress) as (staging, tool):
-                resolved = resolved or await self._resolve(tool, record, version, progress)
+            async with self._working(record, progress) as (staging, driver):
+                resolved = resolved or await self._resolve(driver, record, version, progress)
                 if not self.find(record, resolved.lock):
-                    await self._add(staging, tool, record, resolved.lock)
+                    await self._add(staging, driver, record, resolved.lock)
             if is_first_lock:
                 self._last_resolved[subject] = trio.current_time(), resolved
             return resolved
@@ -139,30 +139,30 @@ class Installer:
             raise CannotStart(cause) from None
 
     async def _add(
-        self, staging: "Staging", tool: PackageManager, record: ServerRecord, lock: PackageLock
+        self, staging: "Staging", driver: PackageDriver, record: ServerRecord, lock: PackageLock
     ) -> None:
         count = len(lock.packages)
         staging.progress(
             f"installing {lock.name} {lock.version} ({count} package{'s' * (count > 1)})"
         )
-        finish = await tool.install(lock)
+        finish = await driver.install(lock)
         staging.progress("copying it into the store")
         await staging.show_files()
         entry = self.entry_of(record, lock)
         await trio.to_thread.run_sync(self.store.add, entry, staging.files, staging.uid, finish)
 
     async def _resolve(
-        self, tool: PackageManager, record: ServerRecord, version: str | None, progress: Progress
+        self, driver: PackageDriver, record: ServerRecord, version: str | None, progress: Progress
     ) -> Resolved:
         progress(f"resolving {record.locked_request.name}")
         try:
             before = shapes.now() - self._min_age if self._min_age else None
-            resolved = await tool.resolve(version, before)
+            resolved = await driver.resolve(version, before)
         except NoRelease:
             if not self._min_age:
                 raise
             note = "the newest releases were taken, since none that fit is dated as old enough"
-            return (await tool.resolve(version, None))._replace(note=note)
+            return (await driver.resolve(version, None))._replace(note=note)
         # The minimum age must not make an upgrade take back a release that the operator chose.
         current = record.lock
         is_older = current and _numbers(resolved.lock.version) < _numbers(current.version)
@@ -171,7 +171,7 @@ class Installer:
     @asynccontextmanager
     async def _working(
         self, record: ServerRecord, progress: Progress
-    ) -> AsyncIterator[tuple["Staging", PackageManager]]:
+    ) -> AsyncIterator[tuple["Staging", PackageDriver]]:
         # Only a daemon that installs something pays for importing this.
         from paddock_supervisor.packages.staging import open_staging
 
@@ -186,7 +186,7 @@ class Installer:
                     async with open_staging(
                         self.launcher, slot, program, path, progress
                     ) as staging:
-                        yield staging, _manager_for(request, program, staging)
+                        yield staging, _driver_for(request, program, staging)
             except trio.TooSlowError:
                 raise CannotStart(f"it took more than {_LONGEST_SECONDS} s") from None
             except OSError as error:
@@ -201,7 +201,7 @@ class Installer:
                 self._free_slots.append(slot)
 
 
-def _manager_for(request: PackageRequest, program: str, staging: "Staging") -> PackageManager:
+def _driver_for(request: PackageRequest, program: str, staging: "Staging") -> PackageDriver:
     from paddock_protocol.presets import preset_for
     from paddock_supervisor.packages.npm import Npm
     from paddock_supervisor.packages.uv import Uv

@@ -51,7 +51,7 @@ class Resolved(NamedTuple):
         return f"{self.lock.name} {versions}" + (f"; {self.note}" if self.note else "")
 
 
-class PackageManager(Protocol):
+class PackageDriver(Protocol):
     """Works on one request, in one staging folder."""
 
     async def resolve(self, version: str | None, before: datetime | None) -> Resolved:

@@ -39,7 +39,7 @@ async def main():
         from paddock_supervisor.egress import dialing, hosts
 
         dialing.getaddrinfo = lambda *_, **__: []
-        route = hosts.Route(Destination("api.example.test", 443))
+        route = hosts.HostRoute(Destination("api.example.test", 443))
         try:
             await dialing.Dialer(None).dial(route, "tls")
         except dialing.Unreachable:
