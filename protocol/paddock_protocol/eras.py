@@ -2,7 +2,7 @@
 
 from typing import Final, Literal, NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from paddock_protocol import __version__, limits, rawjson
 from paddock_protocol.errors import INVALID_PARAMS, UNSUPPORTED_VERSION, LimitExceeded, RpcError
@@ -67,9 +67,10 @@ TASK_CHANGED: Final = "notifications/tasks"
 TASK_STATUSES: Final = (TASK_CHANGED, "notifications/tasks/status")
 
 OWN_INFO: Final = rawjson.raw({"name": "paddock", "version": __version__})
+_MODERN_AS_JSON: Final = rawjson.raw(MODERN_VERSION)
 
 
-class McpClient(NamedTuple):
+class McpClient(Struct, frozen=True):
     """What a harness declares: once in the legacy era, and with each request in the modern one."""
 
     version: str
@@ -158,15 +159,24 @@ def without_input(params: Members) -> Members:
     return {key: value for key, value in params.items() if key not in INPUT_PARAMS}
 
 
-def claims_modern(meta: Members) -> bool:
+def version_in(meta: Members) -> str | None:
+    is_plain = meta.get(META_VERSION) == _MODERN_AS_JSON
+    return MODERN_VERSION if is_plain else rawjson.get_text(meta, META_VERSION)
+
+
+def modern_meta(method: str, params: Members) -> Members | None:
+    """The `_meta` of a request that shows itself to be modern. None for any other request."""
+    meta = meta_of(params) if "_meta" in params else {}
     if META_VERSION in meta:
-        return rawjson.get_text(meta, META_VERSION) not in LEGACY_VERSIONS
-    return META_CAPABILITIES in meta
+        is_modern = version_in(meta) not in LEGACY_VERSIONS
+    else:
+        is_modern = META_CAPABILITIES in meta
+    return meta if is_modern or method in MODERN_ONLY_METHODS else None
 
 
 def modern_client(meta: Members) -> McpClient:
     """The sender of a modern request. Raises if its `_meta` is not what the revision demands."""
-    version = rawjson.get_text(meta, META_VERSION)
+    version = version_in(meta)
     if version is None:
         raise RpcError(INVALID_PARAMS, f"_meta needs the string {META_VERSION}")
     if version != MODERN_VERSION:

@@ -3,9 +3,10 @@
 import codecs
 import io
 import re
-from collections.abc import Iterable, Mapping
-from typing import Final
+from collections.abc import Callable, Mapping
+from typing import Annotated, Final
 
+import msgspec
 from msgspec import Raw, Struct
 
 from paddock_protocol import limits, rawjson, scanning
@@ -70,14 +71,13 @@ class Reply(Struct, gc=False, eq=False):
 
     def extended(self, additions: Members) -> "Reply":
         """The result with those of `additions` that it lacks. Its own bytes stay as they are."""
-        present, missing = self.result_members(), additions.copy()
-        for key in present:
-            missing.pop(key, None)
-        own = memoryview(self.result)
-        if not missing or bytes(own[:1]) != b"{":
+        present, own = self.result_members(), memoryview(self.result)
+        if not additions.keys().isdisjoint(present):
+            additions = {key: value for key, value in additions.items() if key not in present}
+        if not additions or bytes(own[:1]) != b"{":
             return self
-        result = b"".join((own[:-1], b"," if present else b"", rawjson.encode(missing)[1:]))
-        return Reply(Raw(result), ABSENT, present | missing)
+        result = b"".join((own[:-1], b"," if present else b"", rawjson.encode(additions)[1:]))
+        return Reply(Raw(result), ABSENT, present | additions)
 
     @classmethod
     def of(cls, result: object) -> "Reply":
@@ -105,6 +105,20 @@ class Response(Struct, gc=False):
 
 
 Message = Request | Notification | Response
+
+
+class _Regular(Struct, gc=False, forbid_unknown_fields=True):
+    """A request or a result with no other members, as nearly every message is."""
+
+    jsonrpc: Raw
+    id: Raw = NULL_ID
+    method: Annotated[str, msgspec.Meta(min_length=1)] = ""
+    params: Members = {}
+    result: Raw = ABSENT
+
+
+_decode_regular: Final = msgspec.json.Decoder(_Regular).decode
+_decode_id: Final[Callable[[Raw], str | float]] = msgspec.json.Decoder(str | int | float).decode
 
 
 class Malformed(RpcError):
@@ -179,6 +193,24 @@ def batch_items(data: bytes) -> list[Raw] | None:
 
 def parse(data: bytes | Raw, *, among_logs: bool = False) -> Message:
     """Read one normalized message. With `among_logs`, a line of JSON logging is not one."""
+    # A message of this size can exceed no limit. If it is regular too, one pass reads it.
+    if len(data) <= limits.META_VALUES:
+        try:
+            given = _decode_regular(data)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            pass
+        else:
+            if _ID.match(given.id):
+                if given.method:
+                    size = len(data) + len(given.params) * rawjson.MEMBER_BYTES
+                    return Request(given.id.copy(), given.method, given.params, size)
+                if given.result:
+                    return Response(given.id.copy(), Reply(given.result))
+    return parse_by_members(data, among_logs=among_logs)
+
+
+def parse_by_members(data: bytes | Raw, *, among_logs: bool = False) -> Message:
+    """Like `parse`, for a message of any size and shape."""
     if is_long := len(data) > limits.NAME_BYTES:
         _require_within_limit(data)
     try:
@@ -255,11 +287,12 @@ def salvage_id(head: bytes, tail: bytes) -> Raw:
 
 def id_key(request_id: Raw | None) -> str | float | None:
     """The value of a request's id, which is the same for all spellings of it in JSON."""
-    try:
-        value = rawjson.load(request_id) if request_id and _ID.match(request_id) else None
-    except BadJson:
+    if not request_id:
         return None
-    return value if type(value) in (str, int, float) else None
+    try:
+        return _decode_id(request_id)
+    except (ValueError, msgspec.DecodeError):
+        return rawjson.get_text({"id": request_id}, "id")  # It may hold a lone surrogate.
 
 
 def encode_request(request_id: int | str, method: str, params: Mapping[str, object]) -> bytes:
@@ -273,17 +306,8 @@ def encode_notification(method: str, params: Mapping[str, object] | None = None)
 
 def encode_response(request_id: Raw, reply: Reply) -> bytes:
     """The id comes first and unchanged: the bridge finds it there without parsing the rest."""
-    return b"".join(_response_parts(request_id, reply))
-
-
-def encode_batch(answers: Iterable[tuple[Raw, Reply]]) -> bytes:
-    parts = [part for answer in answers for part in (b",", *_response_parts(*answer))]
-    return b"".join([b"[", *parts[1:], b"]"])
-
-
-def _response_parts(request_id: Raw, reply: Reply) -> tuple[bytes | Raw, ...]:
-    key, value = (b',"error":', reply.error) if reply.error else (b',"result":', reply.result)
-    return b'{"jsonrpc":"2.0","id":', request_id, key, value, b"}"
+    key = b',"error":' if reply.error else b',"result":'
+    return b"".join((b'{"jsonrpc":"2.0","id":', request_id, key, reply.error or reply.result, b"}"))
 
 
 def encode_error(request_id: Raw, error: RpcError) -> bytes:

@@ -11,7 +11,7 @@ import trio.testing
 
 from paddock_agent.cli.main import main
 from paddock_protocol import eras, rawjson
-from paddock_supervisor.downstream.relay import Relay
+from paddock_supervisor.downstream.session import Session
 from paddock_supervisor.pipeline import filters
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.pipeline.waiting import Wait
@@ -78,12 +78,12 @@ def probe():
 
 def tasks_only():
     """Every request waits in a task before it is relayed, and those waits end in any order."""
-    start = Relay.start
+    relay = Session._relay
 
-    def start_after_wait(relay):
-        relay._exchange.step_after(Wait(trio.lowlevel.checkpoint), lambda _: start(relay))
+    def relay_after_wait(session, exchange):
+        exchange.step_after(Wait(trio.lowlevel.checkpoint), partial(relay, session))
 
-    Relay.start = start_after_wait
+    Session._relay = relay_after_wait
 
 
 def impatient():

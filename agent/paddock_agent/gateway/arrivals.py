@@ -7,6 +7,7 @@ trio waits for that object alone. A socket is taken out only while its bytes are
 
 import os
 import select
+from collections.abc import Callable
 
 import trio
 
@@ -34,8 +35,7 @@ class Arrivals:
                 if (stream := self._streams[descriptor]).is_readable:
                     self.forget(descriptor)
                 else:
-                    stream.is_readable = True
-                    stream.wake()
+                    stream.note_arrival()
             # The tasks that were woken get their turn to read, before anything counts as unread.
             await trio.lowlevel.checkpoint()
 
@@ -47,15 +47,35 @@ class Incoming(trio.abc.ReceiveStream):
         self._descriptor = stream.socket.fileno()
         self._arrivals = arrivals
         self._waiting: trio.lowlevel.Task | None = None
+        self._take: Callable[[], bool] | None = None
+        self._failure: Exception | None = None
         self.is_readable = False
 
-    async def wait(self) -> None:
-        """Wait until bytes have arrived, the peer has closed, or `wake` is called."""
+    async def wait(self, take: Callable[[], bool] | None = None) -> None:
+        """Wait until bytes have arrived, the peer has closed, or `wake` is called.
+
+        `take` is called first for each arrival, in another task. If it returns True, it has dealt
+        with the bytes, and the wait goes on. What it raises is raised here.
+        """
         if not self.is_readable:
             assert self._waiting is None
             self._arrivals.watch(self._descriptor, self)
-            self._waiting = trio.lowlevel.current_task()
-            await trio.lowlevel.wait_task_rescheduled(self._abort)
+            self._waiting, self._take = trio.lowlevel.current_task(), take
+            try:
+                await trio.lowlevel.wait_task_rescheduled(self._abort)
+            finally:
+                self._take = None
+            if self._failure:
+                raise self._failure
+
+    def note_arrival(self) -> None:
+        self.is_readable = True
+        try:
+            if self._waiting and self._take and self._take():
+                return
+        except Exception as error:
+            self._failure = error
+        self.wake()
 
     def wake(self) -> None:
         if task := self._waiting:
@@ -67,13 +87,16 @@ class Incoming(trio.abc.ReceiveStream):
         while True:
             while not self.is_readable:
                 await self.wait()
-            self.is_readable = False
             try:
-                return os.read(self._descriptor, max_bytes)
+                return self.receive_at_once(max_bytes)
             except BlockingIOError:
                 continue
             except OSError as error:
                 raise trio.BrokenResourceError from error
+
+    def receive_at_once(self, max_bytes: int) -> bytes:
+        self.is_readable = False
+        return os.read(self._descriptor, max_bytes)
 
     def close(self) -> None:
         self._arrivals.forget(self._descriptor)

@@ -2,7 +2,6 @@
 
 import ipaddress
 import secrets
-from contextlib import closing
 from functools import lru_cache, partial
 from typing import Final
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -17,8 +16,8 @@ from paddock_agent.gateway.connections import address_of
 from paddock_agent.gateway.intake import read
 from paddock_agent.gateway.responder import QUICK_SECONDS, Responder
 from paddock_agent.gateway.timers import Timers
-from paddock_agent.gateway.web import HttpRequest
-from paddock_protocol import eras, headers, jsonrpc, rawjson
+from paddock_agent.gateway.web import HttpRequest, Work
+from paddock_protocol import eras, headers, jsonrpc
 from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError, Unavailable
 from paddock_protocol.jsonrpc import Malformed, Message, Notification, Request
 from paddock_protocol.may_have_run import with_may_have_run
@@ -41,7 +40,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _SessionEntry:
-    """A legacy session. Each request enters it as a context, which marks the session as busy."""
+    """A legacy session. It is marked as busy while a request has entered and not left."""
 
     def __init__(self, session: Session, server: str, table: SessionTable) -> None:
         self.session = session
@@ -50,12 +49,12 @@ class _SessionEntry:
         self._table = table
         self._requests = 0
 
-    def __enter__(self) -> None:
+    def enter(self) -> None:
         self._requests += 1
         if self._requests == 1:
             self._table.mark_busy(self.session)
 
-    def __exit__(self, *_: object) -> None:
+    def leave(self) -> None:
         self._requests -= 1
         if not self._requests:
             self._table.mark_idle(self.session)
@@ -71,34 +70,38 @@ class HttpFace:
         self.quick_timers = Timers(QUICK_SECONDS)
         self._sessions: dict[str, _SessionEntry] = {}
 
-    async def handle(self, http: HttpRequest) -> None:
+    def handle(self, http: HttpRequest) -> Work | None:
         try:
-            await self._route(http)
+            return self._route(http)
         except HttpFailure as failure:
-            if entry := self._sessions.get(http.headers.get(_SESSION_HEADER, "")):
-                entry.session.questions.fail(failure.request_id, failure.error)
-            await http.discard_body()
-            body = jsonrpc.encode_error(failure.request_id, failure.error)
-            await http.respond(failure.status, body)
+            return self._refuse(http, failure)
 
-    async def _route(self, http: HttpRequest) -> None:
+    def _route(self, http: HttpRequest) -> Work | None:
         self._check_access(http)
         http.slot.mark_busy()
         if not (server := _server_of(http.head.target)):
             raise HttpFailure(404, f"the endpoint is {_PREFIX}SERVER")
         method = http.head.method
         if method == "POST":
-            await self._post(http, server)
-        elif method == "GET" and _SESSION_HEADER in http.headers:
-            await http.discard_body()
-            await self._stream(http, self._find(http, server))
-        elif method == "DELETE" and _SESSION_HEADER in http.headers:
+            return self._post(http, server)
+        if method == "GET" and _SESSION_HEADER in http.headers:
+            return self._stream(http, server)
+        if method == "DELETE" and _SESSION_HEADER in http.headers:
             self._find(http, server).session.close()
+            return self._respond(http, 200)
+        http.extra_headers.append((b"allow", b"POST"))
+        raise HttpFailure(405, "this endpoint takes POST; and GET and DELETE in a session")
+
+    def _refuse(self, http: HttpRequest, failure: HttpFailure) -> Work:
+        if entry := self._sessions.get(http.headers.get(_SESSION_HEADER, "")):
+            entry.session.questions.fail(failure.request_id, failure.error)
+        body = jsonrpc.encode_error(failure.request_id, failure.error)
+        return self._respond(http, failure.status, body)
+
+    async def _respond(self, http: HttpRequest, status: int, body: bytes = b"") -> None:
+        with self._budget.keeping(len(body)):
             await http.discard_body()
-            await http.respond(200)
-        else:
-            http.extra_headers.append((b"allow", b"POST"))
-            raise HttpFailure(405, "this endpoint takes POST; and GET and DELETE in a session")
+            await http.respond(status, body)
 
     def _check_access(self, http: HttpRequest) -> None:
         # A web page sends its own origin to this port, or after DNS rebinding its own host.
@@ -112,80 +115,94 @@ class HttpFace:
             http.extra_headers.append((b"www-authenticate", b"Bearer"))
             raise HttpFailure(401, "the harness token is missing or wrong")
 
-    async def _post(self, http: HttpRequest, server: str) -> None:
+    def _post(self, http: HttpRequest, server: str) -> Work | None:
+        if not _is_json(http.headers.get("content-type", "")):
+            failure = HttpFailure(415, "Content-Type must be application/json")
+            raise self._recorded(failure, server)
+        if http.head.length is None or http.head.length > http.reader.unread_bytes:
+            return self._post_when_read(http, server)
+        return self._submit(http, server, http.reader.read_buffered())
+
+    async def _post_when_read(self, http: HttpRequest, server: str) -> None:
+        try:
+            body = await bodies.read_message(http, self._budget)
+        except HttpFailure as failure:
+            work: Work | None = self._refuse(http, self._recorded(failure, server))
+        else:
+            work = self._submit(http, server, body, is_late=True)
+            del body  # It would stay in memory, outside the budget, while the answer is written.
+        if work:
+            await work
+
+    def _submit(
+        self, http: HttpRequest, server: str, body: bytes, *, is_late: bool = False
+    ) -> Work | None:
         given = None
         try:
-            had_to_wait = http.head.length is None or http.head.length > http.reader.unread_bytes
-            given = await self._read(http)
-            # The body may have been arriving since before a fork changed the token.
-            if had_to_wait:
+            given = _parse(body)
+            if is_late:  # The body may have been arriving since before a fork changed the token.
                 self._check_access(http)
-            await self._answer(http, server, given)
+            if _is_modern(http, given):
+                return self._submit_stateless(http, server, given)
+            return self._submit_in_session(http, server, given)
         except HttpFailure as failure:
             message = given if isinstance(given, Request | Notification) else None
-            # An ended session is routine, so the trail must not call the request invalid.
-            error = Unavailable(failure.error.message) if failure.status == 404 else failure.error
-            self._environment.sessions.record_refusal(server, message, error)
-            if message and message.method == "tools/call" and isinstance(failure.error, Refusal):
-                failure.error = RpcError(**with_may_have_run(failure.error.as_json(), False))
-            raise
+            return self._refuse(http, self._recorded(failure, server, message))
 
-    async def _read(self, http: HttpRequest) -> Message | list[Raw]:
-        media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
-        if media_type != "application/json":
-            raise HttpFailure(415, "Content-Type must be application/json")
-        body = await bodies.read_message(http, self._budget)
-        # A request stays in memory until its answer is written, which is after it has ended.
-        http.while_blocked = partial(self._budget.keeping, len(body))
-        try:
-            return read(body)
-        except Malformed as error:
-            status = 200 if error.code == LimitExceeded.number else 400
-            raise HttpFailure(status, error, error.id) from None
+    def _recorded(
+        self, failure: HttpFailure, server: str, message: Request | Notification | None = None
+    ) -> HttpFailure:
+        """Record the refusal of a message. A tool call's refusal says that it has not run."""
+        # An ended session is routine, so the trail must not call the request invalid.
+        error = Unavailable(failure.error.message) if failure.status == 404 else failure.error
+        self._environment.sessions.record_refusal(server, message, error)
+        if message and message.method == "tools/call" and isinstance(failure.error, Refusal):
+            failure.error = RpcError(**with_may_have_run(failure.error.as_json(), False))
+        return failure
 
-    async def _answer(self, http: HttpRequest, server: str, given: Message | list[Raw]) -> None:
-        request_id = given.id if isinstance(given, Request) else jsonrpc.NULL_ID
-        if _is_modern(http, given):
-            await self._post_stateless(http, server, given)
-            return
-        if isinstance(given, Request) and given.method == "initialize":
-            await self._initialize(http, server, given)
-            return
-        entry = self._find(http, server, request_id)
-        if isinstance(given, Request):
-            with _AsHttpFailure(request_id):
-                headers.verify_standard(http.headers, given.method, given.params, required=False)
-        with entry:
-            await self._responder(http, modern=False).respond(entry.session, given)
-
-    def _responder(self, http: HttpRequest, *, modern: bool) -> Responder:
-        return Responder(http, self._budget, self.quick_timers, modern=modern)
-
-    async def _post_stateless(
+    def _submit_in_session(
         self, http: HttpRequest, server: str, given: Message | list[Raw]
-    ) -> None:
+    ) -> Work | None:
+        if not isinstance(given, Request):
+            entry = self._find(http, server)
+        elif given.method == "initialize":
+            return self._initialize(http, server, given)
+        else:
+            entry = self._find(http, server, given.id)
+            try:
+                headers.verify_standard(http.headers, given.method, given.params, required=False)
+            except RpcError as error:
+                raise _failure_for(error, given) from None
+        entry.enter()
+        responder = Responder(http, self._budget, self.quick_timers, False, entry.leave)
+        return responder.submit(entry.session, given)
+
+    def _submit_stateless(
+        self, http: HttpRequest, server: str, given: Message | list[Raw]
+    ) -> Work | None:
         if isinstance(given, list):
             raise HttpFailure(400, f"protocol revision {eras.MODERN_VERSION} has no batches")
         if not isinstance(given, Request):
             if isinstance(given, Notification):
                 self._environment.sessions.record_refusal(server, given, jsonrpc.id_missing())
-            await http.respond(202)
-            return
-        with _AsHttpFailure(given.id):
+            return http.respond(202)
+        try:
             meta = eras.meta_of(given.params)
-            if version := rawjson.get_text(meta, eras.META_VERSION):
+            if version := eras.version_in(meta):
                 headers.verify_version(http.headers, version)
             eras.modern_client(meta)
             headers.verify_standard(http.headers, given.method, given.params)
-            options = _options(http.head.target.partition(b"?")[2])._replace(stateless=True)
-            session = self._environment.sessions.open(server, options)
-        with closing(session):
-            await self._responder(http, modern=True).respond(session, given)
+            session = self._environment.sessions.open(server, _options(http.head.target, True))
+        except RpcError as error:
+            raise _failure_for(error, given) from None
+        responder = Responder(http, self._budget, self.quick_timers, True, session.close)
+        return responder.submit(session, given)
 
-    async def _initialize(self, http: HttpRequest, server: str, request: Request) -> None:
-        with _AsHttpFailure(request.id):
-            options = _options(http.head.target.partition(b"?")[2])
-            session = self._environment.sessions.open(server, options)
+    def _initialize(self, http: HttpRequest, server: str, request: Request) -> Work | None:
+        try:
+            session = self._environment.sessions.open(server, _options(http.head.target, False))
+        except RpcError as error:
+            raise _failure_for(error, request) from None
         session_id = secrets.token_urlsafe(24)
         entry = _SessionEntry(session, server, self._environment.sessions)
         self._sessions[session_id] = entry
@@ -197,21 +214,32 @@ class HttpFace:
                 http.extra_headers.clear()
                 session.close()
 
-        with entry:
-            responder = self._responder(http, modern=False)
-            await responder.respond(session, request, close_unless_initialized)
+        def end() -> None:
             close_unless_initialized()
+            entry.leave()
 
-    async def _stream(self, http: HttpRequest, entry: _SessionEntry) -> None:
-        if not http.accepts("text/event-stream"):
-            raise HttpFailure(406, "Accept must include text/event-stream")
+        entry.enter()
+        timers = self.quick_timers
+        responder = Responder(http, self._budget, timers, False, end, close_unless_initialized)
+        return responder.submit(session, request)
+
+    async def _stream(self, http: HttpRequest, server: str) -> None:
+        await http.discard_body()
+        try:
+            entry = self._find(http, server)
+            if not http.accepts("text/event-stream"):
+                raise HttpFailure(406, "Accept must include text/event-stream")
+        except HttpFailure as failure:
+            await self._refuse(http, failure)
+            return
         # A client that opens a second stream has given up on the first, so that one is ended.
         entry.stream.cancel()
         outbox = Outbox(self._budget)
         entry.session.open_outlet(outbox)
         entry.stream = scope = trio.CancelScope()
+        entry.enter()
         try:
-            with entry, scope:
+            with scope:
                 async with trio.open_nursery() as nursery:
                     await bodies.open_stream(http)
                     http.slot.mark_endless()
@@ -219,6 +247,7 @@ class HttpFace:
                     await http.reader.wait_for_hangup()
                     http.slot.close()
         finally:
+            entry.leave()
             outbox.close()
             if entry.session.outlet is outbox:
                 entry.session.outlet = None
@@ -238,37 +267,37 @@ class HttpFace:
         return entry
 
 
-class _AsHttpFailure:
-    """Turns an `RpcError` that is raised in its block into an `HttpFailure`."""
+def _parse(body: bytes) -> Message | list[Raw]:
+    try:
+        return read(body)
+    except Malformed as error:
+        status = 200 if error.code == LimitExceeded.number else 400
+        raise HttpFailure(status, error, error.id) from None
 
-    def __init__(self, request_id: Raw) -> None:
-        self._request_id = request_id
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, RpcError):
-            status = 200 if isinstance(error, Refusal) else 400
-            status = 404 if isinstance(error, UnknownServer) else status
-            raise HttpFailure(status, error, self._request_id) from None
+def _failure_for(error: RpcError, request: Request) -> HttpFailure:
+    status = 200 if isinstance(error, Refusal) else 400
+    return HttpFailure(404 if isinstance(error, UnknownServer) else status, error, request.id)
 
 
 def _is_modern(http: HttpRequest, given: Message | list[Raw]) -> bool:
     """The era is taken from the body if that shows it, and otherwise from the version header."""
+    request_id = jsonrpc.NULL_ID
+    if isinstance(given, Request):
+        if eras.modern_meta(given.method, given.params) is not None:
+            return True
+        if given.method == "initialize":
+            return False
+        request_id = given.id
     version = http.headers.get(_VERSION_HEADER)
-    request = given if isinstance(given, Request) else None
-    if request and (
-        request.method in eras.MODERN_ONLY_METHODS
-        or eras.claims_modern(eras.meta_of(request.params))
-    ):
-        return True
-    if request and request.method == "initialize":
-        return False
     if version is not None and version not in eras.VERSIONS:
-        request_id = request.id if request else jsonrpc.NULL_ID
         raise HttpFailure(400, eras.unsupported_version(version), request_id)
     return version == eras.MODERN_VERSION
+
+
+@lru_cache(maxsize=16)
+def _is_json(content_type: str) -> bool:
+    return content_type.partition(";")[0].strip().lower() == "application/json"
 
 
 def _host_of(url: str) -> str:
@@ -303,9 +332,10 @@ def _server_of(target: bytes) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _options(query_string: bytes) -> SessionOptions:
+def _options(target: bytes, stateless: bool) -> SessionOptions:
     try:
-        query = msgspec.convert(dict(parse_qsl(query_string.decode())), _Query, strict=False)
+        fields = dict(parse_qsl(target.partition(b"?")[2].decode()))
+        query = msgspec.convert(fields, _Query, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise RpcError(INVALID_PARAMS, f"bad query: {error}") from None
-    return SessionOptions(query.revision, query.follow, query.text, cwd=query.cwd)
+    return SessionOptions(query.revision, query.follow, query.text, stateless, cwd=query.cwd)

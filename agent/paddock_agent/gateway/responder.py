@@ -6,17 +6,18 @@ from functools import partial
 from typing import Final
 
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from paddock_agent.gateway import bodies
-from paddock_agent.gateway.intake import Submission
+from paddock_agent.gateway.intake import Batch, post
 from paddock_agent.gateway.timers import Timers
-from paddock_agent.gateway.web import HttpRequest
+from paddock_agent.gateway.web import HttpRequest, Work
 from paddock_protocol import errors
-from paddock_protocol.jsonrpc import Message
+from paddock_protocol.jsonrpc import Message, Reply, Request, encode_response
 from paddock_supervisor.base.budget import GUARANTEED_BYTES, Budget
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import Session
+from paddock_supervisor.pipeline.exchange import Exchange
 
 QUICK_SECONDS: Final = 0.05
 
@@ -29,28 +30,30 @@ _MODERN_STATUS: Final[dict[int, int]] = {
 }
 
 
-class Responder:
+class Responder(Struct, eq=False):
     """Answers one POST, and is the `Channel` for the messages that belong to its requests.
 
     Most calls get a small answer so soon that an outbox, a cancel scope and a task to watch the
     client would be most of their cost. So these are made only when needed, or when a timer of
-    `quick` fires after `QUICK_SECONDS`. Nor is the connection's task woken for such an answer. The
-    task that has read it from the server writes it, and the next request or that timer ends the
-    wait.
+    `_quick` fires after `QUICK_SECONDS`. Until then the connection's task sleeps, and the task that
+    reads such an answer from the server writes it.
+
+    `_on_end` is called when the connection is done with the POST. If the answers precede the
+    headers, `_on_complete` is called first, and may change them.
     """
 
-    def __init__(self, http: HttpRequest, budget: Budget, quick: Timers, *, modern: bool) -> None:
-        self._http = http
-        self._budget = budget
-        self._quick = quick
-        self._modern = modern
-        self._outbox: Outbox | None = None
-        self._wake = http.incoming.wake
-        self._on_complete: Callable[[], None] | None = None
-        self._done = False
-        self._as_json = False
-        self._status = 200
-        self._has_answered = False
+    _http: HttpRequest
+    _budget: Budget
+    _quick: Timers
+    _modern: bool
+    _on_end: Callable[[], None]
+    _on_complete: Callable[[], None] | None = None
+    _pending: Exchange | Batch | None = None
+    _outbox: Outbox | None = None
+    _done: bool = False
+    _as_json: bool = False
+    _status: int = 200
+    _has_answered: bool = False
 
     def offer(self, data: bytes) -> bool:
         return self._may_stream and not self._done and self._open_outbox().offer(data)
@@ -58,40 +61,45 @@ class Responder:
     def offer_expendable(self, data: bytes) -> bool:
         return self._may_stream and not self._done and self._open_outbox().offer_expendable(data)
 
-    async def respond(
-        self,
-        session: Session,
-        given: Message | list[Raw],
-        on_complete: Callable[[], None] | None = None,
-    ) -> None:
-        """If the answers precede the headers, `on_complete` is called first and may change them."""
-        self._on_complete = on_complete
-        headers = self._http.headers if self._modern else None
-        submission = Submission(session, given, self, self._post, headers)
-        try:
-            if not submission.needs_answer:
-                await self._http.respond(202)
-                return
-            if not (self._done or self._outbox):
-                self._quick.set(self._wake)
-                try:
-                    await self._http.incoming.wait()
-                finally:
-                    self._quick.clear(self._wake)
-            if self._done:
-                await self._write()
-                return
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._close_at_hangup)
-                with trio.move_on_after(_JSON_SECONDS if self._may_stream else math.inf):
-                    await self._open_outbox().wait_for_news()
-                await self._write()
-                nursery.cancel_scope.cancel()
-        finally:
-            if not self._done:
-                submission.cancel()
-            if self._outbox:
-                self._outbox.close()
+    def submit(self, session: Session, given: Message | list[Raw]) -> Work | None:
+        """Hand the POST's message to its session. This returns as a `Handler` does."""
+        http = self._http
+        http.on_end = self._close
+        pending: Exchange | Batch
+        if isinstance(given, Request):
+            headers = http.headers if self._modern else None
+            pending = session.submit(given, self, headers, self._post)
+        elif not isinstance(given, list):
+            session.accept(given)
+            return http.respond(202)
+        elif not (pending := Batch(session, given, self, self._post_batch)).needs_answer:
+            return http.respond(202)
+        if not self._done:
+            self._pending = pending
+        if self._done or self._outbox:
+            return self._finish()
+        self._quick.set(http.incoming.wake)
+        http.resume = self._finish
+        return None
+
+    async def _finish(self) -> None:
+        self._quick.clear(self._http.incoming.wake)
+        if self._done:
+            await self._write()
+            return
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._close_at_hangup)
+            with trio.move_on_after(_JSON_SECONDS if self._may_stream else math.inf):
+                await self._open_outbox().wait_for_news()
+            await self._write()
+            nursery.cancel_scope.cancel()
+
+    def _close(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+        if self._outbox:
+            self._outbox.close()
+        self._on_end()
 
     @property
     def _may_stream(self) -> bool:
@@ -100,29 +108,41 @@ class Responder:
     def _open_outbox(self) -> Outbox:
         if self._outbox is None:
             self._outbox = Outbox(self._budget, self._http.slot.close)
-            self._wake()
+            self._http.incoming.wake()
         return self._outbox
 
-    def _post(self, submission: Submission) -> None:
-        self._done, may_sleep_on = True, False
-        if submission.answers:
-            has_other_messages = self._http.begun or (self._outbox and self._outbox.has_messages)
-            takes_json = self._http.accepts("application/json") or not self._may_stream
-            self._as_json = takes_json and not has_other_messages
-            code = submission.answers[0][1].error_code if self._modern else None
-            if isinstance(code, int):
+    def _post(self, request_id: Raw, reply: Reply | None) -> None:
+        self._done, self._pending = True, None
+        if reply is not None:
+            self._choose_format()
+            if reply.error and self._modern and isinstance(code := reply.error_code, int):
                 self._status = _MODERN_STATUS.get(code, 200)
-            if self._as_json and submission.is_tiny and not self._on_complete:
+            # An answer of this size need not be counted against the budget.
+            is_tiny = len(request_id) + len(reply.error or reply.result) <= GUARANTEED_BYTES
+            if self._as_json and is_tiny and not self._on_complete:
                 self._has_answered = True
-                may_sleep_on = self._http.respond_at_once(self._status, submission.encode())
-                submission.answers.clear()
+                self._http.respond_at_once(self._status, encode_response(request_id, reply))
             else:
-                submission.post(self._open_outbox())
+                post(self._open_outbox(), request_id, reply)
+        if self._outbox or not self._http.is_complete:
+            self._wake()
+
+    def _post_batch(self, batch: Batch) -> None:
+        self._done, self._pending = True, None
+        if batch.answers:
+            self._choose_format()
+            batch.post(self._open_outbox())
+        self._wake()
+
+    def _choose_format(self) -> None:
+        has_other_messages = self._http.begun or (self._outbox and self._outbox.has_messages)
+        takes_json = self._http.accepts("application/json") or not self._may_stream
+        self._as_json = takes_json and not has_other_messages
+
+    def _wake(self) -> None:
         if self._outbox:
             self._outbox.wake()
-        # While the task sleeps, it keeps the request, which no longer counts in the budget.
-        if not (may_sleep_on and 0 < (self._http.head.length or 0) <= GUARANTEED_BYTES):
-            self._wake()
+        self._http.incoming.wake()
 
     async def _write(self) -> None:
         if self._done and self._on_complete:

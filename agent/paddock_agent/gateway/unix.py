@@ -1,19 +1,20 @@
 """`mcp.sock`: one line of greeting each way, and then MCP lines."""
 
 import socket
+from functools import partial
 from typing import Final
 
 import msgspec
 import trio
 
 from paddock_agent.gateway.connections import Slot, credentials_of, parent_of
-from paddock_agent.gateway.intake import Submission, read
+from paddock_agent.gateway.intake import Batch, post, read
 from paddock_agent.runtime import HELLO_VERSION
 from paddock_protocol import jsonrpc
 from paddock_protocol.destinations import destination_of
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from paddock_protocol.hello import Hello, ListedServer, ServerDestination, Welcome
-from paddock_protocol.jsonrpc import Malformed, Request
+from paddock_protocol.jsonrpc import Malformed, Reply, Request
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.base.lines import read_lines
 from paddock_supervisor.downstream.session import Session, SessionOptions
@@ -58,23 +59,31 @@ class _Peer:
         self._pid = pid
         self._environment = environment
         self._outbox = outbox
+        self._post = partial(post, outbox)
         self._session: Session | None = None
         self._refused_head: bytes | None = None
+        self._has_stopped = False
         self.reading = trio.CancelScope()
 
     def receive(self, data: bytes) -> None:
-        if self.reading.cancel_called or not data or data.isspace():
+        if self._has_stopped or not data or data.isspace():
             return
         if self._session is None:
             self._greet(data)
             return
         try:
             given = read(data)
-            is_listen = type(given) is Request and given.method == "subscriptions/listen"
-            on_done = self._post_unless_stopping if is_listen else self._post
-            Submission(self._session, given, self._outbox, on_done)
         except Malformed as error:
             self._refuse(error.id, error)
+            return
+        if isinstance(given, Request):
+            is_listen = given.method == "subscriptions/listen"
+            deliver = self._post_unless_stopping if is_listen else self._post
+            self._session.submit(given, self._outbox, None, deliver)
+        elif isinstance(given, list):
+            Batch(self._session, given, self._outbox, lambda batch: batch.post(self._outbox))
+        else:
+            self._session.accept(given)
 
     def receive_dropped(self, head: bytes, tail: bytes, failure: Refusal) -> None:
         request_id = jsonrpc.salvage_id(head, tail)
@@ -87,13 +96,14 @@ class _Peer:
         if self._session:
             self._session.close()
 
-    def _post(self, submission: Submission) -> None:
-        submission.post(self._outbox)
+    def _stop_reading(self) -> None:
+        self._has_stopped = True
+        self.reading.cancel()
 
-    def _post_unless_stopping(self, submission: Submission) -> None:
+    def _post_unless_stopping(self, request_id: msgspec.Raw, reply: Reply | None) -> None:
         """A bridge renews a subscription with the next daemon, provided it is still unanswered."""
         if not self._slot.limiter.stopping:
-            self._post(submission)
+            self._post(request_id, reply)
 
     def _refuse(self, request_id: msgspec.Raw, error: RpcError) -> None:
         if self._session:
@@ -114,7 +124,7 @@ class _Peer:
         if self._session:
             self._slot.mark_busy()
         else:
-            self.reading.cancel()
+            self._stop_reading()
 
     def _welcome(self, hello: Hello) -> Welcome:
         if hello.version != HELLO_VERSION:
@@ -157,6 +167,6 @@ class _Peer:
             self._environment.sessions.record_refusal(hello.server, None, error)
             raise
         self._session.open_outlet(self._outbox)
-        self._session.on_close.append(self.reading.cancel)
+        self._session.on_close.append(self._stop_reading)
         record = self._session.revision.record
         return Welcome(record.id, record.spec.name, record.revision)

@@ -10,19 +10,21 @@ import os
 import re
 import select
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import closing, suppress
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import trio
+from msgspec import Struct
 
 from paddock_agent.gateway.arrivals import Arrivals, Incoming
 from paddock_agent.gateway.connections import IDLE_SECONDS, Slot
 from paddock_supervisor.base import http1
 from paddock_supervisor.base.budget import ARRIVAL_SECONDS, STALLED_SECONDS
 from paddock_supervisor.base.http1 import BadMessage, RequestHead, RequestReader
+from paddock_supervisor.base.tasks import do_nothing
 
 _LINGER_SECONDS: Final = 1.0
 _JOINED_BYTES: Final = 256 * 1024
@@ -33,34 +35,31 @@ _ABSOLUTE_TARGET: Final = re.compile(
 )
 
 
-class HttpRequest:
+Work: TypeAlias = Coroutine[Any, Any, None]
+
+
+class HttpRequest(Struct, eq=False):
     """One request and its response. `extra_headers` are added to the response.
 
-    `while_blocked` makes a context that is entered while a write waits for the client to read.
+    `on_end` is called when the connection is done with the request. For `resume`, see `Handler`.
+    `is_complete` is true once `respond_at_once` has left the connection nothing to do for it.
     """
 
-    while_blocked: Callable[[], AbstractContextManager[None]] = nullcontext
-
-    def __init__(
-        self,
-        head: RequestHead,
-        reader: RequestReader,
-        incoming: Incoming,
-        stream: trio.SocketStream,
-        slot: Slot,
-    ) -> None:
-        self.head = head
-        self.headers = head.headers
-        self.reader = reader
-        self.incoming = incoming
-        self.stream = stream
-        self.slot = slot
-        self.extra_headers: http1.Fields = []
-        self.keep_alive = head.keep_alive
-        self.begun = False
-        self._awaits_continue = head.expects_continue and reader.within_body
-        self._chunked = False
-        self._unsent = b""
+    head: RequestHead
+    headers: Mapping[str, str]
+    reader: RequestReader
+    incoming: Incoming
+    stream: trio.SocketStream
+    slot: Slot
+    keep_alive: bool
+    _awaits_continue: bool = False
+    extra_headers: http1.Fields = []
+    begun: bool = False
+    is_complete: bool = False
+    resume: Callable[[], Work] | None = None
+    on_end: Callable[[], None] = do_nothing
+    _chunked: bool = False
+    _unsent: bytes = b""
 
     def accepts(self, media_type: str) -> bool:
         accepted = self.headers.get("accept", "*/*").lower()
@@ -113,18 +112,15 @@ class HttpRequest:
         else:
             await self._send(head, body)
 
-    def respond_at_once(self, status: int, body: bytes) -> bool:
-        """Send a short JSON response from any task. The handler must still `flush` it.
-
-        Returns whether the connection has nothing more to do until the next request arrives.
-        """
+    def respond_at_once(self, status: int, body: bytes) -> None:
+        """Send a short JSON response from any task. Unless that `is_complete`, `flush` it too."""
         data = self._head(status, _LENGTH % (_JSON, len(body))) + body
         try:
             written = 0 if self.slot.closed else os.write(self.stream.socket.fileno(), data)
         except OSError:
             written = 0
         self._unsent = data[written:]
-        return self.keep_alive and not self._unsent and not self.reader.has_unread
+        self.is_complete = self.keep_alive and not self._unsent and not self.reader.has_unread
 
     async def flush(self) -> None:
         if self._unsent:
@@ -176,7 +172,7 @@ class HttpRequest:
                         written = os.write(socket.fileno(), rest)
                         rest = memoryview(rest)[written:] if written < len(rest) else b""
                     except BlockingIOError:
-                        with self.while_blocked(), trio.fail_after(IDLE_SECONDS):
+                        with trio.fail_after(IDLE_SECONDS):
                             await trio.lowlevel.wait_writable(socket)
         except (OSError, trio.TooSlowError):
             self.slot.close()
@@ -187,44 +183,101 @@ class HttpRequest:
             await trio.lowlevel.checkpoint()
 
 
-Handler: TypeAlias = Callable[[HttpRequest], Awaitable[None]]
+# Begins a request, and returns the work that is left for the connection's task. A handler that
+# expects to `respond_at_once` from another task sets the request's `resume` instead, or has its
+# work do so. The connection's task then sleeps. If it is woken, it calls `resume` for the rest.
+Handler: TypeAlias = Callable[[HttpRequest], Work | None]
 
 
 async def serve_requests(
     handle: Handler, arrivals: Arrivals, stream: trio.SocketStream, slot: Slot
 ) -> None:
     with closing(Incoming(stream, arrivals)) as incoming:
-        await _serve(handle, incoming, stream, slot)
+        await _Connection(handle, incoming, stream, slot).serve()
 
 
-async def _serve(
-    handle: Handler, incoming: Incoming, stream: trio.SocketStream, slot: Slot
-) -> None:
-    reader = RequestReader(incoming)
-    http = None
-    try:
-        while head := await reader.next_head():
-            if not head.target.startswith(b"/"):
-                _to_origin_form(head)
-            http = HttpRequest(head, reader, incoming, stream, slot)
-            await handle(http)
-            if reader.within_body:
-                await http.discard_body()
-            if not http.keep_alive:
-                break
-            http = None
-            slot.mark_idle()
-            if reader.has_unread or slot.closed:
-                await trio.lowlevel.checkpoint()
-        else:
-            return
-    except BadMessage as error:
-        if not (http and http.begun):
-            refusal = HttpRequest(RequestHead(), reader, incoming, stream, slot)
-            text = b"content-type: text/plain\r\n"
-            await refusal.respond(error.status, f"{error}\n".encode(), text)
-    slot.mark_idle()
-    await _linger(stream)
+class _Connection:
+    def __init__(
+        self, handle: Handler, incoming: Incoming, stream: trio.SocketStream, slot: Slot
+    ) -> None:
+        self._handle = handle
+        self._incoming = incoming
+        self._stream = stream
+        self._slot = slot
+        self._reader = RequestReader(incoming)
+        self._no_request = self._http = self._request_for(RequestHead())
+        self._work: Work | None = None
+
+    async def serve(self) -> None:
+        reader, slot = self._reader, self._slot
+        try:
+            while head := await reader.next_head():
+                await self._answer(head)
+                if reader.within_body:
+                    await self._http.discard_body()
+                if not self._http.keep_alive:
+                    break
+                self._http = self._no_request
+                slot.mark_idle()
+                if reader.has_unread or slot.closed:
+                    await trio.lowlevel.checkpoint()
+            else:
+                return
+        except BadMessage as error:
+            if not self._http.begun:
+                text = b"content-type: text/plain\r\n"
+                await self._no_request.respond(error.status, f"{error}\n".encode(), text)
+        slot.mark_idle()
+        await _linger(self._stream)
+
+    async def _answer(self, head: RequestHead) -> None:
+        """Answer a request, and those after it that `_take_next` takes."""
+        try:
+            self._begin(head)
+            while self._work or self._http.resume:
+                if work := self._work:
+                    self._work = None
+                    await work
+                    continue
+                await self._incoming.wait(self._take_next)
+                if resume := self._http.resume:
+                    self._http.resume, self._work = None, resume()
+        finally:
+            if self._work:
+                self._work.close()
+            self._end()
+
+    def _take_next(self) -> bool:
+        """Begin the next request while the task sleeps on, since to wake it would cost a tenth."""
+        if not self._http.is_complete or self._slot.limiter.stopping:
+            return False
+        try:
+            head = self._reader.next_if_whole(self._incoming.receive_at_once(http1.READ_BYTES))
+        except OSError:
+            return False
+        if head is None:
+            return False
+        self._end()
+        self._begin(head)
+        return self._work is None
+
+    def _begin(self, head: RequestHead) -> None:
+        if not head.target.startswith(b"/"):
+            _to_origin_form(head)
+        self._http = self._request_for(head)
+        self._work = self._handle(self._http)
+
+    def _end(self) -> None:
+        http = self._http
+        on_end, http.on_end, http.resume = http.on_end, do_nothing, None
+        on_end()
+
+    def _request_for(self, head: RequestHead) -> HttpRequest:
+        reader, incoming, stream, slot = self._reader, self._incoming, self._stream, self._slot
+        awaits_continue = "expect" in head.headers and head.expects_continue and reader.within_body
+        return HttpRequest(
+            head, head.headers, reader, incoming, stream, slot, head.keep_alive, awaits_continue
+        )
 
 
 def _to_origin_form(head: RequestHead) -> None:

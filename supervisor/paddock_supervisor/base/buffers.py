@@ -88,11 +88,8 @@ class Outbox:
         self, write: Callable[[bytes], Awaitable[None]], before: bytes = b"", after: bytes = b"\n"
     ) -> None:
         """Write the messages at the head of the queue, each framed by `before` and `after`."""
-        batch = [self._queue.popleft()]
-        size = len(batch[0])
-        while self._queue and size + len(self._queue[0]) <= _BATCH_BYTES:
-            batch.append(self._queue.popleft())
-            size += len(batch[-1])
+        batch = self._take_batch()
+        size = sum(map(len, batch))
         try:
             if size <= _BATCH_BYTES:
                 await write(before + (after + before).join(batch) + after)
@@ -118,6 +115,17 @@ class Outbox:
         self.closed = True
         self._release(sum(map(len, self._queue)) + len(self._queue) * _ENTRY_BYTES)
         self._queue.clear()
+
+    def _take_batch(self) -> list[bytes]:
+        if self._size <= _BATCH_BYTES:
+            batch = list(self._queue)
+            self._queue.clear()
+            return batch
+        batch = [self._queue.popleft()]
+        size = len(batch[0])
+        while self._queue and (size := size + len(self._queue[0])) <= _BATCH_BYTES:
+            batch.append(self._queue.popleft())
+        return batch
 
     def _append(self, data: bytes) -> None:
         self._queue.append(data)

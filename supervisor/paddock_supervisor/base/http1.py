@@ -21,11 +21,11 @@ from msgspec import Struct, structs
 Fields: TypeAlias = list[tuple[bytes, bytes]]
 
 HEAD_BYTES: Final = 64 * 1024
+READ_BYTES: Final = 64 * 1024
 LAST_CHUNK: Final = b"0\r\n\r\n"
 CONTINUE: Final = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 _MAX_FIELDS: Final = 256
-_READ_BYTES: Final = 64 * 1024
 _LONG_READ_BYTES: Final = 1024 * 1024
 _PIECES_PER_TURN: Final = 32
 _LINE_BREAKS: Final = re.compile(rb"[\r\n]+")
@@ -155,7 +155,7 @@ class Reader:
         while self._remaining != 0:
             if self._chunked and self.has_unread:
                 await trio.lowlevel.checkpoint()
-            is_long = self._remaining is not None and self._remaining > _READ_BYTES
+            is_long = self._remaining is not None and self._remaining > READ_BYTES
             if not (self.has_unread or await self._receive(is_long)):
                 if self._remaining or self._chunked:
                     raise CutShort
@@ -180,14 +180,14 @@ class Reader:
 
     async def wait_for_hangup(self) -> None:
         """Wait until the peer closes. Up to one read's worth of what it sends meanwhile is kept."""
-        while self.unread_bytes < _READ_BYTES:
+        while self.unread_bytes < READ_BYTES:
             if not await self._receive():
                 return
         await trio.sleep_forever()
 
     async def _receive(self, is_long: bool = False) -> bool:
         try:
-            data = await self._stream.receive_some(_LONG_READ_BYTES if is_long else _READ_BYTES)
+            data = await self._stream.receive_some(_LONG_READ_BYTES if is_long else READ_BYTES)
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             if self._remaining is None:
                 raise CutShort from None
@@ -279,6 +279,20 @@ class _CachedHead:
 
 class RequestReader(Reader):
     _cached: _CachedHead | None = None
+
+    def next_if_whole(self, data: bytes) -> RequestHead | None:
+        """Take bytes that the caller has read from the stream, after all earlier ones were read.
+
+        If they are a whole request with a head like the last, return that. Otherwise they are kept
+        for `next_head`.
+        """
+        self._buffer, self._offset = data, 0
+        if self._cached and (found := self._cached.match(data)):
+            head, size = found
+            if head.length == len(data) - size > 0:
+                self._offset, self._remaining = size, head.length
+                return head
+        return None
 
     async def next_head(self) -> RequestHead | None:
         """Read the next head, or None if the client has left. The last body must have been read.

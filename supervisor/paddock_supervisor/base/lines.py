@@ -1,7 +1,7 @@
 """Reads a peer's lines, and limits the memory and the processor time that this takes."""
 
 from collections.abc import Awaitable, Callable
-from typing import Final, Protocol
+from typing import Final, Protocol, cast
 
 import trio
 
@@ -71,18 +71,18 @@ class _LineReader:
         # Split at once, a chunk of short lines would take many times its size.
         has_many_lines = LINE_FEED in chunk and chunk.count(b"\n") > _LINES_BETWEEN_PAUSES
         step = _SLICE_BYTES if has_many_lines else len(chunk) or 1
-        count = 0
+        receive, count = self._handler.receive, 0
         for start in range(0, len(chunk), step):
-            for line in self._split(chunk[start : start + step]):
-                if count and count % _LINES_BETWEEN_PAUSES == 0:
+            lines = self._split(chunk[start : start + step])
+            for first in range(0, len(lines), _LINES_BETWEEN_CHECKPOINTS):
+                if count >= _LINES_BETWEEN_PAUSES:
+                    count = 0
                     await trio.sleep(FLOOD_PAUSE_SECONDS)
-                elif count and count % _LINES_BETWEEN_CHECKPOINTS == 0:
+                elif count:
                     await trio.lowlevel.checkpoint()
-                count += 1
-                if isinstance(line, bytes):
-                    self._handler.receive(line)
-                else:
-                    self._handler.receive_dropped(*line)
+                count += len(group := lines[first : first + _LINES_BETWEEN_CHECKPOINTS])
+                for line in group:
+                    receive(line)
 
     def report_early(self) -> None:
         """Report a line that is being dropped without waiting for its end, which may never come."""
@@ -90,20 +90,20 @@ class _LineReader:
             self._is_reported = True
             self._handler.receive_dropped(dropping.head, b"", self._cause())
 
-    def _split(self, piece: bytes) -> list[bytes | tuple[bytes, bytes, Refusal]]:
-        lines: list[bytes | tuple[bytes, bytes, Refusal]] = []
-        for line in self._splitter.feed(piece):
-            if isinstance(line, Dropped):
-                lines.append((*line, self._cause()))
-                self._failure, self._is_reported = None, False
-            else:
-                lines.append(line)
+    def _split(self, piece: bytes) -> list[bytes]:
+        """The lines that `piece` completes. One that was dropped is reported instead."""
+        lines = self._splitter.feed(piece)
         # Release them before they are handled, or a message would count twice in the budget.
         if lines or self._splitter.dropping:
             self.arrival.end()
+        # A piece is far below the limit, so only a line that began before it can be too long.
+        if lines and isinstance(dropped := lines[0], Dropped):
+            del lines[0]
+            cause, self._failure, self._is_reported = self._cause(), None, False
+            self._handler.receive_dropped(*dropped, cause)
         if self._splitter.buffered:
             self.arrival.resize(self._splitter.buffered)
-        return lines
+        return cast("list[bytes]", lines)
 
     def _drop(self) -> None:
         self._failure = self.arrival.failure

@@ -13,10 +13,13 @@ harness the relay asks the questions and repeats the call.
 """
 
 from functools import partial
+from typing import ClassVar
 
 import trio
+from msgspec import Struct
 
 from paddock_protocol import conversions, eras, rawjson
+from paddock_protocol.eras import Era
 from paddock_protocol.errors import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
@@ -24,6 +27,7 @@ from paddock_protocol.errors import (
     Refusal,
     RpcError,
 )
+from paddock_protocol.headers import Mirrored
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.budget import no_room
@@ -34,6 +38,7 @@ from paddock_supervisor.downstream.subscribers import HarnessSubscriber
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Attempt
 from paddock_supervisor.pipeline.waiting import TURN, Wait
+from paddock_supervisor.revision import Revision
 from paddock_supervisor.transports.base import SessionExpired
 from paddock_supervisor.upstream.calls import Call, Question, Recalled
 from paddock_supervisor.upstream.connection import Connection
@@ -44,19 +49,27 @@ from paddock_supervisor.upstream.roots import ASK_HARNESS, Roots
 _MOST_ROOTS_GIVEN = 8
 
 
-class Relay:
+class Relay(Struct, eq=False):
     """A legacy session's `subscriber` joins the link, to get notifications outside any call."""
 
-    # Class attributes serve as defaults, which is quicker than setting each for every call.
-    _waits_its_turn = True
+    _waits_its_turn: ClassVar[bool] = True
+
+    _exchange: Exchange
+    _route: Route
+    _revision: Revision
+    _questions: OpenQuestions
+    _subscriber: HarnessSubscriber
+    _era: Era
+    _params: Members
     _call: Call | None = None
     _connection: Connection | None = None
+    _mirrored: Mirrored | None = None
     _asked: tuple[Question, ...] = ()
-    _offers_roots = False
-    _is_translated = False
-    _was_sent_before = False
-    _has_retried = False
-    _roots_given = 0
+    _offers_roots: bool = False
+    _is_translated: bool = False
+    _was_sent_before: bool = False
+    _has_retried: bool = False
+    _roots_given: int = 0
     # The connection that was waited for. Only the step that follows the wait may use it.
     _connected: tuple[Link, Connection] | None = None
     # The listing that was waited for, and the one that the connection kept at that moment. Since a
@@ -66,38 +79,31 @@ class Relay:
     # The server's refusal of our headers. It is the answer, unless a new listing asks for others.
     _header_mismatch: Reply | None = None
 
-    def __init__(
-        self,
+    @classmethod
+    def start(
+        cls,
         exchange: Exchange,
         route: Route,
         questions: OpenQuestions,
         subscriber: HarnessSubscriber,
     ) -> None:
-        self._exchange = exchange
-        self._route = route
-        self._revision = route.revision
-        self._questions = questions
-        self._subscriber = subscriber
-        self._era = exchange.client.era
-        self._params = exchange.request.params
-        exchange.on_abort = self._abort
-
-    def start(self) -> None:
-        exchange = self._exchange
-        if "requestState" in self._params and (call := self._revision.parking.resume(exchange)):
-            self._call, self._offers_roots = call, self._route.owner is not None
-            self._is_translated = self._era == "modern"
+        era, params = exchange.client.era, exchange.request.params
+        relay = cls(exchange, route, route.revision, questions, subscriber, era, params)
+        exchange.on_abort = relay._abort
+        if "requestState" in params and (call := route.revision.parking.resume(exchange)):
+            relay._call, relay._offers_roots = call, route.owner is not None
+            relay._is_translated = era == "modern"
             exchange.record.sent = True
             exchange.queue.leave(exchange)
-            exchange.step(self._follow)
+            exchange.step(relay._follow)
         else:
-            exchange.step(self.send)
+            exchange.step(relay.send)
 
     def send(self, exchange: Exchange) -> Wait | None:
         connected, self._connected = self._connected or self._route.connect_at_once(), None
         if connected is None or (attempt := self._attempt_on(connected[1])) is None:
             return Wait(partial(self._route.use, exchange.client, self._prepare))
-        if self._waits_its_turn and not exchange.queue.has_turn(exchange):
+        if not exchange.queue.has_turn(exchange) and self._waits_its_turn:
             return TURN
         link, connection = connected
         client, method, params = exchange.client, exchange.request.method, self._params
@@ -119,10 +125,11 @@ class Relay:
             if level and link.log_level.must_change(connection, level):
                 return Wait(partial(self._route.use, client, self._set_log_level))
         self._listed = None
-        mismatch, self._header_mismatch = self._header_mismatch, None
-        if mismatch and not self._needs_other_headers(attempt):
-            self._finish(mismatch)
-            return None
+        if mismatch := self._header_mismatch:
+            self._header_mismatch = None
+            if not self._needs_other_headers(attempt):
+                self._finish(mismatch)
+                return None
         if wait := self._revision.chain.before_send(exchange, attempt):
             return wait
         call = self._call = connection.start(method, params, client, exchange, attempt.mirrored)
@@ -316,7 +323,7 @@ class TaskRelay(Relay):
     The session's calls then wait for that process to end, so these requests do not wait their turn.
     """
 
-    _waits_its_turn = False
+    _waits_its_turn: ClassVar[bool] = False
 
     def send(self, exchange: Exchange) -> Wait | None:
         links, owner = self._route.links, self._route.owner

@@ -23,7 +23,7 @@ from paddock_protocol import eras, jsonrpc, limits, rawjson
 from paddock_protocol.callers import Caller
 from paddock_protocol.eras import McpClient
 from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
-from paddock_protocol.jsonrpc import Notification, Reply, Request, Response
+from paddock_protocol.jsonrpc import Notification, Request, Response
 from paddock_protocol.rawjson import Members
 from paddock_supervisor.base.budget import Share, no_room
 from paddock_supervisor.base.tasks import StartSoon
@@ -31,7 +31,8 @@ from paddock_supervisor.downstream import lists, setup
 from paddock_supervisor.downstream.questions import OpenQuestions
 from paddock_supervisor.downstream.relay import Relay, TaskRelay
 from paddock_supervisor.downstream.route import Route
-from paddock_supervisor.pipeline.exchange import Channel, Exchange, notify_harness
+from paddock_supervisor.pipeline.call_record import CallRecord
+from paddock_supervisor.pipeline.exchange import Channel, Deliver, Exchange, notify_harness
 from paddock_supervisor.pipeline.quota import CallCount, Quota
 from paddock_supervisor.pipeline.waiting import TURN, SendQueue, Wait
 from paddock_supervisor.process.folders import Place
@@ -121,11 +122,11 @@ class Session:
         request: Request,
         channel: Channel,
         headers: Mapping[str, str] | None,
-        deliver: Callable[[Reply | None], None],
+        deliver: Deliver,
     ) -> Exchange:
-        """`deliver` gets the answer, or None if the request is cancelled."""
         chain, queue, client = self._route.revision.chain, self._queue, self._setup.client
-        exchange = Exchange(request, self, client, channel, headers, chain, queue, deliver)
+        record = CallRecord(request.method, self.caller)
+        exchange = Exchange(request, self, client, channel, headers, chain, queue, record, deliver)
         exchange.step(self._admit)
         return exchange
 
@@ -232,13 +233,13 @@ class Session:
         if self._early_questions:
             self._put_early_questions()
         if self._route.is_located:
-            exchange.admit(self._serve)
+            exchange.chain.admit(exchange, self._serve)
         else:
             exchange.step(self._locate)
 
     def _locate(self, exchange: Exchange) -> Wait | None:
         if self._route.is_located:
-            exchange.admit(self._serve)
+            exchange.chain.admit(exchange, self._serve)
             return None
         if outside := self._route.outside:
             return self._setup.answer_outside(exchange, outside)
@@ -280,7 +281,7 @@ class Session:
 
     def _relay(self, exchange: Exchange) -> None:
         kind = TaskRelay if exchange.request.method.startswith("tasks/") else Relay
-        kind(exchange, self._route, self.questions, self._setup.subscriber).start()
+        kind.start(exchange, self._route, self.questions, self._setup.subscriber)
 
     def _forget(self, key: object, size: int) -> None:
         del self._exchanges[key]

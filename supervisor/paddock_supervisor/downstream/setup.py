@@ -13,6 +13,7 @@ from functools import partial
 from typing import Final, TypeVar
 
 import trio
+from msgspec import structs
 
 from paddock_protocol import conversions, eras, jsonrpc, rawjson
 from paddock_protocol.eras import McpClient, Peer
@@ -58,8 +59,7 @@ class SessionSetup:
 
     def client_of(self, request: Request) -> McpClient:
         """The sender of a request. An `initialize` applies at once to the requests behind it."""
-        meta = eras.meta_of(request.params) if "_meta" in request.params else {}
-        if eras.claims_modern(meta) or request.method in eras.MODERN_ONLY_METHODS:
+        if (meta := eras.modern_meta(request.method, request.params)) is not None:
             return eras.modern_client(meta)
         if request.method == "initialize":
             self.client = eras.legacy_client(request.params)
@@ -103,7 +103,7 @@ class SessionSetup:
                 work = self._initialize
             case "logging/setLevel":
                 self.subscriber.log_level = level = eras.log_level(params, "level")
-                self.client = self.client._replace(log_level=level)
+                self.client = structs.replace(self.client, log_level=level)
                 if link := self._route.asleep(self.client):
                     self.subscriber.join(link)
                     link.log_level.want(level)

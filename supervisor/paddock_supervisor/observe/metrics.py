@@ -5,7 +5,7 @@ Environment's id is the label of one info metric, to which a query can join any 
 """
 
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Final
@@ -18,9 +18,9 @@ _BUCKETS: Final = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
 
 class ServerMetrics:
     def __init__(self) -> None:
-        self.calls: Counter[str] = Counter()
-        self.verdicts: Counter[str] = Counter()
-        self.approvals: Counter[str] = Counter()
+        self.calls = defaultdict[str, int](int)
+        self.verdicts = defaultdict[str, int](int)
+        self.approvals = defaultdict[str, int](int)
         self.denials = 0
         self.calls_held = 0
         self.restarts = 0

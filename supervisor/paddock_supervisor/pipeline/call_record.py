@@ -6,6 +6,8 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, Final, Protocol
 
+from msgspec import Struct, field
+
 from paddock_protocol import eras, rawjson, shapes
 from paddock_protocol.callers import Caller
 from paddock_protocol.errors import INTERNAL_ERROR, Refusal, RpcError
@@ -26,7 +28,7 @@ class _Unfinished(Protocol):
     def finish(self, ending: Refusal) -> None: ...
 
 
-class CallRecord:
+class CallRecord(Struct, eq=False):
     """A call that is repeated for `input_required` has one record for all of its requests.
 
     `method` is None for a message that could not be parsed. `tool` is None for all but tool calls.
@@ -35,30 +37,23 @@ class CallRecord:
     MCP task that the server has turned the call into.
     """
 
-    __slots__ = (
-        *("_since", "approved", "arguments", "caller", "exchange", "id", "method", "on_stop"),
-        *("outcome", "repeats", "runs", "sent", "started", "stopped", "task", "tool"),
-        "why",
-    )
-
-    def __init__(self, method: str | None, caller: Caller | None = None) -> None:
-        self.method = method
-        self.caller = caller
-        self.tool: str | None = None
-        self.id: str | None = None
-        self.started = time.perf_counter()
-        self._since: datetime | None = None
-        self.sent = False
-        self.repeats = 0
-        self.outcome = CANCELLED
-        self.why: str | None = None
-        self.exchange: _Unfinished | None = None
-        self.task: Task | None = None
-        self.runs: list[str] | None = None
-        self.approved = False
-        self.arguments: dict[str, Any] | None = None
-        self.stopped: Refusal | None = None
-        self.on_stop: Callable[[], None] = do_nothing
+    method: str | None
+    caller: Caller | None = None
+    tool: str | None = None
+    id: str | None = None
+    started: float = field(default_factory=time.perf_counter)
+    sent: bool = False
+    repeats: int = 0
+    outcome: str = CANCELLED
+    why: str | None = None
+    exchange: _Unfinished | None = None
+    task: Task | None = None
+    runs: list[str] | None = None
+    approved: bool = False
+    arguments: dict[str, Any] | None = None
+    stopped: Refusal | None = None
+    on_stop: Callable[[], None] = do_nothing
+    _since: datetime | None = None
 
     def identify(self) -> str:
         """Return the id, and create it if need be. It is random, to be unique across restarts."""

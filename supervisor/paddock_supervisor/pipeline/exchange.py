@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Final, Protocol, TypeAlias
 
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from paddock_protocol import eras, jsonrpc, rawjson
 from paddock_protocol.callers import Caller
@@ -29,6 +29,8 @@ from paddock_supervisor.upstream.calls import Recipient
 from paddock_supervisor.upstream.projects import Project
 
 Step: TypeAlias = Callable[["Exchange"], Wait | None]
+# Takes a request's id and its answer, which is None if the request was cancelled.
+Deliver: TypeAlias = Callable[[Raw, Reply | None], None]
 
 INTERNAL_FAILURE: Final = Reply.failure(
     RpcError(INTERNAL_ERROR, "the daemon's log has the details")
@@ -36,7 +38,6 @@ INTERNAL_FAILURE: Final = Reply.failure(
 
 _PROGRESS_STEP: Final = 2**-30
 _LONGEST_NUMBER: Final = 32
-_numbers: Final = itertools.count()
 
 
 class Channel(Protocol):
@@ -65,7 +66,8 @@ class CallingSession(Recipient, Protocol):
 class Filters(Protocol):
     """The `Chain`, as an exchange sees it."""
 
-    def admit(self, exchange: "Exchange", serve: Step) -> None: ...
+    def admit(self, exchange: "Exchange", serve: Step) -> None:
+        """Within a step: run the filters' `admit`, and then `serve` if they all let it pass."""
 
     def rewrite_message(self, exchange: "Exchange", method: str, params: Members) -> Members: ...
 
@@ -74,15 +76,15 @@ class Filters(Protocol):
     def log_if_unexpected(self, error: Exception) -> None: ...
 
 
-class Progress:
+class Progress(Struct, gc=False):
     """Keeps the progress of a call rising, as MCP requires, where the daemon would make it fall.
 
     `may_restart` is set when the daemon reports progress of its own, or makes the server count from
     the beginning again. Until then, a server's numbers are passed on even if they fall.
     """
 
-    may_restart = False
-    _last = -math.inf
+    may_restart: bool = False
+    _last: float = -math.inf
 
     def keep_rising(self, params: Members) -> Members:
         is_short = len(params.get("progress", b"")) <= _LONGEST_NUMBER
@@ -96,47 +98,31 @@ class Progress:
         return {**params, "progress": rawjson.raw(self._last)}
 
 
-class Exchange:
+class Exchange(Struct, eq=False):
     """`headers` are those of a modern HTTP request, with their names in lower case.
 
     At the end, `on_abort` is called unless the harness gets the server's reply, and `on_finish` is
-    called in any case. Then `deliver` gets the answer, which is None for a cancelled request.
-    `own_answer` is true if the answer is the daemon's and not the server's.
+    called in any case. Then the answer is delivered. `own_answer` is true if it is the daemon's
+    and not the server's.
     """
 
-    __slots__ = (
-        *("_chain", "_deliver", "_next_step", "channel", "client", "finished"),
-        *("headers", "number", "on_abort", "on_finish", "own_answer", "progress"),
-        *("queue", "request", "session", "record", "waits_for"),
-    )
-
-    def __init__(
-        self,
-        request: Request,
-        session: CallingSession,
-        client: McpClient,
-        channel: Channel,
-        headers: Mapping[str, str] | None,
-        chain: Filters,
-        queue: SendQueue,
-        deliver: Callable[[Reply | None], None],
-    ) -> None:
-        self.request = request
-        self.session = session
-        self.client = client
-        self.channel = channel
-        self.headers = headers
-        self.queue = queue
-        self.number = next(_numbers)
-        self.record = CallRecord(request.method, session.caller)
-        self.waits_for: Wait | None = None
-        self.finished = False
-        self.own_answer = False
-        self.progress = Progress()
-        self.on_abort: Callable[[], None] = do_nothing
-        self.on_finish: Callable[[], None] = do_nothing
-        self._chain = chain
-        self._deliver = deliver
+    request: Request
+    session: CallingSession
+    client: McpClient
+    channel: Channel
+    headers: Mapping[str, str] | None
+    chain: Filters
+    queue: SendQueue
+    record: CallRecord
+    _deliver: Deliver | None
+    number: int = field(default_factory=itertools.count().__next__)
+    progress: Progress = field(default_factory=Progress)
+    waits_for: Wait | None = None
+    finished: bool = False
+    own_answer: bool = False
+    on_abort: Callable[[], None] = do_nothing
+    on_finish: Callable[[], None] = do_nothing
+    _next_step: Step | None = None
 
     @property
     def tool(self) -> str | None:
@@ -147,10 +133,6 @@ class Exchange:
     def progress_token(self) -> Raw | None:
         token = eras.meta_of(self.request.params).get("progressToken")
         return token and token.copy()
-
-    def admit(self, serve: Step) -> None:
-        """Within a step: run the filters' `admit`, and then `serve` if they all let it pass."""
-        self._chain.admit(self, serve)
 
     def step(self, step: Step) -> None:
         """Run a step, and again after each `Wait` that it returns. An exception is the answer."""
@@ -170,30 +152,28 @@ class Exchange:
             self.queue.begin_wait(self, wait)
 
     def resume(self, error: Exception | None = None) -> None:
-        step, self.waits_for = self._next_step, None
-        del self._next_step
+        step, self.waits_for, self._next_step = self._next_step, None, None
         if error:
             self.finish(error)
-        else:
+        elif step:
             self.step(step)
 
     def cancel(self) -> None:
         self.finish(None)
 
     def finish(self, ending: Reply | Exception | None) -> None:
-        if self.finished:
+        if (deliver := self._deliver) is None:
             if isinstance(ending, Exception):
-                self._chain.log_if_unexpected(ending)
+                self.chain.log_if_unexpected(ending)
             return
         self.finished = True
-        self.record.exchange = None
         # Each callback refers to this exchange, and such a cycle would keep the payload in memory.
         if self.waits_for:
             self.waits_for.remove(self)
-            self.waits_for = None
-            del self._next_step
-        abort, release, deliver = self.on_abort, self.on_finish, self._deliver
-        del self.on_abort, self.on_finish, self._deliver
+            self.waits_for = self._next_step = None
+        abort, release = self.on_abort, self.on_finish
+        self.on_abort = self.on_finish = do_nothing
+        self.record.exchange = self._deliver = None
         if not isinstance(ending, Reply):
             # First, because it may show that the request has never reached the server.
             self._run_safely(abort)
@@ -202,18 +182,18 @@ class Exchange:
         try:
             release()
             self.queue.leave(self)
-            reply = self._chain.conclude(self, ending)
+            reply = self.chain.conclude(self, ending)
             if self.own_answer:
                 abort()
         except Exception as error:
-            self._chain.log_if_unexpected(error)
+            self.chain.log_if_unexpected(error)
         try:
-            deliver(reply)
+            deliver(self.request.id, reply)
         except Exception as error:
-            self._chain.log_if_unexpected(error)
+            self.chain.log_if_unexpected(error)
 
     def rewrite_message(self, method: str, params: Members) -> Members:
-        return self._chain.rewrite_message(self, method, params)
+        return self.chain.rewrite_message(self, method, params)
 
     def notify(self, method: str, params: Members) -> None:
         """Take a notification of the server through the filters, and on to the harness."""
@@ -239,7 +219,7 @@ class Exchange:
         try:
             action()
         except Exception as error:
-            self._chain.log_if_unexpected(error)
+            self.chain.log_if_unexpected(error)
 
 
 def notify_harness(channel: Channel, client: McpClient, method: str, params: Members) -> None:

@@ -10,6 +10,8 @@ A call is a request together with its repeats for `input_required`, if it has an
 
 from typing import Literal, TypeAlias
 
+from msgspec import Struct
+
 from paddock_protocol import headers
 from paddock_protocol.errors import Unavailable
 from paddock_protocol.jsonrpc import Reply
@@ -23,20 +25,17 @@ from paddock_supervisor.upstream.listing import Listing, Tool
 Verdict: TypeAlias = Literal["allowed", "denied", "changed"]
 
 
-class Attempt:
+class Attempt(Struct):
     """A request that is about to go out on a connection.
 
     `listing` has the server's tools, if they are known. A filter sets `mirrored` to the arguments
     that must be repeated in HTTP headers.
     """
 
-    __slots__ = ("connection", "listing", "listing_failure", "mirrored")
-
-    def __init__(self, connection: Connection, listing: Listing | None) -> None:
-        self.connection = connection
-        self.listing = listing
-        self.listing_failure = "the server's tools are not known"
-        self.mirrored: headers.Mirrored = {}
+    connection: Connection
+    listing: Listing | None
+    listing_failure: str = "the server's tools are not known"
+    mirrored: headers.Mirrored = {}
 
     def require_listing(self) -> Listing:
         if self.listing is None:

@@ -46,25 +46,27 @@ class Quota:
         holder = session if session and size <= SMALL_BYTES else self._own
         if not self.budget.take(size, held=holder.size):
             raise no_room("the request")
-        self._count(1, size, session)
-
-    def release(self, size: int = 0, session: CallCount | None = None) -> None:
-        self.budget.release(size)
-        self._count(-1, -size, session)
-
-    def _count(self, calls: int, size: int, session: CallCount | None) -> None:
-        self._all.in_flight += calls
-        self._metrics.calls_in_flight += calls
-        self._own.in_flight += calls
+        self._all.in_flight += 1
+        self._metrics.calls_in_flight += 1
         self._own.size += size
         if session:
-            session.in_flight += calls
+            session.in_flight += 1
             session.size += size
+
+    def release(self, size: int = 0, session: CallCount | None = None) -> None:
+        self.budget.used -= size
+        self._all.in_flight -= 1
+        self._metrics.calls_in_flight -= 1
+        self._own.size -= size
+        if session:
+            session.in_flight -= 1
+            session.size -= size
 
     def _require_reserve(self, session: CallCount | None) -> None:
         is_last_part = self._all.in_flight >= _LAST_PART_BEGINS
-        if self._own.in_flight >= (_LAST_PART_PER_SERVER if is_last_part else _MOST_PER_SERVER):
-            whose = f"{self._own.in_flight} of them to this server"
+        own = self._metrics.calls_in_flight
+        if own >= (_LAST_PART_PER_SERVER if is_last_part else _MOST_PER_SERVER):
+            whose = f"{own} of them to this server"
         elif session and session.in_flight >= _RESERVE_PER_SESSION:
             whose = f"{session.in_flight} of them from this session"
         else:

@@ -124,6 +124,10 @@ class StdinQueue:
         return not rest
 
     def _begin_batch(self) -> None:
+        if self._size <= _BATCH_BYTES:
+            self._batch.append(memoryview(b"\n".join((*self._queue.values(), b""))))
+            self._queue.clear()
+            return
         lines = [self._queue.popitem(last=False)[1]]
         size = len(lines[0])
         if size > _BATCH_BYTES:

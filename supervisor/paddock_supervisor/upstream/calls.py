@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Protocol
 
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from paddock_protocol.eras import McpClient
 from paddock_protocol.errors import METHOD_NOT_FOUND, Refusal, RpcError, Unavailable
@@ -88,42 +88,32 @@ class Question:
         self.answer(Reply.failure(RpcError(METHOD_NOT_FOUND, f"{self.method}: {reason}")))
 
 
-class Call:
+class Call(Struct, eq=False):
     """One request to the server, under an id of our own.
 
     One waiter at a time sets `on_change`. `on_unsent` is called before a failure if it is certain
     that the server has not acted on the request, and never will.
     """
 
-    # These are class attributes, because most calls never set them.
+    id: int
+    method: str
+    caller: CallListener | None
+    session: Recipient | None
+    progress_token: Raw | None
+    _cancel: Callable[["Call"], None]
+    outcome: Reply | Refusal | None = None
+    questions: list[Question] = []
+    awaited_answers: Collection[Question] = ()
+    open_questions: int = 0
+    on_change: Callable[[], None] = do_nothing
+    on_unsent: Callable[[], None] = do_nothing
     task: "Task | None" = None
     """The task that the server's reply has turned this call into, unless that has ended too."""
     task_id: str | None = None
     """The task that a `tasks/...` request is about."""
-    active_at = 0.0
+    active_at: float = 0.0
     """When the server last reported progress on it, or last had a question about it settled."""
-    open_questions = 0
     table: "PendingCalls | None" = None
-
-    def __init__(
-        self,
-        call_id: int,
-        method: str,
-        caller: CallListener | None,
-        progress_token: Raw | None,
-        cancel: Callable[["Call"], None],
-    ) -> None:
-        self.id = call_id
-        self.method = method
-        self.caller = caller
-        self.session = caller.session if caller else None
-        self.progress_token = progress_token
-        self.outcome: Reply | Refusal | None = None
-        self.questions: list[Question] = []
-        self.awaited_answers: Collection[Question] = ()
-        self.on_change: Callable[[], None] = do_nothing
-        self.on_unsent: Callable[[], None] = do_nothing
-        self._cancel = cancel
 
     @property
     def parked(self) -> bool:
@@ -189,6 +179,8 @@ class PendingCalls(dict[int, Call]):
 
     They are also indexed by session, so that a message that names no call needs no search.
     """
+
+    __slots__ = ("by_session", "of_the_daemon")
 
     def __init__(self) -> None:
         super().__init__()

@@ -92,9 +92,7 @@ class Connection:
         self.states = StateMachine()
         self.usage = Usage(self._router)
         self.ending: Ending | None = None
-        # Both are None while there is no session with the server.
-        self.peer: Peer | None = None
-        self.era: Era | None = None
+        self._set_peer(None)
         self.ready_since: float | None = None
         self.tools = ToolList(self._list_tools, self._monitor.log)
 
@@ -113,21 +111,11 @@ class Connection:
     @property
     def takes_at_once(self) -> bool:
         """Whether a request can go out now, and will not have to be sent again."""
-        return self.states.state is State.READY and self._transport.takes_at_once
+        return self.states.is_ready and self._transport.takes_at_once
 
     @property
     def is_private(self) -> bool:
         return self._handshake.private
-
-    @property
-    def offers_roots(self) -> bool:
-        # A modern request has its own roots, but a shared process is not trusted to drop them.
-        shares_process = self._traits.runs_process and self._server.settings.isolation == "shared"
-        return self._handshake.private or (self.era == "modern" and not shares_process)
-
-    @property
-    def mirrors_headers(self) -> bool:
-        return self._traits.has_request_headers and self.era == "modern"
 
     async def run(self, turn: Job) -> None:
         """Wait for `turn` to return, then open the connection, and run until it is closed."""
@@ -244,7 +232,7 @@ class Connection:
     def expire(self, call: Call) -> None:
         """Repeat the handshake, unless that has happened since `call` went out."""
         if self.state is State.READY and call.id >= self._first_id_of_session:
-            self.peer = self.era = None
+            self._set_peer(None)
             self.states.enter(State.OPENING)
 
     def spawn(self, job: Job) -> None:
@@ -327,14 +315,23 @@ class Connection:
             await self.states.wait_for((State.OPENING,))
 
     async def _begin_session(self) -> None:
-        self.peer = await perform_handshake(self._router, await self.roots.handshake())
-        self.era = self.peer.era
+        self._set_peer(await perform_handshake(self._router, await self.roots.handshake()))
         self._router.announces_cancellation = not self.mirrors_headers
         if self.era == "legacy":
             self._router.notify("notifications/initialized")
             await self._transport.finish_handshake()
             await self.roots.settle()
         await self._listener.prepare(self)
+
+    def _set_peer(self, peer: Peer | None) -> None:
+        """`peer` and `era` are None while there is no session with the server."""
+        self.peer = peer
+        self.era: Era | None = peer and peer.era
+        is_modern = self.era == "modern"
+        self.mirrors_headers = is_modern and self._traits.has_request_headers
+        # A modern request has its own roots, but a shared process is not trusted to drop them.
+        shares_process = self._traits.runs_process and self._server.settings.isolation == "shared"
+        self.offers_roots = self._handshake.private or (is_modern and not shares_process)
 
     async def _run_guarded(self, job: Job) -> None:
         """Run a job whose failure ends this connection and nothing else."""

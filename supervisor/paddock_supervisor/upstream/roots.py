@@ -17,7 +17,7 @@ from typing import Final, Protocol
 from urllib.parse import quote
 
 import trio
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from paddock_protocol import eras, rawjson
 from paddock_protocol.eras import McpClient
@@ -79,7 +79,7 @@ class Roots:
 
     def with_capability(self, client: McpClient) -> McpClient:
         details = rawjson.raw({"listChanged": True} if self._is_relayed else {})
-        return client._replace(capabilities={**client.capabilities, "roots": details})
+        return structs.replace(client, capabilities={**client.capabilities, "roots": details})
 
     async def settle(self) -> None:
         """Let a legacy server ask for its roots and apply them, before it gets a request."""

@@ -103,8 +103,8 @@ class Router:
         """Send a request under the id `next_id`. This is the one way out to the server."""
         if self.failure:
             raise self.failure.copy()
-        call = Call(self.next_id, method, caller, progress_token, self._cancel)
-        session = call.session
+        session = caller.session if caller else None
+        call = Call(self.next_id, method, caller, session, progress_token, self._cancel)
         if session and method.startswith("tasks/") and method != "tasks/list":
             call.task_id = task_id_of(params)
             if not self._listener.is_private:
@@ -173,9 +173,10 @@ class Router:
             return
         data = jsonrpc.normalized(data)
         try:
-            messages = []
-            for part in jsonrpc.batch_items(data) or (data,):
-                messages.append(jsonrpc.parse(part, among_logs=True))
+            if parts := jsonrpc.batch_items(data):
+                messages = [jsonrpc.parse(part, among_logs=True) for part in parts]
+            else:
+                messages = [jsonrpc.parse(data, among_logs=True)]
         except Malformed as error:
             self._receive_unreadable(data, error, stream_id)
             return

@@ -56,12 +56,13 @@ class StateMachine:
 
     def __init__(self) -> None:
         self.state = State.QUEUED
+        self.is_ready = False
         self._waiters = trio.lowlevel.ParkingLot()
 
     def enter(self, state: State) -> None:
         if state not in _NEXT[self.state]:
             raise RuntimeError(f"a connection cannot go from {self.state.name} to {state.name}")
-        self.state = state
+        self.state, self.is_ready = state, state is State.READY
         self._waiters.unpark_all()
 
     async def wait_for(self, states: Collection[State]) -> None:

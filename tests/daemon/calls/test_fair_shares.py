@@ -133,8 +133,9 @@ def test_a_client_that_does_not_read_is_charged_for_all_that_it_keeps(daemon, so
     request["params"]["padding"] = "x" * 10 * MIB
     with sockets.open(address_of(daemon.endpoints["mcpUrl"])) as connection:
         connection.sendall(post(harness, request))
-        eventually(lambda: buffered_mib(daemon) > 50)
-        eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 60)
+        # The answer is kept, and the request is not.
+        eventually(lambda: 40 < buffered_mib(daemon) < 41)
+        eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 48)
     eventually(lambda: buffered_mib(daemon) == 0)
 
 

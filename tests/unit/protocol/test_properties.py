@@ -61,6 +61,30 @@ def test_a_rebuilt_request_is_one_line_that_means_the_same(request_id, method, p
     assert json.dumps(json.loads(rebuilt)) == json.dumps(expected)
 
 
+envelope_members = st.lists(
+    st.tuples(
+        st.sampled_from(["jsonrpc", "id", r"\u0069d", "method", "params", "result", "error", "x"]),
+        st.sampled_from(["", "tools/call", 7, {"name": "t", "_meta": {}}]) | values,
+    ),
+    max_size=3,
+)
+
+
+@seeded
+@given(st.sampled_from(["method", "result"]), envelope_members, envelope_members, st.booleans())
+def test_reading_in_one_pass_gives_what_reading_by_members_does(kind, before, after, among_logs):
+    members = [*before, ("jsonrpc", "2.0"), ("id", 1), (kind, "m"), *after]
+    data = "{" + ",".join(f'"{key}":{json.dumps(value)}' for key, value in members) + "}"
+
+    def outcome(parse):
+        try:
+            return parse(data.encode(), among_logs=among_logs)
+        except Malformed as error:
+            return error.id, error.as_json()
+
+    assert outcome(jsonrpc.parse) == outcome(jsonrpc.parse_by_members)
+
+
 @seeded
 @given(objects, st.integers(0, 1000), st.binary(max_size=3))
 def test_damage_is_reported_and_never_crashes(params, position, damage):

@@ -34,7 +34,7 @@ def filters_for(
         calls,
         Policy(record),
         OtherMethods(stored, monitor),
-        PinnedTools(record, listings),
+        *([PinnedTools(record, listings)] if listings.pinned else []),
         ArgumentHeaders(),
         *([LimitRemarks(monitor.denials)] if stored.confinement.has_proxy else []),
         *_file_remarks(stored),

@@ -49,7 +49,8 @@ class Masking(Filter):
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
         if exchange.own_answer:
             return self._redact_own_error(reply)
-        body, names = reply.error or reply.result, set[str]()
+        names: set[str] = set()
+        body = reply.error or reply.result
         masked = self._mask(body, names)
         if not names:
             return reply

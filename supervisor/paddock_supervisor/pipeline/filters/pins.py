@@ -20,11 +20,11 @@ class PinnedTools(Filter):
         self._listings = listings
 
     def needs_listing(self, exchange: Exchange, connection: Connection) -> bool:
-        return self._listings.pinned
+        return True
 
     def before_send(self, exchange: Exchange, attempt: Attempt) -> None:
         listings = self._listings
-        if not listings.pinned or (name := exchange.tool) is None:
+        if (name := exchange.tool) is None:
             return
         offered = attempt.require_listing().by_name.get(name, ())
         listings.report_changes(offered)
@@ -35,5 +35,4 @@ class PinnedTools(Filter):
             raise ToolChanged(cause, Remedy("approve_pins", self._server_name))
 
     def judge_tool(self, tool: Tool) -> Verdict:
-        changed = self._listings.pinned and self._listings.has_changed(tool)
-        return "changed" if changed else "allowed"
+        return "changed" if self._listings.has_changed(tool) else "allowed"

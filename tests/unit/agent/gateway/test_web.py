@@ -1,10 +1,12 @@
 """An HTTP connection and its slot, over a real socket and on the virtual clock."""
 
+import random
 import socket
 
 import h11
 import pytest
 import trio
+import trio.testing
 
 from paddock_agent.gateway import bodies
 from paddock_agent.gateway.arrivals import Arrivals
@@ -155,13 +157,94 @@ async def test_a_response_sent_at_once_says_whether_work_is_left(
     said = []
 
     async def handle(http):
-        said.append(http.respond_at_once(200, body))
+        http.respond_at_once(200, body)
+        said.append(http.is_complete)
         await http.flush()
 
     client, _ = connect(handle)
     await client.send_all(sent)
     assert responses(await until_closed(client)) == [(200, body)]
     assert said == [is_finished]
+
+
+class EchoFromElsewhere:
+    """Answers from another task, as the MCP face does. `steps` are the beginnings and the ends."""
+
+    def __init__(self, nursery):
+        self.nursery, self.steps, self.tasks = nursery, [], []
+
+    def __call__(self, http):
+        self.tasks.append(trio.lowlevel.current_task())
+        if http.head.length > http.reader.unread_bytes:
+            return self.read_first(http)
+        return self.submit(http, http.reader.read_buffered())
+
+    async def read_first(self, http):
+        self.submit(http, await bodies.read_message(http, Budget()))
+
+    def submit(self, http, body):
+        if body == b"raise":
+            raise ZeroDivisionError
+        answered = trio.Event()
+
+        async def answer():
+            http.respond_at_once(200, body)
+            answered.set()
+
+        async def resume():
+            await answered.wait()
+            await http.flush()
+
+        self.steps.append(("begin", body))
+        http.resume, http.on_end = resume, lambda: self.steps.append(("end", body))
+        self.nursery.start_soon(answer)
+
+
+def posting(body):
+    return b"%bContent-Length: %d\r\n\r\n%b" % (POST, len(body), body)
+
+
+async def send_each(client, pieces):
+    for piece in pieces:
+        await client.send_all(piece)
+        await trio.testing.wait_all_tasks_blocked()
+
+
+async def test_whole_requests_that_follow_an_answer_do_not_wake_the_task(connect, nursery):
+    client, _ = connect(handler := EchoFromElsewhere(nursery))
+    await send_each(client, map(posting, (b"1", b"22", b"333")))
+    await client.send_eof()
+    assert responses(await until_closed(client)) == [(200, b"1"), (200, b"22"), (200, b"333")]
+    first, second, third = handler.tasks
+    assert first is not second is third
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_requests_begin_and_end_in_turn_however_they_are_cut(connect, nursery, seed):
+    draw = random.Random(seed)
+    sent = [b"%d" % number * draw.randint(1, 12) for number in range(12)]
+    pieces = [b""]
+    for request in map(posting, sent):
+        cut = draw.choice([0, 0, 0, draw.randrange(len(request)), len(request) - 1])
+        pieces[-1] += request[:cut]
+        pieces += [request[cut:]] if draw.random() < 0.3 else [request[cut:], b""]
+    client, _ = connect(handler := EchoFromElsewhere(nursery))
+    await send_each(client, pieces)
+    await client.send_eof()
+    assert responses(await until_closed(client)) == [(200, body) for body in sent]
+    assert handler.steps == [(step, body) for body in sent for step in ("begin", "end")]
+
+
+async def test_a_handler_that_raises_in_another_task_fails_its_own_connection(nursery):
+    ours, theirs = map(trio.SocketStream, trio.socket.socketpair(socket.AF_UNIX))
+    nursery.start_soon((arrivals := Arrivals()).run)
+    nursery.start_soon(send_each, ours, map(posting, (b"first", b"raise")))
+    handler = EchoFromElsewhere(nursery)
+    async with ours, theirs:
+        with pytest.raises(ZeroDivisionError):
+            await serve_requests(handler, arrivals, theirs, ConnectionLimiter(1).admit())
+    assert handler.tasks[1] is not trio.lowlevel.current_task()
+    assert handler.steps == [("begin", b"first"), ("end", b"first")]
 
 
 async def test_a_client_that_does_not_read_is_closed(connect, autojump_clock):

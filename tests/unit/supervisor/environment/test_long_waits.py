@@ -3,12 +3,14 @@
 import datetime
 import json
 import os
+from functools import partial
 
 import pytest
 import trio
 
-from paddock_agent.gateway.intake import Submission, read
+from paddock_agent.gateway.intake import post, read
 from paddock_protocol import shapes
+from paddock_protocol.jsonrpc import Request
 from paddock_supervisor.base.buffers import Outbox
 from paddock_supervisor.downstream.session import SessionOptions
 from paddock_supervisor.environment import lifecycle
@@ -26,7 +28,10 @@ class Peer:
 
     def send(self, **message):
         given = read(json.dumps(message).encode())
-        Submission(self.session, given, self.outbox, lambda done: done.post(self.outbox))
+        if isinstance(given, Request):
+            self.session.submit(given, self.outbox, None, partial(post, self.outbox))
+        else:
+            self.session.accept(given)
 
     async def receive(self):
         received = []

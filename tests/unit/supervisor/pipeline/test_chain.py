@@ -13,6 +13,7 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 from paddock_protocol import eras, jsonrpc, limits, rawjson
 from paddock_protocol.errors import Fenced, LimitExceeded, RpcError
 from paddock_protocol.jsonrpc import DONE, Reply
+from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
@@ -84,12 +85,14 @@ class Bench:
     def submit(self, session=None, client=eras.SHARED_CLIENT, **params):
         message = {"id": 1, "method": "tools/call", "params": {"name": "echo", **params}}
         request = jsonrpc.parse(json.dumps(message).encode())
-        session, queue, deliver = session or self.session, self.queue, self.take
-        exchange = Exchange(request, session, client, None, None, self.chain, queue, deliver)
-        exchange.step(lambda exchange: exchange.admit(self.served.append))
+        session, queue, record = session or self.session, self.queue, CallRecord(request.method)
+        exchange = Exchange(
+            request, session, client, None, None, self.chain, queue, record, self.take
+        )
+        exchange.step(lambda exchange: self.chain.admit(exchange, self.served.append))
         return exchange
 
-    def take(self, reply):
+    def take(self, request_id, reply):
         self.answers.append(reply and (reply.error_code or "result"))
 
 

@@ -11,6 +11,7 @@ from trio.testing import MockClock, wait_all_tasks_blocked
 
 from paddock_protocol import eras, jsonrpc
 from paddock_protocol.errors import LimitExceeded
+from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
@@ -33,11 +34,22 @@ class Bench(Filter):
         request = jsonrpc.parse(jsonrpc.encode_request(1, "tools/call", {"name": "t"}))
         session, client = SimpleNamespace(caller=None), eras.SHARED_CLIENT
         exchange = Exchange(
-            request, session, client, None, None, self.chain, self.queue, self.answers.append
+            request,
+            session,
+            client,
+            None,
+            None,
+            self.chain,
+            self.queue,
+            CallRecord(request.method),
+            self.take,
         )
         self.waits[exchange] = [list(admit), list(connect), list(before_send)]
-        exchange.admit(self.send)
+        self.chain.admit(exchange, self.send)
         return exchange
+
+    def take(self, request_id, reply):
+        self.answers.append(reply)
 
     def next_wait(self, exchange, step):
         waits = self.waits[exchange][step]

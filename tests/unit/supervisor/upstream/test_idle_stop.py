@@ -2,6 +2,7 @@
 
 import pytest
 import trio
+from msgspec import structs
 
 from paddock_protocol import eras, rawjson
 from paddock_protocol.errors import Unavailable
@@ -178,7 +179,9 @@ async def test_resources_may_have_changed_while_it_slept(nursery, is_listed, aut
 )
 async def test_tools_that_cannot_be_compared_are_announced(nursery, capabilities, autojump_clock):
     server, harness = WiredServer(nursery, isolation="session"), Harness()
-    client = eras.SHARED_CLIENT._replace(capabilities=rawjson.members(rawjson.raw(capabilities)))
+    client = structs.replace(
+        eras.SHARED_CLIENT, capabilities=rawjson.members(rawjson.raw(capabilities))
+    )
     link = await server.connect(harness, client)
     link.members.add(harness)
     await server.use(lambda link, connection: connection.tools.fetch(), harness)

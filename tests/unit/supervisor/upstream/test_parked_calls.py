@@ -25,7 +25,7 @@ async def test_replies_that_wait_for_an_absent_harness_count_against_the_budget(
     budget = Budget()
     parking = Parking(Quota(CallCount(), budget, ServerMetrics()), nursery.start_soon)
     reply = Reply.of({"x": "x" * 32 * MIB})
-    calls, states = [Call(n, "tools/call", None, None, lambda _: None) for n in range(10)], []
+    calls, states = [Call(n, "tools/call", None, None, None, lambda _: None) for n in range(10)], []
     for call in calls:
         asked = parking.park(exchange(), call, [Question("roots/list", {}, lambda _: None)])
         states.append(rawjson.load(asked.result)["requestState"])

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import trio
+from msgspec import structs
 
 from paddock_protocol import eras, rawjson
 from paddock_protocol.errors import Unavailable
@@ -225,7 +226,7 @@ async def test_slow_starts_are_kept_for_like_harnesses_alone_and_few_of_them(
 ):
     server = WiredServer(nursery, start_seconds=500, isolation="session")
     for number in range(6):
-        client = eras.SHARED_CLIENT._replace(capabilities={f"c{number}": rawjson.raw({})})
+        client = structs.replace(eras.SHARED_CLIENT, capabilities={f"c{number}": rawjson.raw({})})
         await give_up(server, Harness(), client)
     await trio.sleep(2)
     assert (len(server.wires), len(server.links.connections)) == (6, 4)

@@ -21,6 +21,7 @@ from paddock_protocol.servers import ServerSpec, ToolPolicy
 from paddock_supervisor.base.redaction import Redactor
 from paddock_supervisor.observe.events import AuditTrail
 from paddock_supervisor.observe.monitor import Monitor
+from paddock_supervisor.pipeline.call_record import CallRecord
 from paddock_supervisor.pipeline.calls import CallTable
 from paddock_supervisor.pipeline.chain import Chain
 from paddock_supervisor.pipeline.exchange import Exchange
@@ -77,17 +78,17 @@ class Bench:
         message = {"id": 1, "method": method, "params": {"name": tool, **params}}
         request = jsonrpc.parse(json.dumps(message).encode())
         session = SimpleNamespace(caller=Caller("session"), stateless=False)
-        queue = SendQueue(self.spawn)
+        queue, record = SendQueue(self.spawn), CallRecord(method)
         exchange = Exchange(
-            request, session, eras.SHARED_CLIENT, self, None, self.chain, queue, self.take
+            request, session, eras.SHARED_CLIENT, self, None, self.chain, queue, record, self.take
         )
-        exchange.step(lambda exchange: exchange.admit(self.send))
+        exchange.step(lambda exchange: self.chain.admit(exchange, self.send))
         return exchange
 
     def send(self, exchange):
         return self.chain.before_send(exchange, Attempt(None, None)) or self.sent.append(exchange)
 
-    def take(self, reply):
+    def take(self, request_id, reply):
         if reply:
             self.answers.append((trio.current_time(), json.loads(bytes(reply.error))["message"]))
 
