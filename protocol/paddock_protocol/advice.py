@@ -117,6 +117,11 @@ WORDINGS: Final = {
         "if it should write there, add {values} to its confinement.files.write",
         option="--write",
     ),
+    "unhide": _Wording(
+        "{values} is hidden on purpose, and only `paddock confine {server} {options}` opens it",
+        "{values} is hidden on purpose, and only removing it from files.hide opens it",
+        option="--drop",
+    ),
     "drop_paths": _Wording(
         "to run it without that, use `paddock confine {server} {options}`",
         "to run it without that, remove {values} from its confinement.files",

@@ -47,8 +47,13 @@ class FileDenials:
     def _remedy(self, words: str) -> Remedy | None:
         for line in words.replace("\\n", "\n").splitlines():
             paths = [path.rstrip(".") for path in _PATH.findall(line)]
+            if _NOT_WRITTEN.search(line) or _DENIED.search(line):
+                named = " ".join(paths) or line
+                for entry in (each for each in self._limits.hide if _mentions(named, each)):
+                    return Remedy("unhide", self._server, (entry,))
             if _NOT_WRITTEN.search(line):
-                return Remedy("allow_writing", self._server, (*paths, "PATH")[:1])
+                # The program's name, or the source of a rename, comes before the refused path.
+                return Remedy("allow_writing", self._server, ("PATH", *paths)[-1:])
             if _DENIED.search(line):
                 for remedy in filter(None, map(self._widening, paths or ["PATH"])):
                     return remedy
@@ -61,7 +66,7 @@ class FileDenials:
         """None if the limit allows the path already, so that its owner and mode are at fault."""
         limits, path = self._limits, os.path.normpath(path)
         listed = [each for each in (*limits.write, *limits.read) if lies_in(path, each)]
-        if not listed or any(lies_in(path, each) for each in limits.hide):
+        if not listed:
             return Remedy("allow_reading", self._server, (path,))
         if max(listed, key=len) in limits.write or _is_closed_to_others(path):
             return None
@@ -73,6 +78,12 @@ class FileDenials:
             listed += f" ({PROJECT} is its working folder or checkout, unless that is a HOME, "
             listed += "and git's hooks and settings and the harnesses' files are read-only in it)"
         return f"Paddock limits the files of server {self._server}, beyond the system's: {listed}"
+
+
+def _mentions(text: str, entry: str) -> bool:
+    """Whether the text has this listed path or one within it. Any folder counts as the project."""
+    path = entry.removeprefix(f"{PROJECT}/").rstrip("/")
+    return bool(re.search(rf"(?<![\w.-]){re.escape(path)}(?!\.?[\w-])", text))
 
 
 def _is_closed_to_others(path: str) -> bool:

@@ -26,3 +26,23 @@ def test_the_remedy_fits_the_failure(tmp_path, words, action):
     assert (explained.remedy and explained.remedy.action) == action
     if action:
         assert "denied. Paddock" in " ".join(explained.cause.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "action", "path"),
+    [
+        ("EACCES: permission denied, open '/shop/.env'", "unhide", "${project}/.env"),
+        ("cat: .env: Permission denied", "unhide", "${project}/.env"),
+        ("resource busy, rename '/shop/.env.1.tmp' -> '/shop/.env'", "unhide", "${project}/.env"),
+        ("cat: /data/keys/a: Permission denied", "unhide", "/data/keys/"),
+        ("cat: /other/.env.local: Permission denied", "allow_reading", "/other/.env.local"),
+        ("no .env, and EACCES for /other/settings", "allow_reading", "/other/settings"),
+        ("cat: /other/data/keys: Permission denied", "allow_reading", "/other/data/keys"),
+        ("resource busy, rename '/shop/a.tmp' -> '/shop/a'", "allow_writing", "/shop/a"),
+        ("/bin/sh: cannot create /shop/a: Read-only file system", "allow_writing", "/shop/a"),
+    ],
+)
+def test_the_remedy_names_the_refused_path_and_grants_no_hidden_one(words, action, path):
+    limits = FileLimits(write=["${project}", "/data"], hide=["${project}/.env", "/data/keys/"])
+    _, remedy = FileDenials("s", limits).cause_of(words.encode(), 0)
+    assert (remedy.action, remedy.values) == (action, (path,))
