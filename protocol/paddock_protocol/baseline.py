@@ -29,10 +29,10 @@ class AllowedServers(ClosedShape, frozen=True):
     commands: Annotated[
         list[_Command],
         Meta(max_length=1024, description="Each is an absolute program and its first arguments"),
-    ] = []  # noqa: RUF012
-    packages: Annotated[_Globs, Meta(description="Globs of npm:NAME and pypi:NAME")] = []  # noqa: RUF012
-    urls: Annotated[_Globs, Meta(description="Globs of the URLs of remote servers")] = []  # noqa: RUF012
-    variables: Annotated[_Globs, Meta(description="Globs of the names of variables")] = []  # noqa: RUF012
+    ] = []
+    packages: Annotated[_Globs, Meta(description="Globs of npm:NAME and pypi:NAME")] = []
+    urls: Annotated[_Globs, Meta(description="Globs of the URLs of remote servers")] = []
+    variables: Annotated[_Globs, Meta(description="Globs of the names of variables")] = []
 
     def entry_for(self, spec: ServerSpec) -> list[str] | None:
         """The entry of `commands` with which the server's command begins."""
@@ -72,7 +72,7 @@ class Baseline(ClosedShape, frozen=True):
     """
 
     allow: AllowedServers | None = None
-    rules: RuleList = []  # noqa: RUF012
+    rules: RuleList = []
     confinement: Confinement = field(default_factory=Confinement)
 
     def limits_with(self, own: Confinement) -> Confinement:

@@ -34,9 +34,9 @@ class FileLimits(ClosedShape, frozen=True):
     A path is absolute, or begins with `${project}`.
     """
 
-    read: Annotated[_Paths, Meta(description="Read-only, even inside `write`")] = []  # noqa: RUF012
-    write: Annotated[_Paths, Meta(description="These can be read too")] = []  # noqa: RUF012
-    hide: Annotated[_Paths, Meta(description="Closed, even inside those")] = []  # noqa: RUF012
+    read: Annotated[_Paths, Meta(description="Read-only, even inside `write`")] = []
+    write: Annotated[_Paths, Meta(description="These can be read too")] = []
+    hide: Annotated[_Paths, Meta(description="Closed, even inside those")] = []
 
     @property
     def opens_project(self) -> bool:

@@ -14,27 +14,27 @@ class Preset(ClosedShape, frozen=True, kw_only=True):
     title: str
     # The command as the package's README writes it, and the secret variables that it needs.
     command: list[str]
-    variables: list[str] = []  # noqa: RUF012
+    variables: list[str] = []
     # The plain variables that it needs, each with an example of a value.
-    examples: dict[str, str] = {}  # noqa: RUF012
+    examples: dict[str, str] = {}
     # Variables that name a file which the server writes, each with the file that it uses when the
     # variable is not set. That path is inside the package's own folder, and the server takes a
     # relative value of the variable as a path beside it.
-    data_files: dict[str, str] = {}  # noqa: RUF012
+    data_files: dict[str, str] = {}
     # Folders under site-packages in which it runs `npm install` at first use, if npm is on its
     # PATH. That would fail in the read-only store, so each has its packages listed here.
-    npm_folders: dict[str, list[str]] = {}  # noqa: RUF012
+    npm_folders: dict[str, list[str]] = {}
     # What it reads in the user's HOME without being told to, as in `~/.aws/config`.
-    reads: list[str] = []  # noqa: RUF012
+    reads: list[str] = []
     # The hosts that it needs besides the URLs in its configuration. None means they are not known.
     hosts: list[str] | None = None
     # The variable that holds a URL to use in place of those hosts.
     url_variable: str | None = None
     # Options with which it needs other hosts, which cannot be known.
-    open_with: list[str] = []  # noqa: RUF012
+    open_with: list[str] = []
     # The variables and options whose values it sends to those hosts as they are, so that a
     # stand-in can take their place.
-    keys: list[str] = []  # noqa: RUF012
+    keys: list[str] = []
     # What its user should know about the limit on its hosts.
     note: str | None = None
 

@@ -80,8 +80,8 @@ class OAuthOverrides(ClosedShape, frozen=True, kw_only=True):
     authorization_params: Annotated[
         _Parameters,
         Meta(description="Added to the authorization URL; may replace scope, prompt and resource"),
-    ] = {}  # noqa: RUF012
-    token_params: Annotated[_Parameters, Meta(description="Added to token requests")] = {}  # noqa: RUF012
+    ] = {}
+    token_params: Annotated[_Parameters, Meta(description="Added to token requests")] = {}
     send_resource: Annotated[bool, Meta(description="False leaves out `resource`")] = True
     assume_pkce: Annotated[bool, Meta(description="Use S256 though it is not advertised")] = False
     token_endpoint_auth_method: (
