@@ -70,14 +70,13 @@ def doctor(
     """
     # The checks come first, since a server's first start is what locks its package.
     findings = list(_failed_checks(cli)) if check else []
-    status = cli.client.get_status()
+    status = cli.client.get_status(usage=False)
     if status.setup is None:
         raise Failure("cannot examine an older daemon; restart it")
     agent = Agent.from_name(status.agent_user) if status.agent_user else None
     findings += sandbox.of_daemon(status, status.setup, agent, cli.runtime_dir)
     causes = status.cannot_enforce or {}
-    for each in status.servers:
-        server, config = cli.client.get_server(each.id), cli.client.get_config(each.id)
+    for server, config, each in cli.overview(status).values():
         findings += ServerChecks(server, config, each, status.setup, agent, causes).findings()
         findings += protections.of_server(SecurityPlan(config, each, status))
     findings += protections.of_machine(status)
@@ -97,7 +96,7 @@ def doctor(
 
 
 def _failed_checks(cli: Invocation) -> Iterator[Finding]:
-    for status in cli.client.get_status().servers:
+    for status in cli.client.get_status(usage=False).servers:
         server = cli.client.get_server(status.id)
         if not server.enabled or lacks_credentials(server, status):
             continue

@@ -80,7 +80,7 @@ def import_(
         raise Failure(str(error)) from None
     existing = cli.client.list_servers()
     mcp_url = runtime.read_endpoints(cli.runtime_dir).get("mcpUrl")
-    status = cli.client.get_status()
+    status = cli.client.get_status(usage=False)
     source = replace(source, can_follow=bool(status.agent_user or not status.servers_apart))
     steps = plan(source, existing, mcp_url, cli.client.get_config)
     unusable = [f"`{step.entry}`: {step.notes[0]}" for step in steps if step.outcome == "invalid"]

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, NamedTuple, NoReturn
 
-from dotenv.parser import parse_stream
-
 from paddock_agent.harnesses.common.setup import Place
 from paddock_agent.harnesses.formats.files import BOM, ConfigError, read_text
 
@@ -71,6 +69,9 @@ def expand_home(path: str) -> Path:
 
 def read_env_file(path: Path, *, strict: bool = True) -> dict[str, str]:
     """Read a `.env` file, leaving references as text. If `strict`, a bad line is an error."""
+    # This is slow to load, and most set-ups have no such file.
+    from dotenv.parser import parse_stream
+
     text = _referred_text(path)
     variables = {}
     for line in parse_stream(io.StringIO(text, newline=None)):

@@ -4,6 +4,7 @@ Comments and trailing commas are overwritten with spaces. The standard library r
 and each offset in it holds for the original too.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable
@@ -108,6 +109,8 @@ def _plain(text: str) -> str:
     return _without(_TRAILING_COMMA, _without(_COMMENT, text))
 
 
+# An edit needs the same text without its comments several times.
+@functools.lru_cache(maxsize=2)
 def _without(pattern: re.Pattern[str], text: str) -> str:
     """Blank out the pattern's group. What it matches outside the group is skipped."""
     return pattern.sub(lambda m: re.sub(r"[^\r\n]", " ", m[1]) if m[1] else m[0], text)

@@ -4,15 +4,16 @@ tomlkit takes the comments above a table for the end of the one before, so it wo
 with that one, and put a new table between them and their own. Whole tables are therefore added
 and removed as lines, where the file's layout allows it. An edit counts only if the result reads
 back as intended.
+
+tomlkit is slow to load and to parse with, so it is imported only where tomllib cannot do the work.
 """
 
 import contextlib
+import functools
 import re
+import tomllib
 from collections.abc import Callable, Iterator
 from typing import Any, Final
-
-import tomlkit
-from tomlkit.exceptions import TOMLKitError
 
 from paddock_agent.harnesses.formats.files import ConfigError, Keys
 
@@ -27,9 +28,15 @@ _Change = Callable[[Any], None]
 
 
 def loads(text: str) -> dict[str, Any]:
+    # tomllib may know only TOML 1.0, and it changes the line ends in a string of several lines.
+    if "\r" not in text or not re.search("'''|\"\"\"", text):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(text)
+    import tomlkit.exceptions
+
     try:
         return tomlkit.parse(text).unwrap()
-    except TOMLKitError as error:
+    except tomlkit.exceptions.TOMLKitError as error:
         raise ValueError(str(error)) from None
 
 
@@ -58,6 +65,8 @@ def remove(text: str, path: Keys) -> str:
 
 def _verified_edit(text: str, path: Keys, change: _Change, lines_edited: str) -> str:
     """Return `lines_edited` if it has the effect of `change`, and otherwise tomlkit's edit."""
+    import tomlkit.exceptions
+
     intended = loads(text)
     change(intended)
 
@@ -71,7 +80,7 @@ def _verified_edit(text: str, path: Keys, change: _Change, lines_edited: str) ->
 
     only_crlf = "\r\n" in text and not _BARE_LINE_FEED.search(text)
     for by_lines in (True, False):
-        with contextlib.suppress(ValueError, TOMLKitError):
+        with contextlib.suppress(ValueError, tomlkit.exceptions.TOMLKitError):
             edited = _BARE_LINE_FEED.sub("\r\n", edit(by_lines)) if only_crlf else edit(by_lines)
             # A parent table that has no header of its own vanishes with its last child.
             if {str(path[0]): {}, **loads(edited)} == intended:
@@ -93,6 +102,8 @@ def _parent(document: Any, path: Keys) -> Any:
 
 
 def _with_table(text: str, path: Keys, value: Any) -> str:
+    import tomlkit
+
     for key in reversed(path):
         value = {str(key): value}
     gap = "" if not text else "\n" if text.endswith("\n") else "\n\n"
@@ -131,9 +142,13 @@ def _statements_without(text: str, path: Keys) -> Iterator[str]:
 
 def _defines(snippet: str, path: Keys) -> bool:
     try:
-        table: Any = loads(snippet)
+        table: Any = _load_snippet(snippet)
         for key in path:
             table = table[key]
     except (ValueError, KeyError, TypeError):
         return False
     return True
+
+
+# Each removal reads the same statements again.
+_load_snippet: Final = functools.lru_cache(maxsize=4096)(loads)

@@ -76,6 +76,8 @@ class Move:
         # If the harness does not read the file in this folder, no other file bears on it.
         self._is_read = own is not None
         self._setup = HarnessSetup(place, list(self._read(layers)) if own else [self.target])
+        # These are Paddock's entries as they were before any edit.
+        self._paddock_entries = list(self._find_paddock_entries())
 
     @property
     def changed(self) -> list[Document]:
@@ -160,7 +162,7 @@ class Move:
 
     # Paddock's entries.
 
-    def _paddock_entries(self) -> Iterator[tuple[Document, tuple[str, ...], dict[str, Any]]]:
+    def _find_paddock_entries(self) -> Iterator[tuple[Document, tuple[str, ...], dict[str, Any]]]:
         for file, scope in scopes_of(self._harness, self._setup):
             moves_with_target = self.target.layer.owner == file.layer.owner == "user"
             if (file is self.target or moves_with_target) and not file.layer.optional:
@@ -170,7 +172,7 @@ class Move:
 
     def follows(self, name: str) -> bool:
         """Whether an earlier run gave this server `--follow`; or, if it is new, all the others."""
-        argvs = {keys[-1]: argv_of(entry) for _, keys, entry in self._paddock_entries()}
+        argvs = {keys[-1]: argv_of(entry) for _, keys, entry in self._paddock_entries}
         flags = {n: "--follow" in argv for n, argv in argvs.items() if argv[1] != "--set"}
         return flags.get(name, bool(flags) and all(flags.values()))
 
@@ -189,7 +191,7 @@ class Move:
                 # A profile's rules hold only under that profile, so they stay in its file.
                 each.file.document.put(keys, own)
         fields = harness.launch_fields(launcher.argv)
-        if ours := [each for each in self._paddock_entries() if each[1] == keys]:
+        if ours := [each for each in self._paddock_entries if each[1] == keys]:
             changed = False
             for document, _, entry in ours:
                 # Field by field, to keep what the user or the harness has added to the entry.
@@ -220,7 +222,7 @@ class Move:
 
     def _remove_stale(self, runtime_dir: str | None) -> None:
         wanted = set(self.outcomes)
-        for document, keys, entry in self._paddock_entries():
+        for document, keys, entry in self._paddock_entries:
             if keys[-1] not in wanted and runtime_dir in (None, registered_dir(keys[-1], entry)):
                 document.remove(keys)
                 self.outcomes[keys[-1]] = "removed"
@@ -332,10 +334,11 @@ class Move:
         except ConfigError as error:
             self.notes.append(f"cannot read {self._harness.title}'s settings: {error}")
             return
+        scopes = list(scopes_of(self._harness, setup))
         for name, argv in launchers:
             entry = deep_merged(
                 each
-                for file, scope in scopes_of(self._harness, setup)
+                for file, scope in scopes
                 if isinstance(each := scope.entries.get(name), dict) and not file.layer.optional
             )
             is_allowed = restrictions.enables(ServerFacts(name, argv=argv))

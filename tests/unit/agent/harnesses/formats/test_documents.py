@@ -59,6 +59,7 @@ def test_toml_comments_stay_with_the_tables_that_they_describe(newline):
         '["mcp_servers" . \'old\']\ncommand = "a"\n[p] # kept\n[mcp_servers.other]\nurl = "u"\n',
         '[mcp_servers]\nold = {\n  command = "a", # why\n  args = [\n["#"]],\n}\n# kept\n',
         '[mcp_servers.old]\nenv = {\n  A = "}",\n}\n# kept\n[p]\nq = {\n  r = 1,\n}\n',
+        'note = """a\r\nb"""\r\n# kept\r\n[mcp_servers.old]\r\nenv = {\r\n  A = "1",\r\n}\r\n',
         'note = """\n[mcp_servers.old]\n# kept\n"""\n[mcp_servers.old]\ncommand = "a"\n',
     ],
 )
