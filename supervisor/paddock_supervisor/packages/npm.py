@@ -12,6 +12,7 @@ from typing import Any, Final
 import msgspec
 import trio
 
+from paddock_protocol.inherited import without_url_credentials
 from paddock_protocol.package_commands import PackageRequest
 from paddock_protocol.packages import PackageLock
 from paddock_supervisor.packages import npm_tree
@@ -25,7 +26,6 @@ from paddock_supervisor.packages.registries import (
 from paddock_supervisor.packages.staging import Staging
 from paddock_supervisor.packages.store import Installed
 from paddock_supervisor.process.helpers import HelperFailed
-from paddock_supervisor.process.variables import without_url_credentials
 
 _PASSED: Final = re.compile(
     rf"{NPM_REGISTRY.pattern}|(//.*:)?(ca|cert|key)(file)?|strict-ssl|(https-|no)?proxy|fetch-.+|"

@@ -12,7 +12,7 @@ from typing import Final
 
 import msgspec
 
-from paddock_supervisor.process.variables import without_url_credentials
+from paddock_protocol.inherited import without_url_credentials
 
 NPM_PREFIX: Final = "npm_config_"
 NPM_LOGIN: Final = re.compile(r"(//.*:)?(_auth|_authToken|_password|username)", re.IGNORECASE)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from paddock_protocol import shapes
+from paddock_protocol.inherited import without_url_credentials
 from paddock_protocol.package_commands import PackageRequest, normalize_pypi_name
 from paddock_protocol.packages import PackageLock
 from paddock_supervisor.packages.manager import CannotLock, NoRelease, Resolved
@@ -21,7 +22,6 @@ from paddock_supervisor.packages.registries import (
 from paddock_supervisor.packages.staging import Staging
 from paddock_supervisor.packages.store import Installed
 from paddock_supervisor.process.helpers import HelperFailed
-from paddock_supervisor.process.variables import without_url_credentials
 
 _PASSED: Final = re.compile(
     rf"{UV_REGISTRY.pattern}|UV_(NATIVE_TLS|SYSTEM_CERTS|INSECURE_HOST|HTTP_\w+|"

@@ -8,8 +8,14 @@ from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import urlsplit
 
-from paddock_protocol.inherited import CERTIFICATES, GENERAL, MANAGERS, PROXY, PackageManager
-from paddock_protocol.inherited import without_url_credentials as without_url_credentials
+from paddock_protocol.inherited import (
+    CERTIFICATES,
+    GENERAL,
+    MANAGERS,
+    PROXY,
+    PackageManager,
+    without_url_credentials,
+)
 from paddock_protocol.remedies import Remedy
 
 from .account import Account
