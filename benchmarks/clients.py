@@ -19,6 +19,7 @@ _MODERN_META = {
 
 _READ_BYTES = 1024 * 1024
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_TOOL_NAME = re.compile(rb'"name": ?"(\w+)"')
 _SESSION = re.compile(rb"\r\nmcp-session-id: *(\S+)", re.IGNORECASE)
 
 
@@ -169,6 +170,21 @@ class HttpClient(Client):
             return [json.loads(body)]
         lines = (line[5:] for line in body.splitlines() if line.startswith(b"data:"))
         return [json.loads(line) for line in lines if line.strip()]
+
+
+class ModernHttpClient(HttpClient):
+    """Speaks revision 2026-07-28, which has no session. It only calls tools."""
+
+    def initialize(self):
+        self.common_params = {"_meta": _MODERN_META}
+        self._head += b"MCP-Protocol-Version: 2026-07-28\r\nMcp-Method: tools/call\r\n"
+        return self
+
+    def send(self, message):
+        head, name = self._head, _TOOL_NAME.search(message)[1]
+        self._head += b"Mcp-Name: %b\r\n" % name
+        super().send(message)
+        self._head = head
 
 
 def _wait(poller):

@@ -5,6 +5,7 @@ import secrets
 import shlex
 import socket
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -13,10 +14,18 @@ from pathlib import Path
 import psutil
 
 from benchmarks import install, usage
-from benchmarks.clients import PATIENCE_SECONDS, BadAnswer, HttpClient, LineClient, ModernLineClient
+from benchmarks.clients import (
+    PATIENCE_SECONDS,
+    BadAnswer,
+    HttpClient,
+    LineClient,
+    ModernHttpClient,
+    ModernLineClient,
+)
 from benchmarks.usage import ECHO
 from tests.support.daemon import Daemon, data, deny
 from tests.support.node import node_bin
+from tests.support.users import confine
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_ONLY = Path(__file__).parents[1] / "tests/support/loopback_only.cjs"
@@ -26,6 +35,7 @@ class Subject(ExitStack):
     """Making one prepares it. `start` launches it, and returns a client that has yet to greet."""
 
     line_client = LineClient
+    http_client = HttpClient
 
     def __init__(self, home):
         super().__init__()
@@ -58,7 +68,7 @@ class Subject(ExitStack):
 
     def over_http(self, path="/mcp", token=None):
         self.wait_until(self._listens)
-        return self.enter_context(closing(HttpClient(self.port, path, token)))
+        return self.enter_context(closing(self.http_client(self.port, path, token)))
 
     def wait_until(self, is_ready):
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -80,15 +90,15 @@ class Direct(Subject):
 class Paddock(Subject):
     """Has a policy, a credential to mask, a token, and its audit trail and metrics."""
 
-    def __init__(self, home, further_tools=0):
+    def __init__(self, home, further_tools=0, flags=()):
         super().__init__(home)
-        self.daemon = Daemon(home, "--mcp-listen", f"{LOOPBACK}:{self.port}")
+        self.daemon = Daemon(home, "--mcp-listen", f"{LOOPBACK}:{self.port}", *flags)
         with self.daemon:
             self.add("echo", further_tools)
         self.token = self.daemon.token("harness")
 
     def add(self, name, further_tools=0):
-        self.daemon.add(
+        return self.daemon.add(
             name,
             command=ECHO[0],
             args=[*ECHO[1:], str(further_tools)],
@@ -126,6 +136,22 @@ class PaddockAcrossEras(PaddockBridge):
     """A 2026-07-28 harness calls the echo server, which speaks 2025-11-25."""
 
     line_client = ModernLineClient
+
+
+class PaddockHttpAcrossEras(Paddock):
+    http_client = ModernHttpClient
+
+
+class PaddockConfined(PaddockAcrossEras):
+    """The server has the file limit that `paddock add` gives a package, and works in a checkout."""
+
+    def __init__(self, home):
+        subprocess.run(["git", "init", "-q", home / "project"], check=True)
+        super().__init__(home, flags=("--workdir", home / "project"))
+
+    def add(self, name, further_tools=0):
+        files = {"read": [sys.prefix, sys.base_prefix, ECHO[-1]], "write": ["${project}"]}
+        confine(self.daemon, super().add(name, further_tools), files=files)
 
 
 class Peer(Subject):
@@ -183,14 +209,18 @@ SUBJECTS = {
     "direct": Direct,
     "bridge": PaddockBridge,
     "eras": PaddockAcrossEras,
+    "confined": PaddockConfined,
     "http": Paddock,
+    "http-eras": PaddockHttpAcrossEras,
     **PEERS,
 }
 TITLES = {
     "direct": "direct stdio",
     "bridge": "Paddock, bridge",
     "eras": "Paddock, across eras",
+    "confined": "Paddock, eras, file limit",
     "http": "Paddock, HTTP",
+    "http-eras": "Paddock, HTTP, eras",
     "pypi-mcp-proxy": f"PyPI mcp-proxy {install.PYPI['mcp-proxy']}",
     "fastmcp": f"fastmcp {install.PYPI['fastmcp']}",
     "npm-mcp-proxy": f"npm mcp-proxy {install.NPM['mcp-proxy']}",

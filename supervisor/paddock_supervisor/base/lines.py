@@ -13,7 +13,7 @@ from paddock_supervisor.base.budget import Budget, PartialMessage, too_large
 FLOOD_PAUSE_SECONDS: Final = 0.002
 
 # Other tasks run after so many lines, so that the next process can begin on them meanwhile.
-_LINES_BETWEEN_CHECKPOINTS: Final = 8
+_LINES_BETWEEN_CHECKPOINTS: Final = 12
 _LINES_BETWEEN_PAUSES: Final = 256
 _CHUNK_BYTES: Final = 64 * 1024
 _LONG_LINE_CHUNK_BYTES: Final = limits.MIB
