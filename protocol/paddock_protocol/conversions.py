@@ -20,7 +20,7 @@ from paddock_protocol.rawjson import Members
 MOST_QUESTIONS: Final = 1024
 
 _EMPTY_CURSOR: Final = "paddock:empty"
-_COMPLETE: Final = {"resultType": rawjson.raw("complete")}
+_COMPLETE: Final = {"resultType": eras.COMPLETE}
 UNCACHED: Final = {**_COMPLETE, "ttlMs": rawjson.raw(0), "cacheScope": rawjson.raw("private")}
 _CACHEABLE: Final = eras.LIST_METHODS | eras.SKILL_METHODS | {"resources/read"}
 _MODERN_META: Final = frozenset(
@@ -35,14 +35,17 @@ def capabilities_for(era: Era, capabilities: Members, declared_in: Era) -> Membe
     return {key: value for key, value in capabilities.items() if key not in ("tasks", "extensions")}
 
 
-def meta_for(era: Era, meta: Members, client: McpClient, *, roots: bool) -> dict[str, object]:
-    """The `_meta` of a request to a server of `era`."""
-    restated: dict[str, object] = dict(meta)
-    for key in _MODERN_META:
-        restated.pop(key, None)
-    if era == "legacy":
-        return restated
-    capabilities = capabilities_for(era, client.capabilities, client.era)
+def legacy_meta(meta: Members) -> dict[str, object]:
+    """The `_meta` of a request to a legacy server."""
+    if meta.keys() <= _MODERN_META:
+        return {}
+    return {key: value for key, value in meta.items() if key not in _MODERN_META}
+
+
+def modern_meta(meta: Members, client: McpClient, *, roots: bool) -> dict[str, object]:
+    """The `_meta` of a request to a modern server."""
+    restated = legacy_meta(meta)
+    capabilities = capabilities_for("modern", client.capabilities, client.era)
     if not roots:
         capabilities.pop("roots", None)
     restated[eras.META_VERSION] = eras.MODERN_VERSION

@@ -67,6 +67,7 @@ TASK_CHANGED: Final = "notifications/tasks"
 TASK_STATUSES: Final = (TASK_CHANGED, "notifications/tasks/status")
 
 OWN_INFO: Final = rawjson.raw({"name": "paddock", "version": __version__})
+COMPLETE: Final = rawjson.raw("complete")
 _MODERN_AS_JSON: Final = rawjson.raw(MODERN_VERSION)
 
 
@@ -130,7 +131,10 @@ class Peer(NamedTuple):
 
 
 def meta_of(params: Members) -> Members:
-    return rawjson.members_or_none(params.get("_meta"))
+    try:
+        return rawjson.members(params["_meta"]) if "_meta" in params else {}
+    except BadJson:
+        return {}
 
 
 def array_in(fields: Members, key: str) -> list[Raw]:
@@ -152,6 +156,8 @@ def seconds_of(fields: Members, key: str) -> float | None:
 
 
 def needs_input(result: Members) -> bool:
+    if result.get("resultType", COMPLETE) == COMPLETE:
+        return False
     return rawjson.get_text(result, "resultType") == "input_required"
 
 
@@ -159,34 +165,27 @@ def without_input(params: Members) -> Members:
     return {key: value for key, value in params.items() if key not in INPUT_PARAMS}
 
 
-def version_in(meta: Members) -> str | None:
-    is_plain = meta.get(META_VERSION) == _MODERN_AS_JSON
-    return MODERN_VERSION if is_plain else rawjson.get_text(meta, META_VERSION)
-
-
-def modern_meta(method: str, params: Members) -> Members | None:
-    """The `_meta` of a request that shows itself to be modern. None for any other request."""
-    meta = meta_of(params) if "_meta" in params else {}
-    if META_VERSION in meta:
-        is_modern = version_in(meta) not in LEGACY_VERSIONS
-    else:
-        is_modern = META_CAPABILITIES in meta
-    return meta if is_modern or method in MODERN_ONLY_METHODS else None
+def claims_modern(method: str, meta: Members) -> bool:
+    if method in MODERN_ONLY_METHODS:
+        return True
+    if (version := meta.get(META_VERSION)) is None:
+        return META_CAPABILITIES in meta
+    return version == _MODERN_AS_JSON or rawjson.get_text(meta, META_VERSION) not in LEGACY_VERSIONS
 
 
 def modern_client(meta: Members) -> McpClient:
     """The sender of a modern request. Raises if its `_meta` is not what the revision demands."""
-    version = version_in(meta)
-    if version is None:
-        raise RpcError(INVALID_PARAMS, f"_meta needs the string {META_VERSION}")
-    if version != MODERN_VERSION:
-        raise unsupported_version(version)
+    if meta.get(META_VERSION) != _MODERN_AS_JSON:
+        if (version := rawjson.get_text(meta, META_VERSION)) is None:
+            raise RpcError(INVALID_PARAMS, f"_meta needs the string {META_VERSION}")
+        if version != MODERN_VERSION:
+            raise unsupported_version(version)
     try:
         capabilities = rawjson.members(meta[META_CAPABILITIES])
     except (KeyError, BadJson):
         raise RpcError(INVALID_PARAMS, f"_meta needs the object {META_CAPABILITIES}") from None
     level = log_level(meta, META_LOG_LEVEL) if META_LOG_LEVEL in meta else None
-    return McpClient(version, capabilities, meta.get(META_CLIENT_INFO, OWN_INFO), level)
+    return McpClient(MODERN_VERSION, capabilities, meta.get(META_CLIENT_INFO, OWN_INFO), level)
 
 
 def legacy_client(initialize_params: Members) -> McpClient:

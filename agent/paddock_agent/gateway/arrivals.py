@@ -7,6 +7,7 @@ trio waits for that object alone. A socket is taken out only while its bytes are
 
 import os
 import select
+import time
 from collections.abc import Callable
 
 import trio
@@ -31,11 +32,12 @@ class Arrivals:
     async def run(self) -> None:
         while True:
             await trio.lowlevel.wait_readable(self._epoll)
-            for descriptor, _ in self._epoll.poll(0):
+            ready, now = self._epoll.poll(0), time.perf_counter()
+            for descriptor, _ in ready:
                 if (stream := self._streams[descriptor]).is_readable:
                     self.forget(descriptor)
                 else:
-                    stream.note_arrival()
+                    stream.note_arrival(now)
             # The tasks that were woken get their turn to read, before anything counts as unread.
             await trio.lowlevel.checkpoint()
 
@@ -47,15 +49,16 @@ class Incoming(trio.abc.ReceiveStream):
         self._descriptor = stream.socket.fileno()
         self._arrivals = arrivals
         self._waiting: trio.lowlevel.Task | None = None
-        self._take: Callable[[], bool] | None = None
+        self._take: Callable[[float], bool] | None = None
         self._failure: Exception | None = None
         self.is_readable = False
 
-    async def wait(self, take: Callable[[], bool] | None = None) -> None:
+    async def wait(self, take: Callable[[float], bool] | None = None) -> None:
         """Wait until bytes have arrived, the peer has closed, or `wake` is called.
 
-        `take` is called first for each arrival, in another task. If it returns True, it has dealt
-        with the bytes, and the wait goes on. What it raises is raised here.
+        `take` is called first for each arrival, in another task, with the time when it was seen. If
+        it returns True, it has dealt with the bytes, and the wait goes on. What it raises is raised
+        here.
         """
         if not self.is_readable:
             assert self._waiting is None
@@ -68,10 +71,10 @@ class Incoming(trio.abc.ReceiveStream):
             if self._failure:
                 raise self._failure
 
-    def note_arrival(self) -> None:
+    def note_arrival(self, now: float) -> None:
         self.is_readable = True
         try:
-            if self._waiting and self._take and self._take():
+            if self._waiting and self._take and self._take(now):
                 return
         except Exception as error:
             self._failure = error

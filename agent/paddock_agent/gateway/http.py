@@ -17,7 +17,7 @@ from paddock_agent.gateway.intake import read
 from paddock_agent.gateway.responder import QUICK_SECONDS, Responder
 from paddock_agent.gateway.timers import Timers
 from paddock_agent.gateway.web import HttpRequest, Work
-from paddock_protocol import eras, headers, jsonrpc
+from paddock_protocol import eras, headers, jsonrpc, rawjson
 from paddock_protocol.errors import INVALID_PARAMS, LimitExceeded, Refusal, RpcError, Unavailable
 from paddock_protocol.jsonrpc import Malformed, Message, Notification, Request
 from paddock_protocol.may_have_run import with_may_have_run
@@ -188,7 +188,7 @@ class HttpFace:
             return http.respond(202)
         try:
             meta = eras.meta_of(given.params)
-            if version := eras.version_in(meta):
+            if version := rawjson.get_text(meta, eras.META_VERSION):
                 headers.verify_version(http.headers, version)
             eras.modern_client(meta)
             headers.verify_standard(http.headers, given.method, given.params)
@@ -284,7 +284,7 @@ def _is_modern(http: HttpRequest, given: Message | list[Raw]) -> bool:
     """The era is taken from the body if that shows it, and otherwise from the version header."""
     request_id = jsonrpc.NULL_ID
     if isinstance(given, Request):
-        if eras.modern_meta(given.method, given.params) is not None:
+        if eras.claims_modern(given.method, eras.meta_of(given.params)):
             return True
         if given.method == "initialize":
             return False

@@ -68,7 +68,7 @@ class Responder(Struct, eq=False):
         pending: Exchange | Batch
         if isinstance(given, Request):
             headers = http.headers if self._modern else None
-            pending = session.submit(given, self, headers, self._post)
+            pending = session.submit(given, self, headers, self._post, http.sent_by)
         elif not isinstance(given, list):
             session.accept(given)
             return http.respond(202)

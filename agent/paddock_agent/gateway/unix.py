@@ -16,6 +16,7 @@ from paddock_protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from paddock_protocol.hello import Hello, ListedServer, ServerDestination, Welcome
 from paddock_protocol.jsonrpc import Malformed, Reply, Request
 from paddock_supervisor.base.buffers import Outbox
+from paddock_supervisor.base.descriptors import DescriptorStream
 from paddock_supervisor.base.lines import read_lines
 from paddock_supervisor.downstream.session import Session, SessionOptions
 from paddock_supervisor.environment.environment import Environment
@@ -26,21 +27,21 @@ _DRAIN_SECONDS: Final = 5
 
 async def serve_socket(environment: Environment, stream: trio.SocketStream, slot: Slot) -> None:
     budget = environment.budget
-    outbox = Outbox(budget, slot.close)
+    outbox, lines = Outbox(budget, slot.close), DescriptorStream(stream.socket)
 
     async with trio.open_nursery() as nursery:
 
         async def write() -> None:
-            await outbox.write_lines(stream)
+            await outbox.write_lines(lines)
             nursery.cancel_scope.cancel()
 
-        peer = _Peer(environment, outbox, slot, *credentials_of(stream))
+        peer = _Peer(environment, lines, outbox, slot, *credentials_of(stream))
         nursery.start_soon(write)
         # The bridge can then send no more, and what it has sent is still read and answered.
         slot.on_stop = lambda: stream.socket.shutdown(socket.SHUT_RD)
         try:
             with peer.reading:
-                await read_lines(stream, budget, peer, outbox.wait_for_refusals)
+                await read_lines(lines, budget, peer, outbox.wait_for_refusals)
         finally:
             peer.close()
         nursery.cancel_scope.relative_deadline = _DRAIN_SECONDS
@@ -52,8 +53,15 @@ class _Peer:
     """Handles the lines of one connection: first its greeting, then its session's messages."""
 
     def __init__(
-        self, environment: Environment, outbox: Outbox, slot: Slot, uid: int, pid: int | None
+        self,
+        environment: Environment,
+        stream: DescriptorStream,
+        outbox: Outbox,
+        slot: Slot,
+        uid: int,
+        pid: int | None,
     ) -> None:
+        self._stream = stream
         self._slot = slot
         self._uid = uid
         self._pid = pid
@@ -79,7 +87,7 @@ class _Peer:
         if isinstance(given, Request):
             is_listen = given.method == "subscriptions/listen"
             deliver = self._post_unless_stopping if is_listen else self._post
-            self._session.submit(given, self._outbox, None, deliver)
+            self._session.submit(given, self._outbox, None, deliver, self._stream.received_at)
         elif isinstance(given, list):
             Batch(self._session, given, self._outbox, lambda batch: batch.post(self._outbox))
         else:

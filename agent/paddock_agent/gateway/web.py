@@ -6,6 +6,7 @@ handler. So a handler need not catch any error of the connection. Reading a body
 """
 
 import hmac
+import math
 import os
 import re
 import select
@@ -43,6 +44,7 @@ class HttpRequest(Struct, eq=False):
 
     `on_end` is called when the connection is done with the request. For `resume`, see `Handler`.
     `is_complete` is true once `respond_at_once` has left the connection nothing to do for it.
+    `sent_by` is as for `Session.submit`.
     """
 
     head: RequestHead
@@ -52,6 +54,7 @@ class HttpRequest(Struct, eq=False):
     stream: trio.SocketStream
     slot: Slot
     keep_alive: bool
+    sent_by: float
     _awaits_continue: bool = False
     extra_headers: http1.Fields = []
     begun: bool = False
@@ -247,7 +250,7 @@ class _Connection:
                 self._work.close()
             self._end()
 
-    def _take_next(self) -> bool:
+    def _take_next(self, arrived: float) -> bool:
         """Begin the next request while the task sleeps on, since to wake it would cost a tenth."""
         if not self._http.is_complete or self._slot.limiter.stopping:
             return False
@@ -258,13 +261,13 @@ class _Connection:
         if head is None:
             return False
         self._end()
-        self._begin(head)
+        self._begin(head, arrived)
         return self._work is None
 
-    def _begin(self, head: RequestHead) -> None:
+    def _begin(self, head: RequestHead, sent_by: float = math.inf) -> None:
         if not head.target.startswith(b"/"):
             _to_origin_form(head)
-        self._http = self._request_for(head)
+        self._http = self._request_for(head, sent_by)
         self._work = self._handle(self._http)
 
     def _end(self) -> None:
@@ -272,11 +275,19 @@ class _Connection:
         on_end, http.on_end, http.resume = http.on_end, do_nothing, None
         on_end()
 
-    def _request_for(self, head: RequestHead) -> HttpRequest:
+    def _request_for(self, head: RequestHead, sent_by: float = math.inf) -> HttpRequest:
         reader, incoming, stream, slot = self._reader, self._incoming, self._stream, self._slot
         awaits_continue = "expect" in head.headers and head.expects_continue and reader.within_body
         return HttpRequest(
-            head, head.headers, reader, incoming, stream, slot, head.keep_alive, awaits_continue
+            head,
+            head.headers,
+            reader,
+            incoming,
+            stream,
+            slot,
+            head.keep_alive,
+            sent_by,
+            awaits_continue,
         )
 
 

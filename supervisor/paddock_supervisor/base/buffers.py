@@ -8,6 +8,7 @@ import trio
 
 from paddock_protocol import limits
 from paddock_supervisor.base.budget import LARGE_BYTES, SMALL_BYTES, Budget, Share
+from paddock_supervisor.base.descriptors import DescriptorStream
 from paddock_supervisor.base.tasks import do_nothing
 
 # What a queued message costs beyond its bytes.
@@ -99,7 +100,7 @@ class Outbox:
         finally:
             self._release(size + len(batch) * _ENTRY_BYTES)
 
-    async def write_lines(self, stream: trio.abc.SendStream) -> None:
+    async def write_lines(self, stream: DescriptorStream) -> None:
         """Drain into `stream` until it breaks."""
         try:
             while True:

@@ -20,6 +20,10 @@ _LONG_LINE_CHUNK_BYTES: Final = limits.MIB
 _SLICE_BYTES: Final = 2048
 
 
+class Source(Protocol):
+    async def receive_some(self, max_bytes: int, /) -> bytes: ...
+
+
 class LineHandler(Protocol):
     def receive(self, data: bytes, /) -> None: ...
 
@@ -28,7 +32,7 @@ class LineHandler(Protocol):
 
 
 async def read_lines(
-    stream: trio.abc.ReceiveStream,
+    stream: Source,
     budget: Budget,
     handler: LineHandler,
     throttle: Callable[[], Awaitable[None]] | None = None,
@@ -55,14 +59,14 @@ class _LineReader:
         self._is_reported = False
         self.arrival = PartialMessage(budget, self._drop)
 
-    async def receive(self, stream: trio.abc.ReceiveStream) -> bytes | None:
+    async def receive(self, stream: Source) -> bytes | None:
         """The next chunk: empty at the end, and None if the unfinished line has been given up."""
         try:
             if not (buffered := self._splitter.buffered):
-                return bytes(await stream.receive_some(_CHUNK_BYTES))
+                return await stream.receive_some(_CHUNK_BYTES)
             size = _LONG_LINE_CHUNK_BYTES if buffered >= _CHUNK_BYTES else _CHUNK_BYTES
             with self.arrival.waiting():
-                return bytes(await stream.receive_some(size))
+                return await stream.receive_some(size)
             return None
         except (trio.BrokenResourceError, trio.ClosedResourceError):
             return b""

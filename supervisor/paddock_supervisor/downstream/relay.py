@@ -100,7 +100,8 @@ class Relay(Struct, eq=False):
             exchange.step(relay.send)
 
     def send(self, exchange: Exchange) -> Wait | None:
-        connected, self._connected = self._connected or self._route.connect_at_once(), None
+        connected = self._connected or self._route.connect_at_once(exchange.current_as_of)
+        self._connected = None
         if connected is None or (attempt := self._attempt_on(connected[1])) is None:
             return Wait(partial(self._route.use, exchange.client, self._prepare))
         if not exchange.queue.has_turn(exchange) and self._waits_its_turn:

@@ -64,8 +64,8 @@ class Route:
     def owner(self) -> Owner | None:
         return self._session if self.revision.record.settings.isolation == "session" else None
 
-    def connect_at_once(self) -> tuple[Link, Connection] | None:
-        return self.links.connect_at_once(self.owner)
+    def connect_at_once(self, as_of: float) -> tuple[Link, Connection] | None:
+        return self.links.connect_at_once(self.owner, as_of)
 
     def asleep(self, client: McpClient) -> Link | None:
         return self.links.asleep(client, self.owner) if self.is_located else None

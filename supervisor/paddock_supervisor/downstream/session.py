@@ -123,10 +123,14 @@ class Session:
         channel: Channel,
         headers: Mapping[str, str] | None,
         deliver: Deliver,
+        sent_by: float = math.inf,
     ) -> Exchange:
+        """If the face knows a time by which the harness had sent the request, it is `sent_by`."""
         chain, queue, client = self._route.revision.chain, self._queue, self._setup.client
         record = CallRecord(request.method, self.caller)
-        exchange = Exchange(request, self, client, channel, headers, chain, queue, record, deliver)
+        exchange = Exchange(
+            request, self, client, channel, headers, chain, queue, record, deliver, sent_by
+        )
         exchange.step(self._admit)
         return exchange
 

@@ -59,7 +59,8 @@ class SessionSetup:
 
     def client_of(self, request: Request) -> McpClient:
         """The sender of a request. An `initialize` applies at once to the requests behind it."""
-        if (meta := eras.modern_meta(request.method, request.params)) is not None:
+        meta = eras.meta_of(request.params)
+        if eras.claims_modern(request.method, meta):
             return eras.modern_client(meta)
         if request.method == "initialize":
             self.client = eras.legacy_client(request.params)

@@ -104,6 +104,9 @@ class Exchange(Struct, eq=False):
     At the end, `on_abort` is called unless the harness gets the server's reply, and `on_finish` is
     called in any case. Then the answer is delivered. `own_answer` is true if it is the daemon's
     and not the server's.
+
+    What was seen of the world after `current_as_of` is new enough for the request, so requests that
+    arrive together can share one look. After a wait, nothing that was seen earlier is.
     """
 
     request: Request
@@ -115,6 +118,7 @@ class Exchange(Struct, eq=False):
     queue: SendQueue
     record: CallRecord
     _deliver: Deliver | None
+    current_as_of: float = math.inf
     number: int = field(default_factory=itertools.count().__next__)
     progress: Progress = field(default_factory=Progress)
     waits_for: Wait | None = None
@@ -148,7 +152,7 @@ class Exchange(Struct, eq=False):
         if not self.finished:
             if self.waits_for:
                 self.waits_for.remove(self)
-            self.waits_for, self._next_step = wait, step
+            self.waits_for, self._next_step, self.current_as_of = wait, step, math.inf
             self.queue.begin_wait(self, wait)
 
     def resume(self, error: Exception | None = None) -> None:

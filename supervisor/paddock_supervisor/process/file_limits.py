@@ -1,6 +1,7 @@
 """The daemon's side of a file limit: what the keeper is told, and when the limit is out of date."""
 
 import os
+import time
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -87,11 +88,18 @@ class BoundPaths:
     def __init__(self, inodes: Inodes, uids: Sequence[int]) -> None:
         # The paths, by the user who can look at them. None is the daemon itself.
         self._paths: dict[int | None, Inodes] = {}
+        self._intact_at = 0.0
         for path, inode in inodes.items():
             self._paths.setdefault(_who_can_see(path, uids), {})[path] = inode
 
-    def find_replaced(self) -> str | None:
-        """A path that has been created or replaced since the start. This precedes every call."""
+    def find_replaced(self, as_of: float) -> str | None:
+        """A path that has been created or replaced since the start. This precedes every call.
+
+        It does not look again if it found none after the time `as_of`, by `time.perf_counter`.
+        """
+        if self._intact_at > as_of:
+            return None
+        began = time.perf_counter()
         for uid, inodes in self._paths.items():
             with AsUser(uid):
                 for path, inode in inodes.items():
@@ -109,6 +117,7 @@ class BoundPaths:
                             continue
                         if (found.st_dev, found.st_ino) != inode:
                             return path
+        self._intact_at = began
         return None
 
 

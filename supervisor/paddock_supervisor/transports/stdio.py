@@ -8,6 +8,7 @@ import trio
 
 from paddock_protocol.errors import Refusal, Unavailable
 from paddock_supervisor.base.budget import Budget, no_room
+from paddock_supervisor.base.descriptors import DescriptorStream
 from paddock_supervisor.base.lines import FLOOD_PAUSE_SECONDS, read_lines
 from paddock_supervisor.observe.file_denials import FileDenials
 from paddock_supervisor.observe.monitor import Monitor
@@ -176,7 +177,7 @@ class StdioTransport:
         with scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._read_stderr, process.stderr)
-                await read_lines(process.stdout, self.budget, receiver)
+                await read_lines(DescriptorStream(process.stdout), self.budget, receiver)
                 stdout_ended()
         self._output_ended.set()
 

@@ -21,7 +21,8 @@ from typing import Final, Protocol, TypeVar
 
 import trio
 
-from paddock_protocol import conversions, eras, headers, rawjson
+from paddock_protocol import eras, headers, rawjson
+from paddock_protocol.conversions import legacy_meta, modern_meta
 from paddock_protocol.eras import Era, McpClient, Peer
 from paddock_protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, Refusal, Unavailable
 from paddock_protocol.jsonrpc import Reply
@@ -186,13 +187,12 @@ class Connection:
         token = sent_headers = None
         if "_meta" in params or era == "modern":
             given = eras.meta_of(params)
-            if declares := self.roots.is_declared:
-                client = self.roots.with_capability(client)
-            meta = conversions.meta_for(era, given, client, roots=declares or self.offers_roots)
+            meta = self._modern_meta(given, client) if era == "modern" else legacy_meta(given)
             if token := given.get("progressToken"):
                 token, meta["progressToken"] = token.copy(), self._router.next_id
-            restated["_meta"] = meta
-            if not meta:
+            if meta:
+                restated["_meta"] = meta
+            else:
                 del restated["_meta"]
         if self.mirrors_headers:
             mirror = headers.for_request(method, params, mirrored or {})
@@ -265,6 +265,11 @@ class Connection:
         self.tools.forget()
         self.states.enter(State.CLOSING)
         self._listener.connection_closed(self)
+
+    def _modern_meta(self, given: Members, client: McpClient) -> dict[str, object]:
+        if declares := self.roots.is_declared:
+            client = self.roots.with_capability(client)
+        return modern_meta(given, client, roots=declares or self.offers_roots)
 
     async def _list_tools(self, params: Members, client: McpClient) -> Listing:
         start = partial(self.start, client=client)

@@ -75,7 +75,7 @@ async def _initialize(router: Router, client: McpClient) -> Peer:
 
 async def _discover(router: Router, client: McpClient) -> Peer:
     async def ask() -> Reply:
-        params = {"_meta": conversions.meta_for("modern", {}, client, roots=False)}
+        params = {"_meta": conversions.modern_meta({}, client, roots=False)}
         sent = {headers.VERSION: eras.MODERN_VERSION, "Mcp-Method": "server/discover"}
         return await router.start("server/discover", params, headers=sent).result()
 

@@ -10,6 +10,7 @@ it finish its work. A process that nobody needs is stopped, and the link is then
 `ListingCache` answers what it can.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -119,16 +120,17 @@ class Link:
             self.ask_owner(self._early_questions.pop(0))
         return connection
 
-    def connect_at_once(self) -> Connection | None:
+    def connect_at_once(self, as_of: float) -> Connection | None:
         """The connection, if a request can go out now. The first request must use `connect`."""
         connection = self._connection
         is_open = self._was_used and connection and connection.takes_at_once
-        return connection if is_open and not self._replaced_path() else None
+        return connection if is_open and not self._replaced_path(as_of) else None
 
-    def _replaced_path(self) -> str | None:
+    def _replaced_path(self, as_of: float = math.inf) -> str | None:
         """A path for which the process's file limit no longer does what it should."""
         process = self._connection and self._connection.process
-        return process.bound_paths.find_replaced() if process and process.bound_paths else None
+        paths = process and process.bound_paths
+        return paths.find_replaced(as_of) if paths else None
 
     def close(self, failure: Refusal) -> None:
         """Close all of its connections, and start no other."""

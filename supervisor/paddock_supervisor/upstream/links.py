@@ -117,10 +117,14 @@ class Links:
         page = rawjson.members_or_none(reply.result)
         return Reply.of({**page, "tasks": kept + eras.array_in(page, "tasks")}) if kept else reply
 
-    def connect_at_once(self, owner: Owner | None) -> tuple[Link, Connection] | None:
+    def connect_at_once(self, owner: Owner | None, as_of: float) -> tuple[Link, Connection] | None:
         """The link and connection that `use` would pick, if a request can go out now."""
         link = self._links.get((owner, None))
-        if link and (connection := link.connect_at_once()) and not self._server.why_unavailable():
+        if (
+            link
+            and (connection := link.connect_at_once(as_of))
+            and not self._server.why_unavailable()
+        ):
             return link, connection
         return None
 
