@@ -25,6 +25,7 @@ UNAVAILABLE: Final = {"code": 1002, "data": {"code": "mcp_unavailable"}}
 LIMIT_EXCEEDED: Final = {"code": 1004, "data": {"code": "mcp_limit_exceeded"}}
 
 _CHUNK_BYTES: Final = 256 * 1024
+_LARGE_PIPE_BYTES: Final = limits.MIB
 _GREETING_SECONDS: Final = 30
 _RESTART_SECONDS: Final = 3.0
 _POLL_SECONDS: Final = 0.01
@@ -166,11 +167,26 @@ class Bridge:
         try:
             with self._stdout_lock:
                 for line in lines:
+                    if len(line) > _LARGE_PIPE_BYTES:
+                        _enlarge_stdout()
                     self._stdout.write(line)
                     self._stdout.write(b"\n")
                 self._stdout.flush()
         except OSError:
             os._exit(0)  # The harness has gone.
+
+
+def _enlarge_stdout() -> None:
+    """A large pipe saves a large result most of its switches between the bridge and the harness.
+
+    It is not made in advance, because all of a user's pipes share one allowance.
+    """
+    import fcntl
+
+    try:  # noqa: SIM105 - `contextlib` would add to every bridge's memory.
+        fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+    except OSError:
+        pass  # It is a socket, or the allowance is used up.
 
 
 def _unavailable(message: str) -> dict[str, Any]:
