@@ -313,6 +313,18 @@ def test_what_is_created_or_replaced_is_closed_before_the_next_call(
     assert first != pid_of(confined) == pid_of(confined)
 
 
+def test_a_call_through_the_bridge_does_not_rely_on_the_look_for_the_one_before(sandbox, daemon):
+    project = new_project(sandbox, "echo a > .env")
+    server = prying(sandbox, daemon, project, files=FILES | {"hide": [f"{PROJECT}/.env"]}).server
+    confined = daemon.harness(server["name"])
+    for _ in range(3):
+        first = pid_of(confined)
+        assert pid_of(confined) == first
+        sandbox.as_agent(f"cd {project}; sed -i s/a/aa/ .env")
+        assert fails(confined, "cat .env")
+        assert pid_of(confined) != first
+
+
 def test_a_listed_path_that_is_created_or_replaced_is_reached_at_the_next_call(sandbox, daemon):
     base = new_project(sandbox, "mkdir out; echo old > file")
     files = {"read": [f"{base}/file", f"{base}/later"], "write": [f"{base}/out", f"{base}/new"]}

@@ -1,6 +1,8 @@
 """The daemon notices a replaced path even in a folder that its own user may not enter."""
 
+import math
 import os
+import time
 
 import pytest
 
@@ -17,16 +19,25 @@ def test_it_looks_into_the_agents_home_as_the_agent():
         os.setresuid(0, DAEMON.uid, AGENT.uid)
         try:
             bound = BoundPaths({path: None}, [AGENT.uid])
-            assert bound.find_replaced() is None
+            assert bound.find_replaced(math.inf) is None
             os.seteuid(AGENT.uid)
             os.mkdir(path)
             os.seteuid(0)
             os.setresuid(0, DAEMON.uid, AGENT.uid)
-            assert bound.find_replaced() == path
+            assert bound.find_replaced(math.inf) == path
             with pytest.raises(PermissionError):
                 os.stat(path)
         finally:
             os.setresuid(0, 0, 0)
+
+
+def test_one_look_serves_only_the_calls_that_were_sent_before_it(tmp_path):
+    bound = BoundPaths({str(path := tmp_path / ".env"): None}, [])
+    sent_before = time.perf_counter()
+    assert bound.find_replaced(sent_before) is None
+    path.touch()
+    assert bound.find_replaced(sent_before) is None
+    assert bound.find_replaced(time.perf_counter()) == str(path)
 
 
 @pytest.mark.parametrize("inodes", [{}, {"/a b:c\n\udcff": (1, 2), "/missing": None}])

@@ -1,5 +1,7 @@
 """When a process that nobody needs is stopped, on the virtual clock."""
 
+import math
+
 import pytest
 import trio
 from msgspec import structs
@@ -122,11 +124,11 @@ async def test_a_slow_start_that_serves_the_retry_is_that_session_s_own(nursery,
         connection.start("tools/call", {}, caller=owner)
 
     # As the relay does it.
-    at_once = server.links.connect_at_once(owner)
+    at_once = server.links.connect_at_once(owner, math.inf)
     await (call(*at_once) if at_once else server.use(call, owner))
     server.wires[0].finish_call()
     assert await running_at(server, 1000) == [1]
-    assert server.links.connect_at_once(owner)
+    assert server.links.connect_at_once(owner, math.inf)
     server.links.release(owner)
     assert await running_at(server, 1002) == [0]
 

@@ -1,5 +1,6 @@
 """When one connection takes another's place, on the virtual clock."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -71,7 +72,7 @@ async def test_a_replaced_process_ends_its_calls_and_gets_no_new_one(nursery, au
     server = WiredServer(nursery, start_seconds=5)
     call = await server.begin_call()
     [old] = server.links.replace(ROTATED)
-    assert server.links.connect_at_once(None) is None
+    assert server.links.connect_at_once(None, math.inf) is None
     nursery.start_soon(server.begin_call)
     await trio.sleep(29)
     assert (len(server.wires), old.state) == (1, State.READY)
