@@ -19,7 +19,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from paddock_agent.control import large_bodies
-from paddock_agent.control.front import SENDER_HEADER, Sender
+from paddock_agent.control.front import SENDER_HEADER, RequestSender
 from paddock_agent.control.handlers import Handlers, PagedReply
 from paddock_agent.control.idempotency import (
     EncodedReply,
@@ -58,7 +58,7 @@ class _Caches(NamedTuple):
     limited: ReplyCache
 
 
-async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int) -> None:
+async def serve(handlers: Handlers, senders: Mapping[str, RequestSender], listener: int) -> None:
     """Serve until cancelled. This takes over `listener`, the descriptor of the inner socket."""
     config = Config()
     config.bind = [f"fd://{listener}"]
@@ -85,7 +85,9 @@ async def serve(handlers: Handlers, senders: Mapping[str, Sender], listener: int
         os.set_inheritable(listener, False)
 
 
-def _control_app(handlers: Handlers, senders: Mapping[str, Sender], caches: _Caches) -> QuartTrio:
+def _control_app(
+    handlers: Handlers, senders: Mapping[str, RequestSender], caches: _Caches
+) -> QuartTrio:
     # Without both paths, Quart asks for the working directory, which may have been deleted.
     app = QuartTrio("paddock", static_folder=None, root_path="/", instance_path="/")
     # Quart's timeout would cut followed streams off. `_read_body` limits the size of bodies.
@@ -116,12 +118,16 @@ def _control_app(handlers: Handlers, senders: Mapping[str, Sender], caches: _Cac
 
 
 def _view(
-    operation: Operation[Any], handlers: Handlers, senders: Mapping[str, Sender], caches: _Caches
+    operation: Operation[Any],
+    handlers: Handlers,
+    senders: Mapping[str, RequestSender],
+    caches: _Caches,
 ) -> Callable[..., Awaitable[Response]]:
     environment = handlers.environment
 
     async def view(**path: str) -> Response:
-        sender = senders.get(request.headers.get(SENDER_HEADER, "")) or Sender(environment.tokens)
+        known = senders.get(request.headers.get(SENDER_HEADER, ""))
+        sender = known or RequestSender(environment.tokens)
         # No large body is kept for a sender who will be refused.
         limit = large_bodies.limit_for(operation.body if sender.may_use(operation.access) else None)
         body = await _read_body(limit)
@@ -157,7 +163,7 @@ class _Call(NamedTuple):
     cache: ReplyCache
     operation: Operation[Any]
     arguments: dict[str, object]
-    sender: Sender
+    sender: RequestSender
     request_id: str
 
     async def perform(self, **more: object) -> object:
@@ -194,7 +200,7 @@ class _Call(NamedTuple):
         return await self.cache.once(key, answer)
 
 
-def _repeated_fork(sender: Sender, path: Mapping[str, str], body: bytes) -> Forked | None:
+def _repeated_fork(sender: RequestSender, path: Mapping[str, str], body: bytes) -> Forked | None:
     """The reply to a fork that has happened. Its retry still names the parent in its path."""
     if path["environmentId"] in sender.tokens.identity.ancestors[-1:]:
         with suppress(ControlError):

@@ -50,7 +50,7 @@ _SWITCH_SECONDS_WHILE_LOADING: Final = 0.0005
 _log: Final = logging.getLogger("paddock")
 
 
-class Sender(NamedTuple):
+class RequestSender(NamedTuple):
     """Who sent a request. `digest` is that of the token that it carried.
 
     The token is judged anew at each use, since it may be deleted or a fork may end it meanwhile.
@@ -106,7 +106,7 @@ class ControlFront:
     """Passes requests on to Hypercorn, which it starts in `nursery` at the first one."""
 
     def __init__(self, handlers: Handlers, runtime_dir: Path, nursery: trio.Nursery) -> None:
-        self.senders: dict[str, Sender] = {}
+        self.senders: dict[str, RequestSender] = {}
         self._handlers = handlers
         self._path = runtime_dir / _INNER_SOCKET
         self._nursery = nursery
@@ -133,7 +133,7 @@ class ControlFront:
             finally:
                 self._limited_requests -= 1
 
-    async def _pass_on(self, http: HttpRequest, sender: Sender) -> None:
+    async def _pass_on(self, http: HttpRequest, sender: RequestSender) -> None:
         role = sender.role
         inner = await self._connect()
         self.senders[key := secrets.token_hex(16)] = sender
@@ -163,11 +163,11 @@ class ControlFront:
         finally:
             del self.senders[key]
 
-    def _authenticate(self, http: HttpRequest) -> Sender:
+    def _authenticate(self, http: HttpRequest) -> RequestSender:
         tokens, digest = self._handlers.environment.tokens, digest_of(http.bearer_token())
         if http.stream.socket.family == socket.AF_UNIX:
-            return Sender(tokens, digest, *credentials_of(http.stream))
-        return Sender(tokens, digest, address=address_of(http.stream) or None)
+            return RequestSender(tokens, digest, *credentials_of(http.stream))
+        return RequestSender(tokens, digest, address=address_of(http.stream) or None)
 
     async def _connect(self) -> trio.SocketStream:
         if self._serving is None:
@@ -243,7 +243,7 @@ async def _close_when_abandoned(http: HttpRequest, is_stream: trio.Event) -> Non
 
 
 async def _pass_response(
-    http: HttpRequest, inner: trio.SocketStream, is_stream: trio.Event, sender: Sender
+    http: HttpRequest, inner: trio.SocketStream, is_stream: trio.Event, sender: RequestSender
 ) -> None:
     """Pass on all but the end of the response."""
     reader = ResponseReader(inner)

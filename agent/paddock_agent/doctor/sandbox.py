@@ -8,7 +8,7 @@ from pathlib import Path
 from paddock_agent import runtime
 from paddock_agent.agent_user import Agent
 from paddock_agent.doctor import Finding
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.registering.survey import direct_entries
 from paddock_agent.harnesses.table import HARNESSES
@@ -70,7 +70,7 @@ def _leave_group(agent: Agent, gid: int) -> str:
         return f"paddock serve --operator-group GROUP ...  # any but {gid}"
 
 
-def of_harnesses(place: Place) -> Iterator[Finding]:
+def of_harnesses(place: HarnessPlace) -> Iterator[Finding]:
     for name, harness in HARNESSES.items():
         try:
             entries = direct_entries(harness, place)

@@ -21,9 +21,9 @@ from typing import Any, ClassVar, Final, NamedTuple
 from paddock_agent.harnesses.common.entry import ServerEntry
 from paddock_agent.harnesses.common.restrictions import Restrictions
 from paddock_agent.harnesses.common.setup import (
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Scope,
     Table,
     scopes_at,
@@ -102,7 +102,7 @@ class Dialect:
 
     # Where things are.
 
-    def layers(self, place: Place) -> list[Layer]:
+    def layers(self, place: HarnessPlace) -> list[Layer]:
         """The files with servers or with rules for them. Each overrides those before it."""
         return []
 
@@ -110,7 +110,7 @@ class Dialect:
         """Whether a file that is not among the layers is this harness's, as in another HOME."""
         return path.name in self.project_files or path.parent.name in self.project_folders
 
-    def layers_beside(self, path: Path, place: Place) -> list[Layer]:
+    def layers_beside(self, path: Path, place: HarnessPlace) -> list[Layer]:
         """The files with rules that belong to a file which `is_at` has accepted."""
         return []
 
@@ -118,11 +118,11 @@ class Dialect:
         """Whether the content is this harness's, for a file whose path does not show it."""
         return bool(scopes_at(data, self.servers_key))
 
-    def scopes(self, data: Table, place: Place) -> list[Scope]:
+    def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         """The tables of servers in a file. Each overrides those before it."""
         return scopes_at(data, self.servers_key)
 
-    def with_stored_secrets(self, name: str, entry: Table, place: Place) -> Table:
+    def with_stored_secrets(self, name: str, entry: Table, place: HarnessPlace) -> Table:
         """Return the entry with the secrets that the harness keeps in another file."""
         return entry
 
@@ -140,7 +140,7 @@ class Dialect:
         """The variables from which references are filled."""
         return setup.place.environ
 
-    def logins(self, place: Place) -> set[str]:
+    def logins(self, place: HarnessPlace) -> set[str]:
         """The servers for which the harness has an OAuth token."""
         return set()
 
@@ -176,7 +176,7 @@ class Harness(Dialect, ABC):
     time_limits: ClassVar[Mapping[str, int]] = {"timeout": NO_LIMIT_SECONDS * 1000}
 
     @abstractmethod
-    def user_file(self, place: Place) -> Path:
+    def user_file(self, place: HarnessPlace) -> Path:
         """The layer that gets Paddock's entries."""
 
     def launch_fields(self, argv: list[str]) -> dict[str, Any]:
@@ -193,9 +193,9 @@ class Harness(Dialect, ABC):
         """Edit the document so that its rules for the server `old` hold for `new` as well."""
 
     @abstractmethod
-    def grant_store(self, place: Place) -> GrantStore: ...
+    def grant_store(self, place: HarnessPlace) -> GrantStore: ...
 
-    def logins(self, place: Place) -> set[str]:
+    def logins(self, place: HarnessPlace) -> set[str]:
         store = self.grant_store(place)
         with contextlib.suppress(ConfigError):
             document = store.read()
@@ -206,14 +206,14 @@ class Harness(Dialect, ABC):
             }
         return set()
 
-    def other_projects_settings(self, place: Place) -> list[Layer]:
+    def other_projects_settings(self, place: HarnessPlace) -> list[Layer]:
         """Files that are not read here, but whose rules apply in other projects."""
         return []
 
-    def uneditable_rules(self, place: Place) -> dict[str, str]:
+    def uneditable_rules(self, place: HarnessPlace) -> dict[str, str]:
         """Text that may have rules and cannot be edited, such as an agent's, by where it is."""
         return {}
 
-    def backups(self, place: Place) -> list[Path]:
+    def backups(self, place: HarnessPlace) -> list[Path]:
         """The copies that the harness keeps of the user's file, tokens and all."""
         return []

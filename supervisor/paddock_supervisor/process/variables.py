@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Final
 from urllib.parse import urlsplit
 
@@ -17,6 +16,7 @@ from paddock_protocol.inherited import (
     without_url_credentials,
 )
 from paddock_protocol.remedies import Remedy
+from paddock_protocol.rules import matches_any
 
 from .account import Account
 from .failure import CannotStart
@@ -107,7 +107,7 @@ def files_named_by(variables: Mapping[str, str]) -> list[str]:
 def _is_passed(name: str, patterns: Sequence[str]) -> bool:
     if _DAEMONS_OWN.fullmatch(name):
         return name in patterns
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    return matches_any(name, patterns)
 
 
 def _refuse_if_started_by(manager: PackageManager, argv: Sequence[str], names: list[str]) -> None:

@@ -7,7 +7,7 @@ import pytest
 import tomlkit
 
 from paddock_agent.harnesses.common.launchers import runs_paddock
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats.documents import read_document
 from paddock_agent.harnesses.registering.survey import direct_entries
 from paddock_agent.harnesses.table import HARNESSES
@@ -199,7 +199,7 @@ def test_a_shared_file_is_named_and_edited_only_on_request(
     paddock, home, tmp_path, name, file, content
 ):
     shared = write(tmp_path / file, content)
-    before, place = shared.read_text(), Place(home, tmp_path, {})
+    before, place = shared.read_text(), HarnessPlace(home, tmp_path, {})
     paddock("import", shared)
     assert str(shared) in paddock("harness", name, "--replace", status=1).stderr
     assert shared.read_text() == before

@@ -18,7 +18,7 @@ from paddock_agent.frontend import wording
 from paddock_agent.frontend.protection import lacks_credentials
 from paddock_agent.frontend.security_plan import SecurityPlan
 from paddock_agent.frontend.text import Cell, Styled, one_line
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_protocol.status import Setup, Status
 
 _STYLES: Final[dict[Severity, str]] = {"error": "red", "warning": "yellow", "note": "dim"}
@@ -108,13 +108,13 @@ def _failed_checks(cli: Invocation) -> Iterator[Finding]:
             yield Finding("check_failed", f"It is {check.status}: {why}", mend, server.name)
 
 
-def _place(agent: Agent | None, home: str | None, setup: Setup) -> Place:
+def _place(agent: Agent | None, home: str | None, setup: Setup) -> HarnessPlace:
     """Where the harnesses' files are. Our own variables apply only if we are the agent."""
     if agent and agent.uid != os.geteuid():
         home = home or agent.home
     if home:
-        return Place(Path(home), Path(setup.workdir), {})
-    return Place(Path.home(), Path(setup.workdir), os.environ)
+        return HarnessPlace(Path(home), Path(setup.workdir), {})
+    return HarnessPlace(Path.home(), Path(setup.workdir), os.environ)
 
 
 def _obstacles(status: Status) -> dict[str, str | None]:

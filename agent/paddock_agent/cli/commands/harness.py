@@ -12,7 +12,7 @@ from paddock_agent.cli.support.invocation import Failure, Invocation, command
 from paddock_agent.client import listings
 from paddock_agent.frontend.text import Styled, one_line
 from paddock_agent.harnesses.common.launchers import bridge_command, tool_set_command
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats import files
 from paddock_agent.harnesses.registering.moving import Move, reference_in
 from paddock_agent.harnesses.table import HARNESSES
@@ -107,7 +107,7 @@ def harness(
         if server.enabled and not only_sets
     ]
     sets = [tool_set_command(each, cli.runtime_dir) for each in dict.fromkeys(tool_sets)]
-    place = Place(Path.home(), (project or Path.cwd()).resolve(), os.environ)
+    place = HarnessPlace(Path.home(), (project or Path.cwd()).resolve(), os.environ)
     mcp_url = None if remove else _mcp_url(cli.runtime_dir)
     try:
         with files.acting_as_owner(place.home):

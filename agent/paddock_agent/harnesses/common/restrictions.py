@@ -7,12 +7,12 @@ policy, and if it has wildcards it becomes a glob for a deny rule. The harness's
 also be the server's `files.delete`, so further globs deny the other spellings.
 """
 
-import fnmatch
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from paddock_protocol import policy
+from paddock_protocol.rules import matches_any
 from paddock_protocol.servers import ToolPolicy
 
 # The characters that most harnesses keep in a name, as the inside of a character class.
@@ -108,8 +108,7 @@ def strictest(limits: Sequence[AllowedTools]) -> AllowedTools:
     allowed = [
         tool
         for tool in named
-        if all(policy.allows(each, tool) for each in policies)
-        and not any(fnmatch.fnmatchcase(tool, glob) for glob in globs)
+        if all(policy.allows(each, tool) for each in policies) and not matches_any(tool, globs)
     ]
     return AllowedTools(ToolPolicy("allow", allowed))
 

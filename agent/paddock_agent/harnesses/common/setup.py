@@ -22,7 +22,7 @@ _HARMLESS_FIELD: Final = re.compile(
 
 
 @dataclass(frozen=True)
-class Place:
+class HarnessPlace:
     """Where a harness is started, which decides the files that it reads."""
 
     home: Path
@@ -97,7 +97,7 @@ class ConfigFile(NamedTuple):
 class HarnessSetup:
     """All of a harness's files in one place. Each of `files` overrides those before it."""
 
-    place: Place
+    place: HarnessPlace
     files: list[ConfigFile]
 
     @property

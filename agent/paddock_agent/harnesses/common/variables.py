@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, NamedTuple, NoReturn
 
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats.files import BOM, ConfigError, read_text
 
 
@@ -82,7 +82,7 @@ def read_env_file(path: Path, *, strict: bool = True) -> dict[str, str]:
     return variables
 
 
-def editor_variables(place: Place) -> dict[str, str]:
+def editor_variables(place: HarnessPlace) -> dict[str, str]:
     return {
         "workspaceFolder": str(place.folder),
         "workspaceRoot": str(place.folder),

@@ -21,9 +21,9 @@ from paddock_agent.harnesses.common.restrictions import (
 )
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Scope,
     Table,
     deep_merged,
@@ -61,13 +61,13 @@ class ClaudeCode(Harness):
     rule_fields = ("alwaysLoad",)
     field_names = FieldNames(foreign_types=("ws", "sdk", "sse-ide", "ws-ide", "claudeai-proxy"))
 
-    def user_file(self, place: Place) -> Path:
+    def user_file(self, place: HarnessPlace) -> Path:
         older = _folder(place) / ".config.json"
         return (
             older if os.path.exists(older) else place.path_from(_MOVED_BY, place.home) / _USER_FILE
         )
 
-    def layers(self, place: Place) -> list[Layer]:
+    def layers(self, place: HarnessPlace) -> list[Layer]:
         projects = _projects(place)
         managed = files_in([_MANAGED], "managed-settings.json")
         managed += files_in([_MANAGED], "managed-settings.d/*.json")
@@ -85,7 +85,7 @@ class ClaudeCode(Harness):
     def is_at(self, path: Path) -> bool:
         return path.name in (_USER_FILE, *self.project_files)
 
-    def layers_beside(self, path: Path, place: Place) -> list[Layer]:
+    def layers_beside(self, path: Path, place: HarnessPlace) -> list[Layer]:
         in_config_dir = Layer(path.with_name("settings.json"), "user", holds_servers=False)
         return _settings_of(path.parent) + [in_config_dir] * (path.name == _USER_FILE)
 
@@ -97,7 +97,7 @@ class ClaudeCode(Harness):
             value_at(each, key) for each in projects for key in (self.servers_key, *_SWITCHES)
         )
 
-    def scopes(self, data: Table, place: Place) -> list[Scope]:
+    def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         scopes, here = super().scopes(data, place), _projects(place)
         for directory, _ in members(data.get("projects")):
             for scope in scopes_at(data, "projects", directory, self.servers_key):
@@ -105,7 +105,7 @@ class ClaudeCode(Harness):
                 scopes.append(scope if is_here else scope._replace(elsewhere=Path(directory)))
         return scopes
 
-    def with_stored_secrets(self, name: str, entry: Table, place: Place) -> Table:
+    def with_stored_secrets(self, name: str, entry: Table, place: HarnessPlace) -> Table:
         """`claude mcp add --client-secret` keeps the secret beside the tokens."""
         if not value_at(entry, "oauth", "clientId"):
             return entry
@@ -156,7 +156,7 @@ class ClaudeCode(Harness):
             renaming.copy_in_list(document, keys, rename)
         renaming.extend_matchers(document, old_prefix, new_prefix)
 
-    def grant_store(self, place: Place) -> GrantStore:
+    def grant_store(self, place: HarnessPlace) -> GrantStore:
         return GrantStore(
             place.path_from("CLAUDE_SECURESTORAGE_CONFIG_DIR", _folder(place))
             / ".credentials.json",
@@ -165,17 +165,17 @@ class ClaudeCode(Harness):
             sections=(("mcpOAuth",), (_CLIENT_SECRETS,)),
         )
 
-    def other_projects_settings(self, place: Place) -> list[Layer]:
+    def other_projects_settings(self, place: HarnessPlace) -> list[Layer]:
         data = Layer(self.user_file(place), "user").data_if_readable()
         projects = known_projects(data.get("projects"))
         return [layer for project in projects for layer in _settings_of(project)]
 
-    def uneditable_rules(self, place: Place) -> dict[str, str]:
+    def uneditable_rules(self, place: HarnessPlace) -> dict[str, str]:
         folders = [_folder(place), *(project / ".claude" for project in _projects(place))]
         patterns = ("agents/**/*.md", "commands/**/*.md", "skills/*/SKILL.md")
         return front_matters(path for each in patterns for path in files_in(folders, each))
 
-    def backups(self, place: Place) -> list[Path]:
+    def backups(self, place: HarnessPlace) -> list[Path]:
         file = self.user_file(place)
         return files_in([file.parent, _folder(place) / "backups"], f"{file.name}.backup*")
 
@@ -256,11 +256,11 @@ def _store_key(name: str, entry: Table) -> str:
     return f"{name}|{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
 
 
-def _folder(place: Place) -> Path:
+def _folder(place: HarnessPlace) -> Path:
     return place.path_from(_MOVED_BY, place.home / ".claude")
 
 
-def _projects(place: Place) -> list[Path]:
+def _projects(place: HarnessPlace) -> list[Path]:
     """A project's key is its git repository. Earlier versions took the folder itself."""
     return list(dict.fromkeys(filter(None, [place.repository, place.checkout, place.folder])))
 

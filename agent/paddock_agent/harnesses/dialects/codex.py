@@ -12,9 +12,9 @@ from paddock_agent.harnesses.common import renaming
 from paddock_agent.harnesses.common.entry import ServerEntry
 from paddock_agent.harnesses.common.restrictions import Restrictions, ServerFacts, sanitized
 from paddock_agent.harnesses.common.setup import (
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Table,
     files_in,
     known_projects,
@@ -52,10 +52,10 @@ class Codex(Harness):
     # The start limit exceeds the daemon's own, so that Codex is told why a start failed.
     time_limits: ClassVar = {"startup_timeout_sec": 60, "tool_timeout_sec": NO_LIMIT_SECONDS}
 
-    def user_file(self, place: Place) -> Path:
+    def user_file(self, place: HarnessPlace) -> Path:
         return _folder(place) / _FILE
 
-    def layers(self, place: Place) -> list[Layer]:
+    def layers(self, place: HarnessPlace) -> list[Layer]:
         projects = [each / _FOLDER for each in place.folders_from(place.checkout or place.folder)]
         profiles = files_in([_folder(place)], f"*.{_FILE}")
         # Codex ignores the servers in an agent's file, but the file may hold a copy of a key.
@@ -106,12 +106,12 @@ class Codex(Harness):
     def copy_rules(self, document: Document, old: str, new: str) -> None:
         renaming.extend_matchers(document, self.tool_prefix(old), self.tool_prefix(new))
 
-    def other_projects_settings(self, place: Place) -> list[Layer]:
+    def other_projects_settings(self, place: HarnessPlace) -> list[Layer]:
         data = Layer(self.user_file(place), "user").data_if_readable()
         folders = [project / _FOLDER for project in known_projects(data.get("projects"))]
         return [Layer(each / name, "project") for each in folders for name in (_FILE, "hooks.json")]
 
-    def grant_store(self, place: Place) -> GrantStore:
+    def grant_store(self, place: HarnessPlace) -> GrantStore:
         return GrantStore(
             _folder(place) / ".credentials.json",
             token="access_token",
@@ -152,5 +152,5 @@ def _matches(matcher: object, text: str) -> bool:
     return False
 
 
-def _folder(place: Place) -> Path:
+def _folder(place: HarnessPlace) -> Path:
     return place.path_from("CODEX_HOME", place.home / _FOLDER)

@@ -15,9 +15,9 @@ from paddock_agent.harnesses.common.restrictions import (
     sanitized,
 )
 from paddock_agent.harnesses.common.setup import (
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Scope,
     Table,
     deep_merged,
@@ -57,11 +57,11 @@ class Opencode(Harness):
     references = WITHOUT_DOLLAR
     rule_fields = ("enabled", "disabled")
 
-    def user_file(self, place: Place) -> Path:
+    def user_file(self, place: HarnessPlace) -> Path:
         paths = [_folder(place) / name for name in _FILES]
         return next(filter(os.path.exists, paths), paths[0])
 
-    def layers(self, place: Place) -> list[Layer]:
+    def layers(self, place: HarnessPlace) -> list[Layer]:
         usual, projects = self.user_file(place), place.folders_from(place.checkout)
         own_folders = _own_folders(place)
         dotted = [each / _FOLDER for each in reversed(projects) if each != place.home]
@@ -73,7 +73,7 @@ class Opencode(Harness):
             *(Layer(Path("/etc/opencode", name), "administrator") for name in _FILES),
         ]
 
-    def layers_beside(self, path: Path, place: Place) -> list[Layer]:
+    def layers_beside(self, path: Path, place: HarnessPlace) -> list[Layer]:
         return [Layer(path.with_name(name), "user") for name in _FILES]
 
     def recognizes(self, path: Path, data: Table) -> bool:
@@ -83,7 +83,7 @@ class Opencode(Harness):
         nested = [scope.entries for scope in scopes_at(data, "mcp", "servers")]
         return not nested or any(value_at(e, "type") in _TYPES for e in nested[0].values())
 
-    def scopes(self, data: Table, place: Place) -> list[Scope]:
+    def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         """Version 2 has the servers one level down, beside a `timeout` for them all."""
         scopes = scopes_at(data, "mcp", "servers")
         settings = ["servers"] * len(scopes)
@@ -123,11 +123,11 @@ class Opencode(Harness):
             renaming.copy_in_table(document, (*holder, "permission"), rename)
             renaming.copy_in_list(document, (*holder, "permissions"), rename_action)
 
-    def grant_store(self, place: Place) -> GrantStore:
+    def grant_store(self, place: HarnessPlace) -> GrantStore:
         data = place.path_from("XDG_DATA_HOME", place.home / ".local/share")
         return GrantStore(data / "opencode/mcp-auth.json", token="tokens")
 
-    def uneditable_rules(self, place: Place) -> dict[str, str]:
+    def uneditable_rules(self, place: HarnessPlace) -> dict[str, str]:
         projects = (each / _FOLDER for each in place.folders_from(place.checkout))
         folders = [_folder(place), *_own_folders(place), *projects]
         paths = [*files_in(folders, "agent*/**/*.md"), *files_in(folders, "mode*/*.md")]
@@ -161,7 +161,7 @@ def _rules(files: Sequence[Table]) -> Iterator[ToolRule]:
                 yield ToolRule(pattern, effect != "deny")
 
 
-def _in_variables(place: Place) -> Iterator[Table]:
+def _in_variables(place: HarnessPlace) -> Iterator[Table]:
     """The settings that the environment adds, which override those of the user's files."""
     for name, key in _RULE_VARIABLES.items():
         try:
@@ -173,9 +173,9 @@ def _in_variables(place: Place) -> Iterator[Table]:
             yield settings
 
 
-def _own_folders(place: Place) -> list[Path]:
+def _own_folders(place: HarnessPlace) -> list[Path]:
     return [place.home / _FOLDER, place.path_from("OPENCODE_CONFIG_DIR", _folder(place))]
 
 
-def _folder(place: Place) -> Path:
+def _folder(place: HarnessPlace) -> Path:
     return place.path_from("XDG_CONFIG_HOME", place.home / ".config") / "opencode"

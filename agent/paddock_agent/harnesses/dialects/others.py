@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from paddock_agent.harnesses.common.entry import ServerEntry
-from paddock_agent.harnesses.common.setup import Place, Scope, Table, is_entry, scopes_at
+from paddock_agent.harnesses.common.setup import HarnessPlace, Scope, Table, is_entry, scopes_at
 from paddock_agent.harnesses.common.variables import IN_EDITORS, WITHOUT_DOLLAR
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.interface import Dialect, FieldNames
@@ -28,7 +28,7 @@ class VsCode(Dialect):
     def recognizes(self, path: Path, data: Table) -> bool:
         return bool(self._scopes(data))
 
-    def scopes(self, data: Table, place: Place) -> list[Scope]:
+    def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         return self._scopes(data)
 
     def _scopes(self, data: Table) -> list[Scope]:
@@ -78,7 +78,7 @@ class Others(Dialect):
     def recognizes(self, path: Path, data: Table) -> bool:
         return super().recognizes(path, data) or _is_bare(data)
 
-    def scopes(self, data: Table, place: Place) -> list[Scope]:
+    def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         return [Scope((), data)] if _is_bare(data) else super().scopes(data, place)
 
     def tool_policy(self, entry: ServerEntry) -> ToolPolicy | None:

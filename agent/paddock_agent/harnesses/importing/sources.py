@@ -9,9 +9,9 @@ from paddock_agent.harnesses.common.launchers import runs_paddock
 from paddock_agent.harnesses.common.restrictions import Restrictions
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Scope,
     deep_merged,
     distinct_layers,
@@ -58,10 +58,10 @@ def read_source(path: Path, environ: Mapping[str, str], project: Path | None = N
     path, data = path.absolute(), document.data
     if "version" in data and isinstance(data.get("servers"), list):
         raise ConfigError(f"cannot import {path}: it is Paddock's own export; use `paddock apply`")
-    place = Place(Path.home(), project.resolve() if project else Path.cwd(), environ)
+    place = HarnessPlace(Path.home(), project.resolve() if project else Path.cwd(), environ)
     users = [dialect for dialect in DIALECTS if _is_user_file(path, dialect, place)]
     if not project and not users:
-        place = Place(place.home, _holder_of(path, place) or place.folder, environ)
+        place = HarnessPlace(place.home, _holder_of(path, place) or place.folder, environ)
 
     owners = users or [dialect for dialect in DIALECTS if dialect.is_at(path)]
     layers = [
@@ -88,7 +88,7 @@ def read_users_source(
     harness: Harness, environ: Mapping[str, str], project: Path | None = None
 ) -> Source:
     """The servers in all of the user's own files, wherever the harness looks for those."""
-    place = Place(Path.home(), project.resolve() if project else Path.cwd(), environ)
+    place = HarnessPlace(Path.home(), project.resolve() if project else Path.cwd(), environ)
     layers = [each for each in distinct_layers(harness.layers(place)) if each.exists()]
     files = [layer.read() for layer in layers if not layer.optional]
     own = [file for file in files if file.layer.owner == "user" and file.layer.holds_servers]
@@ -204,7 +204,7 @@ def _source(owners: Sequence[Dialect], setup: HarnessSetup, chosen: list[ConfigF
     )
 
 
-def _project_with(file: ConfigFile, scope: Scope, place: Place) -> Path | None:
+def _project_with(file: ConfigFile, scope: Scope, place: HarnessPlace) -> Path | None:
     """The one project in which the harness reads these entries, if there is one."""
     if len(scope.keys) > 2:
         return Path(scope.keys[1])
@@ -218,12 +218,12 @@ def _rank(scope: Scope) -> tuple[bool, bool]:
     return len(scope.keys) > 2, scope.keys == (USUAL_SERVERS_KEY,)
 
 
-def _is_user_file(path: Path, dialect: Dialect, place: Place) -> bool:
+def _is_user_file(path: Path, dialect: Dialect, place: HarnessPlace) -> bool:
     layers = (each for each in dialect.layers(place) if each.owner != "project")
     return any(layer.holds_servers and same_file(layer.path, path) for layer in layers)
 
 
-def _holder_of(path: Path, place: Place) -> Path | None:
+def _holder_of(path: Path, place: HarnessPlace) -> Path | None:
     """The folder that a project's own file belongs to. None for any other file."""
     if any(path.parent.name in dialect.project_folders for dialect in DIALECTS):
         holder = path.parent.parent

@@ -11,9 +11,9 @@ from paddock_agent.harnesses.common.launchers import LaunchCommand, argv_of, reg
 from paddock_agent.harnesses.common.restrictions import ServerFacts
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     deep_merged,
     distinct_layers,
     value_at,
@@ -48,7 +48,7 @@ class Move:
     def __init__(
         self,
         harness: Harness,
-        place: Place,
+        place: HarnessPlace,
         file: Path | None,
         replace: bool,
         *,

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Final
 
-from paddock_agent.harnesses.common.setup import ConfigFile, HarnessSetup, Layer, Place
+from paddock_agent.harnesses.common.setup import ConfigFile, HarnessPlace, HarnessSetup, Layer
 from paddock_agent.harnesses.formats.documents import Document
 from paddock_agent.harnesses.importing.extraction import login_field
 from paddock_agent.harnesses.interface import Harness
@@ -104,7 +104,7 @@ def _written_keys(found: ForeignEntry) -> dict[str, str]:
     }
 
 
-def without_grants(harness: Harness, place: Place, names: Collection[str]) -> list[Document]:
+def without_grants(harness: Harness, place: HarnessPlace, names: Collection[str]) -> list[Document]:
     """The harness's token file without these servers, so that the agent cannot use their tokens."""
     if not names:
         return []
@@ -143,7 +143,7 @@ def _credentials(found: ForeignEntry) -> Iterator[tuple[str, str]]:
 
 def cleaned_backup(
     harness: Harness,
-    place: Place,
+    place: HarnessPlace,
     path: Path,
     served: DaemonServers,
     staying: Collection[ForeignEntry],

@@ -21,8 +21,8 @@ from paddock_agent.harnesses.common.launchers import registered_dir, runs_paddoc
 from paddock_agent.harnesses.common.projects import is_offered_in
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
+    HarnessPlace,
     HarnessSetup,
-    Place,
     Scope,
     distinct_layers,
 )
@@ -106,7 +106,7 @@ class ForeignEntry:
         return {key: value for key, value in values.items() if value and key not in _PLAIN_FIELDS}
 
 
-def direct_entries(harness: Harness, place: Place) -> list[ForeignEntry]:
+def direct_entries(harness: Harness, place: HarnessPlace) -> list[ForeignEntry]:
     """The enabled entries that the harness starts there without Paddock."""
     layers = distinct_layers(harness.layers(place))
     setup = HarnessSetup(place, [layer.read() for layer in layers if layer.exists()])

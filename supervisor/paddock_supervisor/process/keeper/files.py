@@ -72,7 +72,7 @@ class FileLimit:
             self._links, self._cwd = resolve_links(cwd)
             writable = self._list(limits, project, workspace if under_baseline else None)
             if agent_home and as_agent:
-                self._identity = git.Identity(agent_home, f"{home}/{furnishing.FOLDER}")
+                self._identity = git.GitIdentity(agent_home, f"{home}/{furnishing.FOLDER}")
                 provided = [*provided, *self._identity.ignored]
             unlisted = os.path.realpath(workspace)
             left_out = [unlisted, *map(os.path.realpath, () if has_mounts else closed)]

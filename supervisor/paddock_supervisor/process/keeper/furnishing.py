@@ -7,7 +7,7 @@ them this code must be unable to do more than the server itself.
 import fcntl
 import os
 
-from .git import Identity
+from .git import GitIdentity
 from .program import is_within
 from .worktrees import read_text
 
@@ -20,7 +20,7 @@ _END = "# End of Paddock's lines.\n"
 
 
 def furnish(
-    home: str, agent_home: str, listed: list[str], project: str | None, identity: Identity | None
+    home: str, agent_home: str, listed: list[str], project: str | None, identity: GitIdentity | None
 ) -> None:
     # The server's processes for other projects may be starting too.
     lock = os.open(home, os.O_DIRECTORY)
@@ -69,7 +69,7 @@ def _link(link: str, target: str) -> None:
         os.symlink(target, link)
 
 
-def _write_git_identity(home: str, identity: Identity) -> None:
+def _write_git_identity(home: str, identity: GitIdentity) -> None:
     """What else the server has in its .gitconfig stays, and takes precedence."""
     path = f"{home}/.gitconfig"
     if os.path.islink(path):

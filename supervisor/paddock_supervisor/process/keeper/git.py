@@ -18,7 +18,7 @@ _PERSONAL = (
 )
 
 
-class Identity:
+class GitIdentity:
     """The harmless part of the global configuration in `home`, to be written to `folder`.
 
     Includes are copied with their conditions, so a name that is set for some projects applies to

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from paddock_agent.harnesses.common.launchers import LaunchCommand
-from paddock_agent.harnesses.common.setup import Place
+from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats.files import ConfigError
 from paddock_agent.harnesses.importing.sources import read_users_source
 from paddock_agent.harnesses.importing.steps import plan
@@ -78,7 +78,7 @@ def tables(keys):
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), max_examples=60)
 @given(others=tables(SETTINGS), fields=tables(FIELDS))
 def test_odd_values_never_crash_a_move(home, tmp_path, name, others, fields):
-    harness, place = HARNESSES[name], Place(home, tmp_path, {})
+    harness, place = HARNESSES[name], HarnessPlace(home, tmp_path, {})
     content = others | {harness.servers_key: {"S": {"command": "x", **fields}}}
     write(harness.user_file(place), tomlkit.dumps(content) if name == "codex" else content)
     with contextlib.suppress(ConfigError):

@@ -9,9 +9,9 @@ from typing import Final
 
 from paddock_agent.harnesses.common.restrictions import Restrictions
 from paddock_agent.harnesses.common.setup import (
+    HarnessPlace,
     HarnessSetup,
     Layer,
-    Place,
     Table,
     files_in,
     front_matters,
@@ -43,10 +43,10 @@ class GeminiCli(Harness):
     rule_fields = ("includeTools", "excludeTools", "trust", "description")
     tool_prefix = staticmethod(rules.tool_prefix)
 
-    def user_file(self, place: Place) -> Path:
+    def user_file(self, place: HarnessPlace) -> Path:
         return _home(place) / _FOLDER / _FILE
 
-    def layers(self, place: Place) -> list[Layer]:
+    def layers(self, place: HarnessPlace) -> list[Layer]:
         system = place.path_from("GEMINI_CLI_SYSTEM_SETTINGS_PATH", _SYSTEM / _FILE)
         defaults = system.with_name("system-defaults.json")
         user = Layer(self.user_file(place), "user")
@@ -66,7 +66,7 @@ class GeminiCli(Harness):
             *(Layer(path, "project", holds_servers=False) for path in of_extensions),
         ]
 
-    def layers_beside(self, path: Path, place: Place) -> list[Layer]:
+    def layers_beside(self, path: Path, place: HarnessPlace) -> list[Layer]:
         """These files count as a project's, so that they cannot undo a denial of the user's."""
         policies = (layer.path for layer in _policy_files(Layer(path, "user"), place))
         paths = [path.with_name(rules.SWITCHES), *policies]
@@ -101,7 +101,7 @@ class GeminiCli(Harness):
     def copy_rules(self, document: Document, old: str, new: str) -> None:
         rules.copy_rules(document, old, new)
 
-    def grant_store(self, place: Place) -> GrantStore:
+    def grant_store(self, place: HarnessPlace) -> GrantStore:
         path = self.user_file(place).with_name("mcp-oauth-tokens.json")
         return GrantStore(
             path,
@@ -110,17 +110,17 @@ class GeminiCli(Harness):
             syntax=JsonList,
         )
 
-    def other_projects_settings(self, place: Place) -> list[Layer]:
+    def other_projects_settings(self, place: HarnessPlace) -> list[Layer]:
         registry = Layer(self.user_file(place).with_name("projects.json"), "user")
         projects = known_projects(registry.data_if_readable().get("projects"))
         return [Layer(project / _FOLDER / _FILE, "project") for project in projects]
 
-    def uneditable_rules(self, place: Place) -> dict[str, str]:
+    def uneditable_rules(self, place: HarnessPlace) -> dict[str, str]:
         folders = [_home(place) / _FOLDER, place.folder / _FOLDER]
         return front_matters(files_in(folders, "agents/*.md"))
 
 
-def _policy_files(settings: Layer, place: Place) -> Iterator[Layer]:
+def _policy_files(settings: Layer, place: HarnessPlace) -> Iterator[Layer]:
     """The policies that a settings file names. `policyPaths` replaces the user's `policies/`."""
     data = settings.data_if_readable()
     variables = Variables(
@@ -147,7 +147,7 @@ def _policy_files(settings: Layer, place: Place) -> Iterator[Layer]:
             yield Layer(path, "user", holds_servers=False)
 
 
-def _is_private(policy: Path, settings: Path, place: Place) -> bool:
+def _is_private(policy: Path, settings: Path, place: HarnessPlace) -> bool:
     """Whether the policy has the same owner as the settings, and is not in the project."""
     with contextlib.suppress(OSError, ValueError):
         checkout = place.checkout
@@ -157,7 +157,7 @@ def _is_private(policy: Path, settings: Path, place: Place) -> bool:
     return False
 
 
-def _environment(place: Place) -> Mapping[str, str]:
+def _environment(place: HarnessPlace) -> Mapping[str, str]:
     """Return the environment, with the nearest `.env` file supplying what it lacks."""
     folders = [*reversed(place.folders_from(None)), _home(place)]
     paths = (folder / name for folder in folders for name in (f"{_FOLDER}/.env", ".env"))
@@ -168,5 +168,5 @@ def _environment(place: Place) -> Mapping[str, str]:
     return place.environ
 
 
-def _home(place: Place) -> Path:
+def _home(place: HarnessPlace) -> Path:
     return place.path_from("GEMINI_CLI_HOME", place.home)
