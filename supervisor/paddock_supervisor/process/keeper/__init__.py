@@ -1,7 +1,8 @@
 """The keeper: one process between the daemon and each server, which adopts the server's orphans.
 
 A waiting interpreter costs megabytes and a waiting shell a twentieth of that, so the keeper changes
-its program as it goes. Its pid, its children and its role as subreaper survive each exec.
+its program as it goes. Its pid, its children and its role as subreaper survive each exec. The last
+program runs only if the keeper still has a child.
 
     adopt.py  ->  wait.sh  ->  sweep.py         the keeper
                     `-> launch.py -> command    the server

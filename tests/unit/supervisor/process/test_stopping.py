@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -54,6 +55,19 @@ async def test_a_stop_goes_from_end_of_file_to_term_to_kill(launcher, script, en
         assert not is_running(server.pid)
         assert await server.wait_for_exit() == ending
         assert await server.stdout.receive_some() == b"bye\n"
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash --posix"])
+@pytest.mark.parametrize(("children", "is_swept"), [("children", False), ("no-such-file", True)])
+def test_a_sweep_is_left_out_only_if_the_keeper_is_known_to_have_no_child(
+    scratch, shell, children, is_swept
+):
+    script = Path(tree.__file__).with_name("wait.sh").read_text()
+    (scratch / "wait.sh").write_text(script.replace("-self/children", f"-self/{children}"))
+    (scratch / "run.sh").write_text('[ "$1" = sweep ] && exec touch swept; exit 3')
+    subprocess.run(f"{shell} wait.sh sh run.sh 4>status", shell=True, cwd=scratch, check=True)
+    assert (scratch / "status").read_text() == "3\n"
+    assert (scratch / "swept").exists() == is_swept
 
 
 async def test_cancellation_takes_the_whole_tree_and_asks_first(launcher, family):
