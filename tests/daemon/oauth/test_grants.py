@@ -1,5 +1,6 @@
 """A grant's life in a real daemon: refresh, revocation, races and restarts."""
 
+import shutil
 import subprocess
 import time
 from urllib.parse import urlsplit
@@ -173,3 +174,18 @@ def test_the_stop_is_clean_though_ending_a_session_needs_a_refresh(
     assert daemon.stop() == 0
     daemon.start()
     assert daemon.check(server)["status"] == ("authentication-required" if revoked else "connected")
+
+
+def test_logging_out_of_a_copy_leaves_the_original_logged_in(start_daemon, scratch, site, provider):
+    provider.metadata["revocation_endpoint"] = f"{provider.origin}/revoke"
+    original = start_daemon()
+    server = original.add("notes", url=site.url, authentication="oauth")
+    login(original, server)
+    shutil.copytree(original.state_dir, scratch / "copy/state")
+    copy = start_daemon(home="copy")
+    assert copy.get(server)["credentialConfigured"]
+    asked = len(provider.requests)
+    assert not data(copy.api.delete("mcp-servers/notes/authorization"))["credentialConfigured"]
+    assert len(provider.requests) == asked
+    provider.access_tokens.clear()
+    assert text_of(original.harness("notes").call("read")) == "read"

@@ -81,7 +81,10 @@ def _await_redirect(redirect: Redirect, start: AuthorizationStart) -> dict[str, 
 @server_argument
 @yes_option
 def logout(cli: Invocation, server: str) -> None:
-    """Variables, headers and a client secret are removed too. The provider is not notified."""
+    """Variables, headers and a client secret are removed too.
+
+    The login is not revoked at the provider, since the original of a copied machine has it too.
+    """
     found = cli.server(server)
     uses_oauth = found.authentication == "oauth"
     # A login can be repeated, but a variable or a header may be the only copy of its value.
