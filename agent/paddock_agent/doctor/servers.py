@@ -29,6 +29,7 @@ class ServerChecks:
     setup: Setup
     agent: Agent | None
     cannot_enforce: dict[str, str]
+    has_own_uid: bool
 
     def findings(self) -> Iterator[Finding]:
         for check in (
@@ -106,7 +107,11 @@ class ServerChecks:
     def _unenforceable(self) -> Iterator[tuple[str, str, str]]:
         for part, cause in self.cannot_enforce.items():
             if getattr(self.status.confinement, part, None):
-                mend = f"paddock confine {self.server.name} --lift {part}  # or another sandbox"
+                # Without a network limit, a broker needs a uid of its own.
+                loses_broker = part == "network" and not self.has_own_uid
+                also = " --lift broker" if loses_broker and self.config.confinement.broker else ""
+                lift = f"paddock confine {self.server.name} --lift {part}{also}"
+                mend = f"{lift}  # or another sandbox"
                 yield "cannot_enforce", f"It cannot start: {cause}.", mend
         if broken := self.status.unenforceable_rules:
             # One command for all, since removing a rule renumbers the later ones.

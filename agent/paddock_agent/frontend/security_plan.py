@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import Final, Literal, NamedTuple
 
 import msgspec
@@ -55,6 +55,7 @@ _NEW_HOME: Final = (
     "It gets a HOME of its own. Files that it keeps in the old one have to be listed."
 )
 _FROM_URLS: Final = "These are from its URLs. If it needs another host, the failed call names it."
+_SECRET_ADDRESS: Final = "it is an address, perhaps a database's, and only HTTP can be brokered"
 _FOLLOWS: Final = "It starts in each session's project from now on, and not in the daemon's folder."
 _NO_RELATIVE_PATH: Final = re.compile(r"-[\w-]+|(-[\w-]+=)?(/|\w+://).*")
 # These launchers fetch packages at any start, and Paddock cannot lock what they run.
@@ -208,18 +209,29 @@ class SecurityPlan:
     def _network(self) -> Iterator[Measure | Gap]:
         if self.config.confinement.network:
             return
-        mend = self._confine("--host HOST")
+        mend = self._confine(self._host_options())
         if cause := self._obstacle("network"):
             yield Gap("network", cause)
         elif self._keeps_launcher:
             yield Gap("network", "its launcher fetches from hosts that cannot be known", mend)
         elif isinstance(self._hosts, str):
-            yield Gap("network", self._hosts, f"{mend}  # or --no-network")
+            or_none = "" if self._known_hosts else "  # or --no-network"
+            yield Gap("network", self._hosts, mend + or_none)
         else:
-            brokered = (self.config.confinement.broker or {}).values()
-            allow = dict.fromkeys([*self._hosts.allow, *(h for hosts in brokered for h in hosts)])
             note = self.preset.note if self.preset else _FROM_URLS
-            yield _limit("network", Confinement(network=NetworkLimits(list(allow))), note)
+            yield _limit("network", Confinement(network=NetworkLimits(self._known_hosts)), note)
+
+    @property
+    def _known_hosts(self) -> list[str]:
+        """The hosts without which a first network limit is sure to break it."""
+        needed = [] if isinstance(self._hosts, str) else self._hosts.allow
+        brokered = (self.config.confinement.broker or {}).values()
+        return list(dict.fromkeys(chain(needed, *brokered)))
+
+    def _host_options(self) -> str:
+        """The options of `confine` for a first network limit."""
+        hosts = [*self._known_hosts, *(["REGISTRY"] if self._keeps_launcher else []), "HOST"]
+        return shlex.join(word for host in hosts for word in ("--host", host))
 
     def _broker(self) -> Iterator[Measure | Gap]:
         limits, args = self.config.confinement, self.config.args or []
@@ -230,9 +242,11 @@ class SecurityPlan:
                 continue
             if not (is_key or name in known or name in references.names_in(*args)):
                 continue
-            mend = self._confine(f"--broker {name}=HOST")
-            if cause := why_not_brokerable(name, None, texts=args) or _engine_obstacle(self.config):
+            mend = self._broker_command(name)
+            if cause := why_not_brokerable(name, None, texts=args) or self._broker_obstacle:
                 yield Gap("broker", f"{name}: {cause}")
+            elif name not in known and names_an_address(name):
+                yield Gap("broker", f"{name}: {_SECRET_ADDRESS}")
             elif name not in known:
                 yield Gap("broker", f"{name}: no preset says where and how it is sent", mend)
             elif isinstance(self._hosts, str):
@@ -248,6 +262,21 @@ class SecurityPlan:
                 yield Gap("broker", f"{name}: {cause}", mend)
         if brokered:
             yield _limit("broker", Confinement(broker=brokered))
+
+    @property
+    def has_own_uid(self) -> bool:
+        return bool(self.daemon.servers_apart) and self.status.run_as == "private"
+
+    @property
+    def _broker_obstacle(self) -> str | None:
+        """Only a uid of its own or a network limit keeps others from using a server's broker."""
+        return _engine_obstacle(self.config) if self.has_own_uid else self._obstacle("network")
+
+    def _broker_command(self, name: str) -> str:
+        """It also gives the server a network limit, if it has none and can have one."""
+        limits = self.status.confinement or self.config.confinement
+        hosts = "" if limits.network or self._obstacle("network") else f"{self._host_options()} "
+        return self._confine(f"{hosts}--broker {name}=HOST")
 
     def _known_keys(self) -> list[str]:
         """The variables that the preset names, and those that fill an option that it names."""

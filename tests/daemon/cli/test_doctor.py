@@ -189,6 +189,17 @@ def test_without_landlock_it_says_why_a_server_has_no_file_limit(start_daemon, s
     assert daemon.status()["cannotEnforce"]["files"] in finding["problem"]
 
 
+def test_without_namespaces_the_advice_lets_a_brokered_server_start(start_daemon, scratch):
+    daemon = start_daemon(launcher=without("namespaces"))
+    server = daemon.add_scripted(material={"env": {"API_KEY": KEY}})
+    hosts = ["api.example.test"]
+    confine(daemon, server, network={"allow": hosts}, broker={"API_KEY": hosts})
+    report = json.loads(daemon.cli("doctor", "--json", "--agent-home", scratch).stdout)
+    (mend,) = (each["mend"] for each in report["findings"] if each["code"] == "cannot_enforce")
+    assert daemon.cli(*shlex.split(mend, comments=True)[1:], "--yes").returncode == 0
+    assert daemon.check(server)["status"] == "connected"
+
+
 def test_secure_is_not_advised_for_a_network_that_it_leaves_open(daemon, scratch):
     server = daemon.add("reader", command="true", args=["https://api.example.com"])
 

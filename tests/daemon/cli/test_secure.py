@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import shutil
 from types import SimpleNamespace
 
@@ -251,3 +252,15 @@ def test_list_status_and_doctor_show_the_difference(paddock, add, scratch):
     found = {(f["server"], f["code"], f["severity"]) for f in report["findings"] if "server" in f}
     codes = ("no_file_limit", "no_network_limit", "not_brokered")
     assert found == {("loose", code, "warning") for code in codes}
+
+
+@pytest.mark.parametrize("code", ["no_file_limit", "no_network_limit", "not_brokered"])
+def test_a_server_still_starts_after_the_advised_command(paddock, daemon, add, scratch, code):
+    secrets = {"API_KEY": "sk-live-9fQ2xL7pVb31mZ0cT8", "CONFIG_PATH": str(scratch)}
+    server = add("api", env={}, material={"env": secrets})
+    report = json.loads(paddock("doctor", "--json", "--agent-home", scratch, status=1).stdout)
+    (mend,) = (finding["mend"] for finding in report["findings"] if finding["code"] == code)
+    filled = mend.replace("HOST", "api.example.test").replace("PATH", str(scratch))
+    paddock(*shlex.split(filled, comments=True)[1:])
+    assert daemon.get(server, "config")["confinement"]
+    assert daemon.check(server)["status"] == "connected"

@@ -77,8 +77,9 @@ def doctor(
     findings += sandbox.of_daemon(status, status.setup, agent, cli.runtime_dir)
     causes = status.cannot_enforce or {}
     for server, config, each in cli.overview(status).values():
-        findings += ServerChecks(server, config, each, status.setup, agent, causes).findings()
-        findings += protections.of_server(SecurityPlan(config, each, status))
+        plan = SecurityPlan(config, each, status)
+        checks = ServerChecks(server, config, each, status.setup, agent, causes, plan.has_own_uid)
+        findings += [*checks.findings(), *protections.of_server(plan)]
     findings += protections.of_machine(status)
     findings += sandbox.of_harnesses(_place(agent, agent_home, status.setup))
     findings = [f for f in findings if {(f.code, None), (f.code, f.server)}.isdisjoint(ignore)]

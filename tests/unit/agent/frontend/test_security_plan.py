@@ -25,6 +25,7 @@ DNS = {"db.corp": ["10.0.0.5", "fd00::5"], "a.example": ["192.31.196.80"]}
 def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforce=None, **facts):
     command, *args = line.split()
     settings, workdir = facts.pop("settings", {}), facts.pop("workdir", "/workspace")
+    apart = facts.pop("apart", None)
     document = definition("it", command=command, args=args, id="1", revision=1, etag="", rules=[])
     document |= {
         "settings": {"env": env or {}, **settings},
@@ -46,6 +47,7 @@ def plan(line, env=None, secrets=(), limits=None, not_locked=None, cannot_enforc
             uid=1, state_dir="", state_in_root_filesystem=False, workdir=workdir, search_path=""
         ),
         cannot_enforce=cannot_enforce,
+        servers_apart=apart,
     )
     config = msgspec.convert(document, ServerConfig)
     return list(SecurityPlan(config, status, daemon, lambda host: DNS.get(host, [])).steps())
@@ -136,7 +138,32 @@ def test_a_key_that_no_preset_knows_or_that_signs_is_left_and_named():
     steps = plan("uvx awslabs.aws-api-mcp-server@latest", secrets=names)
     signing, other = (step for step in steps if step.part == "broker")
     assert "AWS_SECRET_ACCESS_KEY" in signing.cause and signing.mend is None
-    assert other.mend == "paddock confine it --broker OTHER_TOKEN=HOST"
+    assert other.mend.endswith("--host HOST --broker OTHER_TOKEN=HOST")
+
+
+@pytest.mark.parametrize(
+    ("line", "facts", "options"),
+    [
+        ("other", {}, "--host HOST "),
+        ("other https://a.example", {}, "--host a.example --host HOST "),
+        ("bunx other", {}, "--host REGISTRY --host HOST "),
+        ("other", {"limits": {"broker": {"B": ["b.example"]}}}, "--host b.example --host HOST "),
+        ("other", {"limits": {"network": {"allow": []}}}, ""),
+        ("other", {"confinement": Confinement(network=NetworkLimits(["*"]))}, ""),
+        ("other", {"cannot_enforce": {"network": "no"}, "run_as": "private", "apart": True}, ""),
+        ("other", {"cannot_enforce": {"network": "no"}, "run_as": "private"}, None),
+    ],
+)
+def test_the_advice_to_broker_a_key_includes_the_network_limit_it_needs(line, facts, options):
+    (gap,) = (step for step in plan(line, secrets=["API_KEY"], **facts) if step.part == "broker")
+    command = None if options is None else f"paddock confine it {options}--broker API_KEY=HOST"
+    assert gap.mend == command
+
+
+@pytest.mark.parametrize("name", ["DATABASE_URL", "MONGODB_URI", "MDB_MCP_CONNECTION_STRING"])
+def test_nobody_is_told_to_broker_a_database_url(name):
+    (gap,) = (step for step in plan("other", secrets=[name]) if step.part == "broker")
+    assert gap.mend is None
 
 
 def test_a_server_whose_hosts_are_unknown_may_need_none():
