@@ -2,9 +2,9 @@
 
 import functools
 import gc
+import importlib
 import io
 import os
-import pkgutil
 import sys
 from typing import TYPE_CHECKING, Final
 
@@ -96,8 +96,9 @@ Examples:
 def _load(name: str) -> click.Command:
     # What a command loads lasts as long as the process, so searching it for garbage is wasted.
     gc.disable()
+    module, _, function = f"paddock_agent.{_COMMANDS[name]}".partition(":")
     try:
-        command: click.Command = pkgutil.resolve_name(f"paddock_agent.{_COMMANDS[name]}")
+        command: click.Command = getattr(importlib.import_module(module), function)
     finally:
         gc.freeze()
         gc.enable()

@@ -8,9 +8,10 @@ from pathlib import Path
 from paddock_agent import runtime
 from paddock_agent.agent_user import Agent
 from paddock_agent.doctor import Finding
+from paddock_agent.harnesses.common.launchers import registered_dir
 from paddock_agent.harnesses.common.setup import HarnessPlace
 from paddock_agent.harnesses.formats.files import ConfigError
-from paddock_agent.harnesses.registering.survey import direct_entries
+from paddock_agent.harnesses.interface import Harness
 from paddock_agent.harnesses.table import HARNESSES
 from paddock_protocol.status import Setup, Status
 
@@ -73,13 +74,24 @@ def _leave_group(agent: Agent, gid: int) -> str:
 def of_harnesses(place: HarnessPlace) -> Iterator[Finding]:
     for name, harness in HARNESSES.items():
         try:
-            entries = direct_entries(harness, place)
+            entries = list(_bypasses(harness, place))
         except ConfigError as error:
             problem = f"The files of {harness.title} could not be examined: {error}"
             yield Finding("harness_unread", problem, "sudo paddock doctor  # or repair the file")
             continue
-        for path in dict.fromkeys(each.file.path for each in entries):
-            names = ", ".join(each.name for each in entries if each.file.path == path)
+        for path in dict.fromkeys(path for path, _ in entries):
+            names = ", ".join(server for file, server in entries if file == path)
             problem = f"{harness.title} reaches {names} without Paddock, as {path} says."
             mend = f"paddock import {shlex.quote(str(path))} && paddock harness {name} --replace"
             yield Finding("harness_bypass", problem, mend)
+
+
+def _bypasses(harness: Harness, place: HarnessPlace) -> Iterator[tuple[Path, str]]:
+    """The file and the name of each server that the harness reaches without Paddock."""
+    setup = harness.read_setup(place)
+    scopes = (scope for data in setup.settings for scope in harness.scopes(data, place))
+    if not all(registered_dir(*entry) for scope in scopes for entry in scope.entries.items()):
+        # This is slow to load, and a harness that has only Paddock's entries does not need it.
+        from paddock_agent.harnesses.registering.survey import direct_entries
+
+        yield from ((each.file.path, each.name) for each in direct_entries(harness, setup))

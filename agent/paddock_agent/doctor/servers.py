@@ -1,7 +1,6 @@
 """Findings about one server."""
 
 import shlex
-import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +90,9 @@ class ServerChecks:
         server, agent, cwd = self.server, self.agent, self.config.settings.cwd
         if not (agent and server.command and server.credential_configured):
             return
+        # This loads the compression libraries, so it waits until it is needed.
+        import shutil
+
         program = shutil.which(server.command, path=self.setup.search_path) or server.command
         scripts = [each for each in server.args or () if each.endswith(_CODE_SUFFIXES)]
         folder = Path(cwd or self.status.home or "/")

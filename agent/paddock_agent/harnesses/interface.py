@@ -26,6 +26,7 @@ from paddock_agent.harnesses.common.setup import (
     Layer,
     Scope,
     Table,
+    distinct_layers,
     scopes_at,
     value_at,
 )
@@ -117,6 +118,10 @@ class Dialect:
     def recognizes(self, path: Path, data: Table) -> bool:
         """Whether the content is this harness's, for a file whose path does not show it."""
         return bool(scopes_at(data, self.servers_key))
+
+    def read_setup(self, place: HarnessPlace) -> HarnessSetup:
+        layers = distinct_layers(self.layers(place))
+        return HarnessSetup(place, [layer.read() for layer in layers if layer.exists()])
 
     def scopes(self, data: Table, place: HarnessPlace) -> list[Scope]:
         """The tables of servers in a file. Each overrides those before it."""

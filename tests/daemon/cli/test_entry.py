@@ -138,7 +138,7 @@ main()
 @pytest.mark.parametrize(
     "line",
     [
-        *("--help", "list", "status", "events", "calls", "secure --dry-run"),
+        *("--help", "list", "status", "events", "calls", "secure --dry-run", "check scripted"),
         *("show scripted", "tools scripted", "rules scripted", "call scripted echo text=a"),
     ],
 )
@@ -149,6 +149,16 @@ def test_a_reading_command_loads_no_library_that_is_slow_to_load(daemon, line):
     assert (done.returncode, "click.core" in loaded) == (0, True)
     assert not loaded & {"prompt_toolkit", "textual", "paddock_supervisor"}
     assert not loaded & {"anyio", "httpx", "rich", "ssl", "trio"}
+
+
+def test_doctor_loads_nothing_for_importing_or_writing_once_a_harness_has_moved(daemon, scratch):
+    daemon.add_scripted()
+    env = {"HOME": str(scratch), "PYTHONPROFILEIMPORTTIME": "1"}
+    assert daemon.cli("harness", "claude", env=env, cwd=scratch).returncode == 0
+    done = daemon.cli("doctor", "--agent-home", scratch, env=env)
+    loaded = {each.rpartition("|")[2].strip() for each in done.stderr.splitlines()}
+    assert "paddock_agent.harnesses.table" in loaded
+    assert not loaded & {"paddock_agent.harnesses.importing", "shutil", "tempfile"}
 
 
 def test_a_closed_standard_input_is_like_an_empty_one(daemon):

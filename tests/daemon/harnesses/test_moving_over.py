@@ -203,11 +203,12 @@ def test_a_shared_file_is_named_and_edited_only_on_request(
     paddock("import", shared)
     assert str(shared) in paddock("harness", name, "--replace", status=1).stderr
     assert shared.read_text() == before
-    assert [each.file.path for each in direct_entries(HARNESSES[name], place)] == [shared]
+    harness = HARNESSES[name]
+    assert [e.file.path for e in direct_entries(harness, harness.read_setup(place))] == [shared]
 
     paddock("harness", name, "--replace", "--file", shared)
     paddock("harness", name)
-    assert direct_entries(HARNESSES[name], place) == []
+    assert direct_entries(harness, harness.read_setup(place)) == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import stat
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final
@@ -89,12 +88,14 @@ def replace_texts(texts: Mapping[Path, str]) -> None:
                 ) from None
 
 
-def _write_draft(path: Path, text: str, cleanup: contextlib.ExitStack) -> str:
+def _write_draft(path: Path, text: str, cleanup: contextlib.ExitStack) -> Path:
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-        cleanup.callback(Path(draft).unlink, missing_ok=True)
+        # The tempfile module would add milliseconds to every command that only reads these files.
+        draft = target.parent / f".{target.name}.{os.urandom(4).hex()}"
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        cleanup.callback(draft.unlink, missing_ok=True)
         with open(descriptor, "wb") as file:
             if target.exists():
                 status = target.stat()

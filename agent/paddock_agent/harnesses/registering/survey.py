@@ -21,10 +21,8 @@ from paddock_agent.harnesses.common.launchers import registered_dir, runs_paddoc
 from paddock_agent.harnesses.common.projects import is_offered_in
 from paddock_agent.harnesses.common.setup import (
     ConfigFile,
-    HarnessPlace,
     HarnessSetup,
     Scope,
-    distinct_layers,
 )
 from paddock_agent.harnesses.importing.entries import (
     Secrets,
@@ -106,10 +104,8 @@ class ForeignEntry:
         return {key: value for key, value in values.items() if value and key not in _PLAIN_FIELDS}
 
 
-def direct_entries(harness: Harness, place: HarnessPlace) -> list[ForeignEntry]:
-    """The enabled entries that the harness starts there without Paddock."""
-    layers = distinct_layers(harness.layers(place))
-    setup = HarnessSetup(place, [layer.read() for layer in layers if layer.exists()])
+def direct_entries(harness: Harness, setup: HarnessSetup) -> list[ForeignEntry]:
+    """The enabled entries that the harness starts without Paddock."""
     restrictions = harness.restrictions(setup)
     return [
         found
