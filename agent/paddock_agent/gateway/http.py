@@ -118,7 +118,7 @@ class HttpFace:
     def _post(self, http: HttpRequest, server: str) -> Work | None:
         if not _is_json(http.headers.get("content-type", "")):
             failure = HttpFailure(415, "Content-Type must be application/json")
-            raise self._recorded(failure, server)
+            return self._refuse(http, self._recorded(failure, server))
         if http.head.length is None or http.head.length > http.reader.unread_bytes:
             return self._post_when_read(http, server)
         return self._submit(http, server, http.reader.read_buffered())
