@@ -43,9 +43,12 @@ class Batch:
     ) -> None:
         self._on_done = on_done
         self._share = Share(session.budget)
-        self._exchanges: dict[object, Exchange] = {}
-        self._open = 1
+        # By the identity of their ids, because two requests may have equal ones.
+        self._exchanges: dict[int, Exchange] = {}
+        # The constructor counts as one, so that `on_done` waits until all parts are submitted.
+        self._unfinished = 1
         self._problem = _batch_error(parts, session.client.version)
+        # Each id is also kept beside its answer, for a refusal in case the outbox has no room.
         self.answers: list[tuple[Raw, bytes]] = []
         self.needs_answer = False
         if self._problem:
@@ -54,7 +57,7 @@ class Batch:
             for part in parts:
                 self._submit(session, part, channel)
         parts.clear()
-        self._close_one()
+        self._finish_one()
 
     def cancel(self) -> None:
         for exchange in list(self._exchanges.values()):
@@ -81,7 +84,7 @@ class Batch:
         if not isinstance(message, Request):
             session.accept(message)
             return
-        self._open += 1
+        self._unfinished += 1
         self.needs_answer = True
         if not (exchange := session.submit(message, channel, None, self._take_answer)).finished:
             self._exchanges[id(message.id)] = exchange
@@ -89,26 +92,32 @@ class Batch:
     def _refuse(self, session: Session, request_id: Raw, error: RpcError) -> None:
         session.record_refusal(None, error)
         self.needs_answer = True
-        self.answers.append((request_id, jsonrpc.encode_error(request_id, error)))
+        self._keep_refusal(request_id, error)
 
     def _take_answer(self, request_id: Raw, reply: Reply | None) -> None:
         self._exchanges.pop(id(request_id), None)
         if reply is not None:
-            self.answers.append((request_id, self._keep(request_id, reply)))
-        self._close_one()
+            self._keep_reply(request_id, reply)
+        self._finish_one()
 
-    def _keep(self, request_id: Raw, reply: Reply) -> bytes:
-        """Count an answer that waits for the rest of the batch. A refusal, if it has no room."""
+    def _keep_reply(self, request_id: Raw, reply: Reply) -> None:
+        """Count a reply that waits for the rest of the batch, or refuse it if it has no room."""
         size = len(request_id) + len(reply.result) + len(reply.error)
         if self._share.size + size > limits.MESSAGE_BYTES:
-            return jsonrpc.encode_error(request_id, too_large("the answer to the batch"))
-        if not self._share.take(size):
-            return _no_room_for_reply(request_id)
-        return jsonrpc.encode_response(request_id, reply)
+            self._keep_refusal(request_id, too_large("the answer to the batch"))
+        elif not self._share.take(len(request_id) + size):
+            self._keep_refusal(request_id, no_room("the server's reply"))
+        else:
+            self.answers.append((request_id, jsonrpc.encode_response(request_id, reply)))
 
-    def _close_one(self) -> None:
-        self._open -= 1
-        if not self._open:
+    def _keep_refusal(self, request_id: Raw, error: RpcError) -> None:
+        answer = jsonrpc.encode_error(request_id, error)
+        self._share.keep(len(request_id) + len(answer))
+        self.answers.append((request_id, answer))
+
+    def _finish_one(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
             self._share.release(self._share.size)
             self._on_done(self)
 

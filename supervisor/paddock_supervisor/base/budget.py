@@ -147,6 +147,11 @@ class Share:
         self.size += size
         return True
 
+    def keep(self, size: int) -> None:
+        """Count bytes that are already in memory and so cannot be refused."""
+        self.size += size
+        self._budget.used += size
+
     def release(self, size: int) -> None:
         self.size -= size
         self._budget.used -= size

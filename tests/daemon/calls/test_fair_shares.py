@@ -124,6 +124,20 @@ def test_one_open_call_does_not_keep_the_rest_of_its_batch(daemon, sockets):
     eventually(lambda: memory_mib(daemon, "VmRSS") < resting + 20)
 
 
+@pytest.mark.parametrize("rest", [{}, {"method": "ping"}], ids=["refused", "answered"])
+@pytest.mark.own_daemon
+def test_the_ids_that_a_waiting_batch_keeps_are_counted(daemon, sockets, rest):
+    server = daemon.add_scripted("scripted", "--ignore=tools/call")
+    harness = daemon.harness(face="http", version=BATCHING)
+    resting = memory_mib(daemon, "VmRSS")
+    parts = [{"id": letter * 3 * MIB, **rest} for letter in "abcdefgh"]
+    with sockets.open(address_of(daemon.endpoints["mcpUrl"])) as connection:
+        connection.sendall(post(harness, [*parts, call(1, "echo")]))
+        eventually(lambda: daemon.status(server)["callsInFlight"] == 1)
+        eventually(lambda: memory_mib(daemon, "VmRSS") < resting + buffered_mib(daemon) + 10)
+    eventually(lambda: buffered_mib(daemon) == 0)
+
+
 @pytest.mark.own_daemon
 def test_a_client_that_does_not_read_is_charged_for_all_that_it_keeps(daemon, sockets):
     daemon.add_scripted()
