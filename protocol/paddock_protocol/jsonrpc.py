@@ -107,7 +107,7 @@ class Response(Struct, gc=False):
 Message = Request | Notification | Response
 
 
-class _Regular(Struct, gc=False, forbid_unknown_fields=True):
+class _RegularMessage(Struct, gc=False, forbid_unknown_fields=True):
     """A request or a result with no other members, as nearly every message is."""
 
     jsonrpc: Raw
@@ -117,7 +117,7 @@ class _Regular(Struct, gc=False, forbid_unknown_fields=True):
     result: Raw = ABSENT
 
 
-_decode_regular: Final = msgspec.json.Decoder(_Regular).decode
+_decode_regular: Final = msgspec.json.Decoder(_RegularMessage).decode
 _decode_id: Final[Callable[[Raw], str | float]] = msgspec.json.Decoder(str | int | float).decode
 
 

@@ -49,32 +49,32 @@ class Incoming(trio.abc.ReceiveStream):
         self._descriptor = stream.socket.fileno()
         self._arrivals = arrivals
         self._waiting: trio.lowlevel.Task | None = None
-        self._take: Callable[[float], bool] | None = None
+        self._on_arrival: Callable[[float], bool] | None = None
         self._failure: Exception | None = None
         self.is_readable = False
 
-    async def wait(self, take: Callable[[float], bool] | None = None) -> None:
+    async def wait(self, on_arrival: Callable[[float], bool] | None = None) -> None:
         """Wait until bytes have arrived, the peer has closed, or `wake` is called.
 
-        `take` is called first for each arrival, in another task, with the time when it was seen. If
-        it returns True, it has dealt with the bytes, and the wait goes on. What it raises is raised
-        here.
+        `on_arrival` is called first for each arrival, in the task of `Arrivals`, with the time by
+        `time.perf_counter`. If it returns True, it has dealt with the bytes, and the wait goes on.
+        What it raises is raised here.
         """
         if not self.is_readable:
             assert self._waiting is None
             self._arrivals.watch(self._descriptor, self)
-            self._waiting, self._take = trio.lowlevel.current_task(), take
+            self._waiting, self._on_arrival = trio.lowlevel.current_task(), on_arrival
             try:
                 await trio.lowlevel.wait_task_rescheduled(self._abort)
             finally:
-                self._take = None
+                self._on_arrival = None
             if self._failure:
                 raise self._failure
 
     def note_arrival(self, now: float) -> None:
         self.is_readable = True
         try:
-            if self._waiting and self._take and self._take(now):
+            if self._waiting and self._on_arrival and self._on_arrival(now):
                 return
         except Exception as error:
             self._failure = error

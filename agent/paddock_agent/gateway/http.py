@@ -40,7 +40,7 @@ class _Query(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _SessionEntry:
-    """A legacy session. It is marked as busy while a request has entered and not left."""
+    """A legacy session. It is busy, and so does not expire, from each `enter` to its `leave`."""
 
     def __init__(self, session: Session, server: str, table: SessionTable) -> None:
         self.session = session
@@ -129,18 +129,19 @@ class HttpFace:
         except HttpFailure as failure:
             work: Work | None = self._refuse(http, self._recorded(failure, server))
         else:
-            work = self._submit(http, server, body, is_late=True)
+            work = self._submit(http, server, body, had_to_wait=True)
             del body  # It would stay in memory, outside the budget, while the answer is written.
         if work:
             await work
 
     def _submit(
-        self, http: HttpRequest, server: str, body: bytes, *, is_late: bool = False
+        self, http: HttpRequest, server: str, body: bytes, *, had_to_wait: bool = False
     ) -> Work | None:
         given = None
         try:
             given = _parse(body)
-            if is_late:  # The body may have been arriving since before a fork changed the token.
+            # The body may have been arriving since before a fork changed the token.
+            if had_to_wait:
                 self._check_access(http)
             if _is_modern(http, given):
                 return self._submit_stateless(http, server, given)
@@ -152,7 +153,7 @@ class HttpFace:
     def _recorded(
         self, failure: HttpFailure, server: str, message: Request | Notification | None = None
     ) -> HttpFailure:
-        """Record the refusal of a message. A tool call's refusal says that it has not run."""
+        """Record a refusal and return it. That of a tool call now says that it has not run."""
         # An ended session is routine, so the trail must not call the request invalid.
         error = Unavailable(failure.error.message) if failure.status == 404 else failure.error
         self._environment.sessions.record_refusal(server, message, error)

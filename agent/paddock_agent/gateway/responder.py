@@ -38,8 +38,8 @@ class Responder(Struct, eq=False):
     `_quick` fires after `QUICK_SECONDS`. Until then the connection's task sleeps, and the task that
     reads such an answer from the server writes it.
 
-    `_on_end` is called when the connection is done with the POST. If the answers precede the
-    headers, `_on_complete` is called first, and may change them.
+    `_on_end` is called when the connection is done with the POST. If the answer is known before
+    the headers are written, `_before_headers` is called in between, and may change them.
     """
 
     _http: HttpRequest
@@ -47,7 +47,7 @@ class Responder(Struct, eq=False):
     _quick: Timers
     _modern: bool
     _on_end: Callable[[], None]
-    _on_complete: Callable[[], None] | None = None
+    _before_headers: Callable[[], None] | None = None
     _pending: Exchange | Batch | None = None
     _outbox: Outbox | None = None
     _done: bool = False
@@ -68,7 +68,7 @@ class Responder(Struct, eq=False):
         pending: Exchange | Batch
         if isinstance(given, Request):
             headers = http.headers if self._modern else None
-            pending = session.submit(given, self, headers, self._post, http.sent_by)
+            pending = session.submit(given, self, headers, self._post, http.arrived_at)
         elif not isinstance(given, list):
             session.accept(given)
             return http.respond(202)
@@ -119,11 +119,12 @@ class Responder(Struct, eq=False):
                 self._status = _MODERN_STATUS.get(code, 200)
             # An answer of this size need not be counted against the budget.
             is_tiny = len(request_id) + len(reply.error or reply.result) <= GUARANTEED_BYTES
-            if self._as_json and is_tiny and not self._on_complete:
+            if self._as_json and is_tiny and not self._before_headers:
                 self._has_answered = True
                 self._http.respond_at_once(self._status, encode_response(request_id, reply))
             else:
                 post(self._open_outbox(), request_id, reply)
+        # After a complete response, the next request or the timer of `_quick` ends this one.
         if self._outbox or not self._http.is_complete:
             self._wake()
 
@@ -145,8 +146,8 @@ class Responder(Struct, eq=False):
         self._http.incoming.wake()
 
     async def _write(self) -> None:
-        if self._done and self._on_complete:
-            self._on_complete()
+        if self._done and self._before_headers:
+            self._before_headers()
         if self._has_answered:
             await self._http.flush()
         elif self._as_json and self._outbox and self._outbox.has_messages:

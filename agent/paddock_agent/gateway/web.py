@@ -1,4 +1,8 @@
-"""The server's side of an HTTP/1.1 connection: one request after another, in one task.
+"""The server's side of an HTTP/1.1 connection, which serves one request after another.
+
+Each connection has a task, but a run of quick calls never wakes it. While it sleeps, the task that
+gets an answer writes it, and the task of `Arrivals` ends that request and begins the next. The
+connection's task takes over for anything that must be awaited.
 
 A write that fails, stalls or is cancelled halfway closes the connection's slot, which cancels the
 handler. So a handler need not catch any error of the connection. Reading a body can raise
@@ -36,15 +40,16 @@ _ABSOLUTE_TARGET: Final = re.compile(
 )
 
 
+# What is left of a request for the connection's task to await.
 Work: TypeAlias = Coroutine[Any, Any, None]
 
 
 class HttpRequest(Struct, eq=False):
     """One request and its response. `extra_headers` are added to the response.
 
-    `on_end` is called when the connection is done with the request. For `resume`, see `Handler`.
-    `is_complete` is true once `respond_at_once` has left the connection nothing to do for it.
-    `sent_by` is as for `Session.submit`.
+    `on_end` is called once, when the connection is done with the request or is lost. `is_complete`
+    is true once `respond_at_once` has written everything, and the next request is still unread.
+    For `resume`, see `Handler`, and for `arrived_at`, see `Session.submit`.
     """
 
     head: RequestHead
@@ -54,7 +59,7 @@ class HttpRequest(Struct, eq=False):
     stream: trio.SocketStream
     slot: Slot
     keep_alive: bool
-    sent_by: float
+    arrived_at: float
     _awaits_continue: bool = False
     extra_headers: http1.Fields = []
     begun: bool = False
@@ -116,7 +121,7 @@ class HttpRequest(Struct, eq=False):
             await self._send(head, body)
 
     def respond_at_once(self, status: int, body: bytes) -> None:
-        """Send a short JSON response from any task. Unless that `is_complete`, `flush` it too."""
+        """Send a short JSON response from any task. `flush` sends what the socket did not take."""
         data = self._head(status, _LENGTH % (_JSON, len(body))) + body
         try:
             written = 0 if self.slot.closed else os.write(self.stream.socket.fileno(), data)
@@ -186,9 +191,9 @@ class HttpRequest(Struct, eq=False):
             await trio.lowlevel.checkpoint()
 
 
-# Begins a request, and returns the work that is left for the connection's task. A handler that
-# expects to `respond_at_once` from another task sets the request's `resume` instead, or has its
-# work do so. The connection's task then sleeps. If it is woken, it calls `resume` for the rest.
+# Begins a request, in any task, and returns the work that is left. If another task is expected to
+# `respond_at_once`, the handler or its work sets the request's `resume`, and the connection's task
+# sleeps. If it is woken before the next request has begun, it calls `resume` for the rest.
 Handler: TypeAlias = Callable[[HttpRequest], Work | None]
 
 
@@ -196,10 +201,10 @@ async def serve_requests(
     handle: Handler, arrivals: Arrivals, stream: trio.SocketStream, slot: Slot
 ) -> None:
     with closing(Incoming(stream, arrivals)) as incoming:
-        await _Connection(handle, incoming, stream, slot).serve()
+        await _HttpConnection(handle, incoming, stream, slot).serve()
 
 
-class _Connection:
+class _HttpConnection:
     def __init__(
         self, handle: Handler, incoming: Incoming, stream: trio.SocketStream, slot: Slot
     ) -> None:
@@ -208,7 +213,9 @@ class _Connection:
         self._stream = stream
         self._slot = slot
         self._reader = RequestReader(incoming)
-        self._no_request = self._http = self._request_for(RequestHead())
+        # This stands in between requests, and carries the refusal of one that cannot be read.
+        self._no_request = self._request_for(RequestHead())
+        self._http = self._no_request
         self._work: Work | None = None
 
     async def serve(self) -> None:
@@ -234,7 +241,7 @@ class _Connection:
         await _linger(self._stream)
 
     async def _answer(self, head: RequestHead) -> None:
-        """Answer a request, and those after it that `_take_next` takes."""
+        """Answer a request, and those that `_begin_next` begins meanwhile."""
         try:
             self._begin(head)
             while self._work or self._http.resume:
@@ -242,7 +249,7 @@ class _Connection:
                     self._work = None
                     await work
                     continue
-                await self._incoming.wait(self._take_next)
+                await self._incoming.wait(self._begin_next)
                 if resume := self._http.resume:
                     self._http.resume, self._work = None, resume()
         finally:
@@ -250,8 +257,11 @@ class _Connection:
                 self._work.close()
             self._end()
 
-    def _take_next(self, arrived: float) -> bool:
-        """Begin the next request while the task sleeps on, since to wake it would cost a tenth."""
+    def _begin_next(self, arrived_at: float) -> bool:
+        """Begin the next request if it has arrived whole. Returns whether the task may sleep on.
+
+        Waking the connection's task for each request would be a tenth of the cost of a call.
+        """
         if not self._http.is_complete or self._slot.limiter.stopping:
             return False
         try:
@@ -261,13 +271,13 @@ class _Connection:
         if head is None:
             return False
         self._end()
-        self._begin(head, arrived)
+        self._begin(head, arrived_at)
         return self._work is None
 
-    def _begin(self, head: RequestHead, sent_by: float = math.inf) -> None:
+    def _begin(self, head: RequestHead, arrived_at: float = math.inf) -> None:
         if not head.target.startswith(b"/"):
             _to_origin_form(head)
-        self._http = self._request_for(head, sent_by)
+        self._http = self._request_for(head, arrived_at)
         self._work = self._handle(self._http)
 
     def _end(self) -> None:
@@ -275,7 +285,7 @@ class _Connection:
         on_end, http.on_end, http.resume = http.on_end, do_nothing, None
         on_end()
 
-    def _request_for(self, head: RequestHead, sent_by: float = math.inf) -> HttpRequest:
+    def _request_for(self, head: RequestHead, arrived_at: float = math.inf) -> HttpRequest:
         reader, incoming, stream, slot = self._reader, self._incoming, self._stream, self._slot
         awaits_continue = "expect" in head.headers and head.expects_continue and reader.within_body
         return HttpRequest(
@@ -286,7 +296,7 @@ class _Connection:
             stream,
             slot,
             head.keep_alive,
-            sent_by,
+            arrived_at,
             awaits_continue,
         )
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import trio
 
 
-class _Open(Protocol):
+class _HasDescriptor(Protocol):
     def fileno(self) -> int:
         """A descriptor that does not block, or -1 once it is closed."""
 
@@ -19,7 +19,7 @@ class _Open(Protocol):
 class DescriptorStream:
     """`received_at` is when the last read ended, by `time.perf_counter`."""
 
-    def __init__(self, source: _Open) -> None:
+    def __init__(self, source: _HasDescriptor) -> None:
         self._source = source
         self.received_at = 0.0
 

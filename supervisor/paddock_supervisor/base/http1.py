@@ -1,4 +1,4 @@
-"""Reads HTTP/1.1 messages from a stream, for both ends of a connection.
+"""Reads and encodes HTTP/1.1 messages, for both ends of a connection.
 
 The llhttp parser validates every head and every chunk. It cannot be paused, and does not say
 where a message ended, so it is never given a byte past a blank line: only there can a head or a
@@ -281,10 +281,10 @@ class RequestReader(Reader):
     _cached: _CachedHead | None = None
 
     def next_if_whole(self, data: bytes) -> RequestHead | None:
-        """Take bytes that the caller has read from the stream, after all earlier ones were read.
+        """Take bytes that the caller has read from the stream. No earlier ones may be unread.
 
-        If they are a whole request with a head like the last, return that. Otherwise they are kept
-        for `next_head`.
+        If they are exactly one request whose head is the cached one, return that head. Otherwise
+        they are kept for `next_head`.
         """
         self._buffer, self._offset = data, 0
         if self._cached and (found := self._cached.match(data)):

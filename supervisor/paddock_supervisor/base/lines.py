@@ -20,7 +20,7 @@ _LONG_LINE_CHUNK_BYTES: Final = limits.MIB
 _SLICE_BYTES: Final = 2048
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     async def receive_some(self, max_bytes: int, /) -> bytes: ...
 
 
@@ -32,7 +32,7 @@ class LineHandler(Protocol):
 
 
 async def read_lines(
-    stream: Source,
+    stream: ByteSource,
     budget: Budget,
     handler: LineHandler,
     throttle: Callable[[], Awaitable[None]] | None = None,
@@ -59,7 +59,7 @@ class _LineReader:
         self._is_reported = False
         self.arrival = PartialMessage(budget, self._drop)
 
-    async def receive(self, stream: Source) -> bytes | None:
+    async def receive(self, stream: ByteSource) -> bytes | None:
         """The next chunk: empty at the end, and None if the unfinished line has been given up."""
         try:
             if not (buffered := self._splitter.buffered):

@@ -123,13 +123,13 @@ class Session:
         channel: Channel,
         headers: Mapping[str, str] | None,
         deliver: Deliver,
-        sent_by: float = math.inf,
+        arrived_at: float = math.inf,
     ) -> Exchange:
-        """If the face knows a time by which the harness had sent the request, it is `sent_by`."""
+        """`arrived_at` is when the face saw the request, by `time.perf_counter`, if it knows."""
         chain, queue, client = self._route.revision.chain, self._queue, self._setup.client
         record = CallRecord(request.method, self.caller)
         exchange = Exchange(
-            request, self, client, channel, headers, chain, queue, record, deliver, sent_by
+            request, self, client, channel, headers, chain, queue, record, deliver, arrived_at
         )
         exchange.step(self._admit)
         return exchange

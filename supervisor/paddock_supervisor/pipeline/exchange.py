@@ -105,8 +105,9 @@ class Exchange(Struct, eq=False):
     called in any case. Then the answer is delivered. `own_answer` is true if it is the daemon's
     and not the server's.
 
-    What was seen of the world after `current_as_of` is new enough for the request, so requests that
-    arrive together can share one look. After a wait, nothing that was seen earlier is.
+    A check of the file limit's paths that began after `current_as_of` need not be repeated for this
+    request, so requests that arrive together share one. It is the time of arrival, and after any
+    wait it is infinite, which forces a new check.
     """
 
     request: Request

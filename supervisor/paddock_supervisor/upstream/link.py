@@ -121,7 +121,10 @@ class Link:
         return connection
 
     def connect_at_once(self, as_of: float) -> Connection | None:
-        """The connection, if a request can go out now. The first request must use `connect`."""
+        """The connection, if a request can go out now. The first request must use `connect`.
+
+        `as_of` is passed on to `BoundPaths.find_replaced`.
+        """
         connection = self._connection
         is_open = self._was_used and connection and connection.takes_at_once
         return connection if is_open and not self._replaced_path(as_of) else None

@@ -1,7 +1,7 @@
 """Requests that follow each other on one HTTP connection, as a harness's pool sends them.
 
 A request that closely follows an answer takes a shorter way through the daemon than the first one
-of a connection. The other tests open a connection for each request, and so never take it.
+of a connection. Most tests open a connection for each request, and so never take it.
 """
 
 import contextlib
