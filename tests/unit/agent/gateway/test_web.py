@@ -2,6 +2,7 @@
 
 import random
 import socket
+import time
 
 import h11
 import pytest
@@ -217,6 +218,22 @@ async def test_whole_requests_that_follow_an_answer_do_not_wake_the_task(connect
     assert responses(await until_closed(client)) == [(200, b"1"), (200, b"22"), (200, b"333")]
     first, second, third = handler.tasks
     assert first is not second is third
+
+
+async def test_a_request_is_never_dated_before_it_was_sent(connect, nursery):
+    """With an earlier date, it could rely on a check of the file limit that is out of date."""
+    echo_from_elsewhere, dates = EchoFromElsewhere(nursery), []
+
+    def handle(http):
+        dates.append(http.arrived_at)
+        return echo_from_elsewhere(http)
+
+    client, _ = connect(handle)
+    await send_each(client, [posting(b"first")])
+    for _ in range(3):
+        before = time.perf_counter()
+        await send_each(client, [posting(b"next")])
+        assert before <= dates[-1] <= time.perf_counter()
 
 
 @pytest.mark.parametrize("seed", range(20))
