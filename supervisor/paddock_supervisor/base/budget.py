@@ -36,6 +36,7 @@ _LARGE_RESERVE: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
 
 _OVERDUE_SECONDS: Final = 2.0
 _CALM_SECONDS: Final = 1.0
+_TRIM_SECONDS: Final = 10.0
 
 # By itself, glibc returns only the top of its heap. musl has no such function, and needs none.
 _trim_heap: Final = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
@@ -111,8 +112,15 @@ class Budget:
                 gc.collect()
             _trim_heap(0)
             if is_calm:
-                await self.pressure.wait()
+                await self._trim_until_pressure()
                 self.pressure = trio.Event()
+
+    async def _trim_until_pressure(self) -> None:
+        """Small work leaves gaps in the heap too, which would add up to several MiB."""
+        while not self.pressure.is_set():
+            with trio.move_on_after(_TRIM_SECONDS):
+                await self.pressure.wait()
+            _trim_heap(0)
 
     def _make_room(self, size: int, of_message: int, held: int) -> bool:
         is_small = held + max(size, of_message) <= SMALL_BYTES
