@@ -30,7 +30,7 @@ from paddock_supervisor.observe.event_search import IntactSegments, LineSearch, 
 _FEWEST_SEGMENTS: Final = 16
 _LARGEST_SEGMENT: Final = 256 * 1024
 _SHORTEST_LINE: Final = 50
-_EVENTS_IN_WRITE: Final = 128
+_EVENTS_IN_WRITE: Final = 512
 _MOST_UNWRITTEN: Final = 5000
 _APPEND: Final = os.O_RDWR | os.O_APPEND | os.O_CREAT
 

@@ -33,7 +33,7 @@ class Rules(Filter):
         return None
 
     def needs_listing(self, exchange: Exchange, connection: Connection) -> bool:
-        return bool(self._stored.rules) and self.needs_effect(exchange.tool or "")
+        return self.needs_effect(exchange.record.tool or "")
 
     def before_send(self, exchange: Exchange, attempt: Attempt) -> Wait | None:
         if exchange.record.tool is not None and (self._enforcer or self._stored.rules):
@@ -50,7 +50,7 @@ class Rules(Filter):
 
     def needs_effect(self, tool: str) -> bool:
         """Whether the tool's annotations decide which rules apply to it."""
-        return any(rule.when and rule.matches(tool) for rule in self._stored.rules)
+        return bool(self._stored.rules) and self._load().current().match(tool, None).needs_effect
 
     async def try_out(self, trial: Trial, effect: Effect) -> TrialVerdict:
         return await self._load().try_out(trial, effect)

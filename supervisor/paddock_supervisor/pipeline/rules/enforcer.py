@@ -63,18 +63,17 @@ class _Charge(Struct, gc=False):
     rules: ToolRules
 
 
-class Ruling:
+class Ruling(Struct, gc=False):
     """How far one call has been judged. `passed` are the rules that last let it pass."""
 
-    # Defaults on the class make one cheap to create, and most calls set only one or two of them.
     batched: _Stage | None = None
     checked: _Stage | None = None
     effect: Effect | None = None
     grounds: Grounds | None = None
-    asked = False
+    asked: bool = False
     passed: ToolRules | None = None
     charge: _Charge | None = None
-    awaits_flush = False
+    awaits_flush: bool = False
 
 
 class RuleEnforcer:
