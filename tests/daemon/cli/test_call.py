@@ -160,6 +160,17 @@ def test_a_servers_own_error(daemon, paddock):
     assert "quota spent" in paddock("call", "scripted", "fail", error, status=1).stderr
 
 
+def test_a_call_that_waits_for_approval_shows_why_and_no_amount(daemon, paddock):
+    daemon.add_scripted()
+    paddock("rules", "scripted", "add", "echo", "--ask")
+    with running(daemon, "call", "scripted", "echo", "text=hi") as call:
+        shown = call.stderr.readline()
+        (held,) = json.loads(paddock("approvals", "--json").stdout)
+        paddock("approve", held["id"])
+        assert call.stdout.read() == "hi\n"
+    assert held["id"] in shown and shown.split()[1].isalpha()
+
+
 def test_progress_goes_to_standard_error(daemon, paddock):
     daemon.add_scripted()
     result = paddock("call", "scripted", "progress", "steps=2")

@@ -82,11 +82,13 @@ def _warn_of_misspelling(tool: str, given: dict[str, Raw], schemas: dict[str, An
 
 def _progress(show: Callable[[str], None], tool: str, progress: dict[str, Any]) -> None:
     amount = "/".join(
-        f"{value:g}" if isinstance(value, float) else str(value)
+        f"{round(value, 3):g}" if isinstance(value, float) else str(value)
         for value in (progress.get("progress"), progress.get("total"))
         if value is not None
     )
-    show(f"{tool}: {amount} {progress.get('message') or ''}")
+    message = progress.get("message") or ""
+    # While a call waits for approval, the daemon reports amounts that are all but zero.
+    show(f"{tool}: {message}" if message and amount == "0" else f"{tool}: {amount} {message}")
 
 
 def _block_text(block: object) -> str:
