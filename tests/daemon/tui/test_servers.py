@@ -171,6 +171,16 @@ async def test_an_edit_asks_before_it_drops_secrets_and_sends_nothing_for_no_cha
         await user.sees("needs secrets", "Press k to give it API_TOKEN")
 
 
+@pytest.mark.parametrize(("headers", "key"), [({}, "e"), ({"Authorization": "Bearer stale"}, "k")])
+@under_asyncio
+async def test_a_refused_server_names_a_key_that_opens_a_form(daemon, site, headers, key):
+    fields = {"authentication": "headers", "material": {"headers": headers}} if headers else {}
+    daemon.check(daemon.add("notes", url=site.url, **fields))
+    async with operating(daemon) as user:
+        await user.sees("needs secrets", f"Press {key} to")
+        await user.open(key, "enter Save")
+
+
 @under_asyncio
 async def test_a_confined_server_is_not_given_a_url_without_consent(daemon):
     server = daemon.add_scripted()

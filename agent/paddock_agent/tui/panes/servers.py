@@ -189,7 +189,8 @@ def _row(view: ServerView) -> list[Cell]:
     server, status = view
     state = wording.state(status.state)
     if status.state == "authentication-required":
-        state = Styled("needs secrets" if status.missing else "needs login", state.style)
+        logs_in = server.authentication == "oauth" and not status.missing
+        state = Styled("needs login" if logs_in else "needs secrets", state.style)
     return [
         server.name,
         state,
@@ -224,7 +225,11 @@ def _details(view: ServerView) -> Iterator[list[Cell]]:
     if status.missing:
         yield [one_line(f"Press k to give it {', '.join(status.missing)}.")]
     elif status.state == "authentication-required":
-        uses_oauth = server.authentication == "oauth"
-        yield ["Press l to log in." if uses_oauth else "Press k or e to give it a secret."]
+        if server.authentication == "oauth":
+            yield ["Press l to log in."]
+        elif server.credential_configured:
+            yield ["Press k to give it a new secret."]
+        else:
+            yield ["Press e to give it a secret header, or to turn OAuth on."]
     elif status.state in _NEXT_STEP:
         yield [_NEXT_STEP[status.state]]
