@@ -51,7 +51,8 @@ def prepare(file: BinaryIO, as_json: bool, **flags: Any) -> None:
             text = f"{server.tools} tool{'s' * (server.tools != 1)} remembered"
             if server.cause:
                 label = "failed" if server.outcome == "failed" else "not listed"
-                text = f"{label}: {explain(server.cause, server.remedy, 'operator')}"
+                # No daemon runs during a build, so the advice is about the file, not a command.
+                text = f"{label}: {explain(server.cause, server.remedy, 'api')}"
             output.say(Styled(server.name, "bold"), f"{package}: {text}")
         output.note(f"The mirror is {options.mirror}.")
     sys.exit(any(server.outcome == "failed" for server in servers))
