@@ -86,6 +86,9 @@ class ServerStatus(Shape, frozen=True, kw_only=True):
     not_locked: NotLocked | None = None
     installing: Annotated[str | None, Meta(description="The step that an install is at")] = None
     confinement: Confinement | None = None
+    not_brokerable: Annotated[
+        dict[str, str] | None, Meta(description="Why a secret variable cannot be brokered, by name")
+    ] = None
     unenforceable_rules: Annotated[
         dict[int, str] | None, Meta(description="The cause, by the rule's number from 1")
     ] = None

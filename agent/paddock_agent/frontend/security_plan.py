@@ -243,7 +243,9 @@ class SecurityPlan:
             if not (is_key or name in known or name in references.names_in(*args)):
                 continue
             mend = self._broker_command(name)
-            if cause := why_not_brokerable(name, None, texts=args) or self._broker_obstacle:
+            # Only the daemon has the value, and can tell a private key from a token.
+            unfit = (self.status.not_brokerable or {}).get(name) or self._broker_obstacle
+            if cause := why_not_brokerable(name, None, texts=args) or unfit:
                 yield Gap("broker", f"{name}: {cause}")
             elif name not in known and names_an_address(name):
                 yield Gap("broker", f"{name}: {_SECRET_ADDRESS}")

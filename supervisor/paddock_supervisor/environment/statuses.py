@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import trio
 
 from paddock_protocol.remedies import explain
+from paddock_protocol.stand_ins import why_not_brokerable
 from paddock_protocol.status import ProjectProcess, ServerStatus
 from paddock_supervisor.environment.server import ManagedServer
 from paddock_supervisor.pipeline.filters.rules import Rules
@@ -44,6 +45,8 @@ def _describe(
     ]
     peer = connections[0].peer if connections else None
     failure, account = server.last_failure, server.account
+    variables = record.material.env or {}
+    unfit = {name: why for name in variables if (why := why_not_brokerable(name, variables[name]))}
     return ServerStatus(
         id=record.id,
         name=record.spec.name,
@@ -70,5 +73,6 @@ def _describe(
         not_locked=server.package.why_not_locked(),
         installing=server.package.step,
         confinement=server.stored.confinement or None,
+        not_brokerable=unfit or None,
         unenforceable_rules=revision.chain.find(Rules).unenforceable() or None,
     )

@@ -264,3 +264,12 @@ def test_a_server_still_starts_after_the_advised_command(paddock, daemon, add, s
     paddock(*shlex.split(filled, comments=True)[1:])
     assert daemon.get(server, "config")["confinement"]
     assert daemon.check(server)["status"] == "connected"
+
+
+@pytest.mark.parametrize(
+    "value", ["postgres://me:hunter2hunter2@db/a", "-----BEGIN PRIVATE KEY-----"]
+)
+def test_nobody_is_told_to_broker_a_value_that_the_daemon_would_refuse(paddock, add, value):
+    add("api", material={"env": {"APP_SECRET": value}})
+    (step,) = (s for s in secure(paddock, "--dry-run")["api"]["steps"] if s["part"] == "broker")
+    assert (step["state"], step.get("mend")) == ("open", None)
