@@ -38,7 +38,7 @@ class CannotCheck(Exception):
     """The call is refused, even by a rule that would otherwise ask."""
 
 
-class Violation(Struct):
+class ArgumentViolation(Struct):
     rule: int
     problem: str
 
@@ -52,7 +52,7 @@ class PathsToCheck(Struct):
 
 
 class Findings(Struct):
-    violations: list[Violation]
+    violations: list[ArgumentViolation]
     paths: list[PathsToCheck]
 
 
@@ -133,7 +133,9 @@ class ArgumentChecker:
                 self._refuse_lookalikes(arguments)
             for number, validator in self._validators:
                 if not validator.is_valid(arguments):
-                    violations.append(Violation(number, _first_problem(validator, arguments)))
+                    violations.append(
+                        ArgumentViolation(number, _first_problem(validator, arguments))
+                    )
         except (ValueError, RecursionError) as error:
             problem = "they are nested too deeply" if isinstance(error, RecursionError) else error
             raise CannotCheck(f"the arguments cannot be judged: {problem!s:.300}") from None
@@ -142,7 +144,7 @@ class ArgumentChecker:
                 to_check.append(PathsToCheck(number, name, given, folders, excepted))
             else:
                 problem = f"argument `{name}` must be given, as a path or a list of paths"
-                violations.append(Violation(number, problem))
+                violations.append(ArgumentViolation(number, problem))
         return Findings(violations, to_check)
 
     def _refuse_lookalikes(self, arguments: dict[str, Any]) -> None:

@@ -20,9 +20,9 @@ import trio
 
 from paddock_supervisor.pipeline.rules.arguments import (
     CHECK_SECONDS,
+    ArgumentViolation,
     CannotCheck,
     PathsToCheck,
-    Violation,
 )
 from paddock_supervisor.pipeline.rules.cached_lookup import is_surely_without_links
 from paddock_supervisor.pipeline.rules.path_globs import compile_globs
@@ -94,7 +94,7 @@ class PathChecks:
         self._waiting.append((paths, on_inside))
         return self._next_batch
 
-    async def check_alone(self, paths: list[PathsToCheck]) -> list[Violation]:
+    async def check_alone(self, paths: list[PathsToCheck]) -> list[ArgumentViolation]:
         """Raises `CannotCheck` or `trio.TooSlowError`."""
         with trio.fail_after(CHECK_SECONDS):
             return await trio.to_thread.run_sync(
@@ -142,13 +142,15 @@ class PathResolver:
         self._roots: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._patterns: dict[tuple[str, ...], re.Pattern[str]] = {}
 
-    def violations_in(self, checks: Iterable[PathsToCheck]) -> list[Violation]:
+    def violations_in(self, checks: Iterable[PathsToCheck]) -> list[ArgumentViolation]:
         """Raises `CannotCheck`."""
         violations = []
         for check in checks:
             try:
                 if problem := self._problem_in(check):
-                    violations.append(Violation(check.rule, f"argument `{check.name}` {problem}"))
+                    violations.append(
+                        ArgumentViolation(check.rule, f"argument `{check.name}` {problem}")
+                    )
             except (OSError, ValueError) as error:
                 why = error.strerror if isinstance(error, OSError) else error
                 raise CannotCheck(

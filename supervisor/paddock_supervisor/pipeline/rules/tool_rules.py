@@ -16,9 +16,9 @@ from paddock_supervisor.pipeline.approvals import Grounds
 from paddock_supervisor.pipeline.rules.arguments import (
     CHECK_SECONDS,
     ArgumentChecker,
+    ArgumentViolation,
     CannotCheck,
     PathsToCheck,
-    Violation,
 )
 from paddock_supervisor.pipeline.rules.paths import PathChecks
 from paddock_supervisor.pipeline.rules.worker import CheckWorker
@@ -118,7 +118,7 @@ class ToolRules:
         validators = {number: each.validator for number, each in self._by_number.items()}
         return ArgumentChecker(self.rules, validators)
 
-    def _refuse_or_ask(self, violations: list[Violation]) -> Grounds | None:
+    def _refuse_or_ask(self, violations: list[ArgumentViolation]) -> Grounds | None:
         """Raises if any of the broken rules denies the call."""
         reasons, asking = [], []
         for violation in violations:
