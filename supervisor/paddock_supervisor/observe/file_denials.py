@@ -49,8 +49,8 @@ class FileDenials:
             paths = [path.rstrip(".") for path in _PATH.findall(line)]
             if _NOT_WRITTEN.search(line) or _DENIED.search(line):
                 named = " ".join(paths) or line
-                for entry in (each for each in self._limits.hide if _mentions(named, each)):
-                    return Remedy("unhide", self._server, (entry,))
+                if hidden := [each for each in self._limits.hide if _mentions(named, each)]:
+                    return Remedy("unhide", self._server, (hidden[0],))
             if _NOT_WRITTEN.search(line):
                 # The program's name, or the source of a rename, comes before the refused path.
                 return Remedy("allow_writing", self._server, ("PATH", *paths)[-1:])

@@ -16,12 +16,10 @@ from paddock_agent.frontend import input_schemas
 from paddock_agent.frontend.draft import earlier_calls_from, group_pairs
 from paddock_agent.frontend.wording import did_you_mean
 from paddock_protocol import rawjson, rule_schemas, shapes
-from paddock_protocol.rules import Rule
+from paddock_protocol.rules import CHARACTER_CLASS, Rule
 
 # The input schema of each tool that a server lists.
 Schemas = Mapping[str, dict[str, Any]]
-
-_CHARACTER_SET: Final = re.compile(r"\[!?+.[^]]*]")
 
 rule_options: Final = option_group(
     click.option("--deny", is_flag=True, help="Hide the tools, and refuse calls to them."),
@@ -107,7 +105,7 @@ def misspellings(rule: Rule, schemas: Schemas) -> Iterator[str]:
     """Describe the rule's patterns and argument names that match nothing on the server."""
     for pattern in rule.tools:
         # A set of characters leaves names out on purpose, so only the rest can be misspelled.
-        if not _matches(_CHARACTER_SET.sub("?", pattern), schemas):
+        if not _matches(CHARACTER_CLASS.sub("?", pattern), schemas):
             advice = did_you_mean(pattern, schemas)
             yield f"`{pattern}` matches no tool of the server{advice and '; '}{advice}"
     names = set(rule.paths or ())

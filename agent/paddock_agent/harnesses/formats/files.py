@@ -88,14 +88,15 @@ def replace_texts(texts: Mapping[Path, str]) -> None:
                 ) from None
 
 
-def _write_draft(path: Path, text: str, cleanup: contextlib.ExitStack) -> Path:
+def _write_draft(path: Path, text: str, cleanup: contextlib.ExitStack) -> str:
+    # This is slow to load, and most commands only read these files.
+    import tempfile
+
     target = path.resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        # The tempfile module would add milliseconds to every command that only reads these files.
-        draft = target.parent / f".{target.name}.{os.urandom(4).hex()}"
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        cleanup.callback(draft.unlink, missing_ok=True)
+        descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        cleanup.callback(Path(draft).unlink, missing_ok=True)
         with open(descriptor, "wb") as file:
             if target.exists():
                 status = target.stat()

@@ -7,7 +7,7 @@ sweep() {
     # Most servers leave nothing behind, and then no interpreter is needed. While the list of
     # children changes, the kernel may skip a later entry, but never the first. If it has no such
     # list, the redirection fails and the sweep runs.
-    { read -r children; [ -n "$children" ] || exit 0; } </proc/thread-self/children
+    { read -r children; [ -n "$children" ] || exit 0; } 2>/dev/null </proc/thread-self/children
     exec "$@" sweep "$!"
 }
 trap 'sweep "$@"' HUP INT TERM
