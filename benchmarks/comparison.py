@@ -1,24 +1,26 @@
-"""The same work for each subject, in rounds that take turns so that drift hits all alike."""
+"""The same work for each subject, in short turns, so that a change of pace hits all alike."""
 
 import statistics
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import usage, work
 from benchmarks.clients import BadAnswer, HttpClient
 from benchmarks.subjects import PEERS, SUBJECTS
+from benchmarks.turns import in_turns
 
 IN_FLIGHT = 32
 LARGE_MIB = 16
 IDLE_SECONDS = 1.0
 # Node compiles its hot paths only after some thousands of calls.
 WARM_UP_SECONDS = 2.0
-BUSY_SECONDS = 1.5
-LATENCY_SECONDS = 1.0
+RUN_UP_SECONDS = 0.1
+BUSY_SECONDS = 0.4
+LATENCY_SECONDS = 0.2
 
 
 @contextmanager
@@ -31,69 +33,92 @@ def prepared(make, **options):
 
 
 def compare(names, parts, rounds):
-    """For each subject, the median of each figure. A figure that it fails to give is None."""
+    """For each subject, the samples of each figure. Those of one turn have the same index.
+
+    A sample that a subject fails to give is None.
+    """
     samples = {name: defaultdict(list) for name in names}
-    for number in range(rounds):
-        turn = number % len(names)
-        for name in names[turn:] + names[:turn]:
-            print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
-            for figure, value in _visit(name, parts):
-                samples[name][figure].append(value)
-    return {
-        name: {key: None if None in each else statistics.median(each) for key, each in got.items()}
-        for name, got in samples.items()
-    }
+    for number in range(1, rounds + 1):
+        print(f"round {number} of {rounds}", file=sys.stderr)
+        alone = {name: _alone(name, parts) for name in names}
+        for turn in alone, *_together(names, parts):
+            for name, figures in turn.items():
+                for figure, value in figures.items():
+                    samples[name][figure].append(value)
+    return samples
 
 
-def _visit(name, parts):
+def _alone(name, parts):
+    """Other subjects would share its pages, and so lower its PSS."""
     with prepared(SUBJECTS[name]) as subject:
         began = time.perf_counter()
-        client = subject.start().initialize()
-        work.echoes(client)
-        yield "start_ms", 1000 * (time.perf_counter() - began)
+        work.echoes(subject.start().initialize())
+        figures = {"start_ms": 1000 * (time.perf_counter() - began)}
         subject.settle()
-        for part in filter(parts.__contains__, PARTS):
-            try:
-                yield from PARTS[part](subject, client)
-            except (BadAnswer, ConnectionError) as failure:
-                if name not in PEERS or part != "large":
-                    raise
-                print(f"  {name} fails a large result: {failure}", file=sys.stderr)
-                yield "large_ms", None
-            if isinstance(client, HttpClient):
-                client.close()
+        return figures | (_idle(subject) if "idle" in parts else {})
 
 
-def _idle(subject, client):
+def _together(names, parts):
+    with ExitStack() as stack:
+        started = {}
+        for name in names:
+            subject = stack.enter_context(prepared(SUBJECTS[name]))
+            started[name] = name, subject, (client := subject.start().initialize())
+            subject.settle()
+            work.echoes(client, IN_FLIGHT, WARM_UP_SECONDS)
+            _hang_up(client)
+        for part, (measure, count) in IN_TURNS.items():
+
+            def take_turn(each, measure=measure):
+                figures = measure(*each)
+                _hang_up(each[-1])
+                return figures
+
+            yield from in_turns(started, take_turn, count) if part in parts else ()
+
+
+def _hang_up(client):
+    """A peer closes a connection that waits too long for its next turn."""
+    if isinstance(client, HttpClient):
+        client.close()
+
+
+def _idle(subject):
     time.sleep(IDLE_SECONDS / 4)
     before = usage.cpu_seconds(*subject.processes)
     time.sleep(IDLE_SECONDS)
     spent = max(0, usage.cpu_seconds(*subject.processes) - before)
-    yield "idle_cpu_percent", 100 * spent / IDLE_SECONDS
-    yield "idle_mib", usage.memory_mib(*subject.processes)
+    memory = usage.memory_mib(*subject.processes)
+    return {"idle_cpu_percent": 100 * spent / IDLE_SECONDS, "idle_mib": memory}
 
 
-def _calls(subject, client):
-    work.echoes(client, IN_FLIGHT, WARM_UP_SECONDS)
+def _calls(name, subject, client):
+    work.echoes(client, IN_FLIGHT, RUN_UP_SECONDS)
     before = usage.cpu_seconds(*subject.processes)
     durations, seconds = work.echoes(client, IN_FLIGHT, BUSY_SECONDS)
-    yield "calls_per_second", len(durations) / seconds
-    yield "cpu_us", 1e6 * (usage.cpu_seconds(*subject.processes) - before) / len(durations)
+    spent = usage.cpu_seconds(*subject.processes) - before
+    return {"calls_per_second": len(durations) / seconds, "cpu_us": 1e6 * spent / len(durations)}
 
 
-def _latency(subject, client):
+def _latency(name, subject, client):
     durations, _ = work.echoes(client, 1, LATENCY_SECONDS)
-    yield "median_ms", 1000 * statistics.median(durations)
-    yield "p99_ms", 1000 * statistics.quantiles(durations, n=100, method="inclusive")[98]
+    slowest = statistics.quantiles(durations, n=100, method="inclusive")[98]
+    return {"median_ms": 1000 * statistics.median(durations), "p99_ms": 1000 * slowest}
 
 
-def _large(subject, client):
-    """Several calls where they are quick, so that one pause does not decide the round."""
-    durations = []
-    while sum(durations) < 1:
-        durations.append(work.large_result(client, LARGE_MIB))
-    yield "large_ms", 1000 * statistics.median(durations)
+def _large(name, subject, client):
+    if subject.has_failed:
+        return {"large_ms": None}
+    try:
+        return {"large_ms": 1000 * work.large_result(client, LARGE_MIB)}
+    except (BadAnswer, ConnectionError) as failure:
+        if name not in PEERS:
+            raise
+        print(f"  {name} fails a large result: {failure}", file=sys.stderr)
+        subject.has_failed = True
+        return {"large_ms": None}
 
 
-# In this order: memory before any load, and last what a peer may not survive.
-PARTS = {"idle": _idle, "calls": _calls, "latency": _latency, "large": _large}
+# How a part is measured, and in how many turns of a round. A peer may not survive the last.
+IN_TURNS = {"calls": (_calls, 6), "latency": (_latency, 4), "large": (_large, 4)}
+PARTS = ("idle", *IN_TURNS)

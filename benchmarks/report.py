@@ -1,6 +1,8 @@
 """The figures as Markdown, with a verdict on each target."""
 
+import operator
 import platform
+import statistics
 import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
@@ -59,14 +61,25 @@ def machine():
     )
 
 
-def against_the_best(figures):
-    """For each ratio that these figures give, the best rival's title and the `Target`."""
+def medians(samples):
+    return {
+        name: {key: None if None in each else statistics.median(each) for key, each in got.items()}
+        for name, got in samples.items()
+    }
+
+
+def against_the_best(samples):
+    """For each ratio that these samples give, the best rival's title and the `Target`.
+
+    It is the median of each turn's own ratio, in which a drift of the machine cancels out.
+    """
+    figures = medians(samples)
     for work, ours, figure, rivals, bound in RATIOS:
         if all(figures.get(name, {}).get(figure) for name in (ours, *rivals)):
             at_least = figure == "calls_per_second"
             best = (max if at_least else min)(rivals, key=lambda name: figures[name][figure])
-            ratio = figures[ours][figure] / figures[best][figure]
-            yield TITLES[best], Target(work, ratio, bound, at_least)
+            ratios = map(operator.truediv, samples[ours][figure], samples[best][figure])
+            yield TITLES[best], Target(work, statistics.median(ratios), bound, at_least)
 
 
 def verdicts(targets):

@@ -36,6 +36,7 @@ class Subject(ExitStack):
 
     line_client = LineClient
     http_client = HttpClient
+    has_failed = False
 
     def __init__(self, home):
         super().__init__()

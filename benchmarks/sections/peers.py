@@ -6,11 +6,12 @@ from benchmarks.comparison import compare
 
 
 def measure(options):
-    figures = compare(options.subjects, options.parts, options.rounds)
+    samples = compare(options.subjects, options.parts, options.rounds)
+    figures = report.medians(samples)
     if options.write:
         page.PATH.with_suffix(".svg").write_text(chart(figures))
         yield "![Calls a second, a large result, idle memory and start time](performance.svg)"
-    ratios = list(report.against_the_best(figures))
+    ratios = list(report.against_the_best(samples))
     rows = [[target.work, rival, f"{target.figure:.2f}"] for rival, target in ratios]
     yield report.table(["Work", "Against", "Ratio"], rows)
     yield report.subjects(figures)

@@ -134,6 +134,8 @@ class Tool:
         self.name = name
         self.source = source
         self.mirrored: headers.Mirrored = {}
+        self._effect: Effect | None = None
+        self._digest: str | None = None
 
     def definition(self) -> dict[str, Any]:
         try:
@@ -146,13 +148,20 @@ class Tool:
     def legacy_source(self) -> Raw:
         return downgrades.legacy_tool(self.source)
 
-    @cached_property
+    @property
     def effect(self) -> Effect:
-        return effect_of(self.definition())
+        self._effect = self._effect or effect_of(self.definition())
+        return self._effect
 
-    @cached_property
+    @property
     def digest(self) -> str:
-        return pins.digest(self.definition())
+        self._digest = self._digest or pins.digest(self.definition())
+        return self._digest
+
+    def learn_from(self, earlier: "Tool") -> None:
+        """Spare parsing a tool that an earlier listing had too, byte for byte."""
+        if earlier.source == self.source:
+            self._effect, self._digest = earlier._effect, earlier._digest
 
 
 class Listing:
@@ -253,6 +262,8 @@ class ToolList:
             pending.done.set()
             if self._pending.get(key) is pending:
                 del self._pending[key]
+        for tool, earlier in zip(listing.tools, self.kept.tools if self.kept else (), strict=False):
+            tool.learn_from(earlier)
         for name, problem in listing.invalid.items():
             self._log.note(f"tool {name} is left out: {problem}")
         if changes == self._changes and "cursor" not in params:
