@@ -30,6 +30,13 @@ def test_the_work_runs_through_each_of_our_subjects(name):
             work.listing(client, 3)
 
 
+@pytest.mark.parametrize("name", ["eras", "confined", "http-eras"])
+def test_a_modern_client_calls_each_subject_across_eras(name):
+    with prepared(SUBJECTS[name]) as subject:
+        durations, _ = work.echoes(subject.start().initialize(), in_flight=32)
+        assert len(durations) == 32
+
+
 @pytest.mark.parametrize(
     "answer",
     [
@@ -52,10 +59,18 @@ def test_a_target_is_judged_against_the_best_peer():
     figures["eras"] |= {"calls_per_second": 600}
     figures["http"] |= {"calls_per_second": 500, "start_ms": 400}
     figures["fastmcp"] |= {"calls_per_second": 200, "idle_mib": 40, "large_ms": None}
-    targets = [target for _, target in report.against_the_best(figures)]
+    samples = {name: {key: [value] for key, value in figures[name].items()} for name in figures}
+    assert report.medians(samples) == figures
+    targets = [target for _, target in report.against_the_best(samples)]
     assert verdicts(targets) == ["missed", "met", "met", "missed", "missed", "met"]
     assert "fails" in report.subjects(figures)
     assert "fails" in ElementTree.fromstring(chart(figures)).itertext()
+
+
+def test_a_ratio_is_taken_within_each_turn():
+    samples = {"bridge": {"large_ms": [120, 240, 130]}, "direct": {"large_ms": [100, 200, 200]}}
+    ((_, target),) = report.against_the_best(samples)
+    assert target.figure == 1.2
 
 
 def test_growth_beyond_the_work_is_reported():

@@ -24,7 +24,8 @@ FENCED: Final = 1001
 UNAVAILABLE: Final = {"code": 1002, "data": {"code": "mcp_unavailable"}}
 LIMIT_EXCEEDED: Final = {"code": 1004, "data": {"code": "mcp_limit_exceeded"}}
 
-_CHUNK_BYTES: Final = 256 * 1024
+# From 128 KiB on, malloc would map and unmap the buffer of every read.
+_CHUNK_BYTES: Final = 120 * 1024
 _LARGE_PIPE_BYTES: Final = limits.MIB
 _GREETING_SECONDS: Final = 30
 _RESTART_SECONDS: Final = 3.0
