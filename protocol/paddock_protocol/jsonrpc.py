@@ -74,7 +74,7 @@ class Reply(Struct, gc=False, eq=False):
         present, own = self.result_members(), memoryview(self.result)
         if not additions.keys().isdisjoint(present):
             additions = {key: value for key, value in additions.items() if key not in present}
-        if not additions or bytes(own[:1]) != b"{":
+        if not (additions and (present or bytes(own[:1]) == b"{")):
             return self
         result = b"".join((own[:-1], b"," if present else b"", rawjson.encode(additions)[1:]))
         return Reply(Raw(result), ABSENT, present | additions)

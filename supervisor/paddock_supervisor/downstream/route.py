@@ -22,7 +22,10 @@ class Route:
     another project than the session's.
     """
 
-    __slots__ = ("_place", "_session", "is_located", "links", "outside", "project", "revision")
+    __slots__ = (
+        *("_place", "_session", "is_located", "links"),
+        *("outside", "owner", "project", "revision"),
+    )
 
     def __init__(self, revision: Revision, session: Owner | None, place: Place) -> None:
         self._session = session
@@ -32,6 +35,7 @@ class Route:
     def move_to(self, revision: Revision) -> None:
         """The last revision has been fenced, so nothing of it needs to be released."""
         self.revision = revision
+        self.owner = self._session if revision.record.settings.isolation == "session" else None
         self.links: Links = revision.links
         self.outside: OtherProject | None = None
         self.is_located = self._place is not None and not revision.projects.must_locate(self._place)
@@ -59,10 +63,6 @@ class Route:
     async def try_to_locate(self) -> None:
         with suppress(OtherProject):
             await self.locate()
-
-    @property
-    def owner(self) -> Owner | None:
-        return self._session if self.revision.record.settings.isolation == "session" else None
 
     def connect_at_once(self, as_of: float) -> tuple[Link, Connection] | None:
         return self.links.connect_at_once(self.owner, as_of)

@@ -32,6 +32,7 @@ from paddock_supervisor.pipeline.call_record import (
     CANCELLED,
     ERROR,
     INPUT_REQUIRED,
+    OK,
     CallRecord,
     outcome_of_error,
     outcome_of_reply,
@@ -69,6 +70,7 @@ class Chain:
         self._sending = overriding(Filter.before_send)
         self._judging_tools = overriding(Filter.judge_tool)
         self._rewriting_replies = overriding(Filter.rewrite_reply)
+        self._rewriting_failures = overriding(Filter.explain_failure) + self._rewriting_replies
         self._rewriting_messages = overriding(Filter.rewrite_message)
         self._ending = overriding(Filter.ended)
 
@@ -130,16 +132,21 @@ class Chain:
     def conclude(self, exchange: Exchange, ending: Reply | Exception | None) -> Reply | None:
         """Return the harness's answer for a reply or an error, and None for a cancellation."""
         call, request = exchange.record, exchange.request
-        if call.tool is None and not isinstance(ending, Reply):
-            call.tool = policy.attempted_tool(request.method, request.params)
-        if ending is None:
-            call.outcome = CANCELLED
-            self._end(call)
-            return None
-        reply = self._reply_for(exchange, ending)
-        for rewrite_reply in self._rewriting_replies:
+        if isinstance(ending, Reply):
+            call.outcome = outcome_of_reply(request.method, ending)
+            needs_input = call.outcome == INPUT_REQUIRED
+            reply = self._with_questions_rewritten(exchange, ending) if needs_input else ending
+        else:
+            if call.tool is None:
+                call.tool = policy.attempted_tool(request.method, request.params)
+            if ending is None:
+                call.outcome = CANCELLED
+                self._end(call)
+                return None
+            reply = self._own_answer(exchange, ending)
+        for rewrite in self._rewriting_replies if call.outcome == OK else self._rewriting_failures:
             try:
-                reply = rewrite_reply(exchange, reply)
+                reply = rewrite(exchange, reply)
             except Exception as error:
                 reply = self._own_answer(exchange, error)
         if call.outcome == INPUT_REQUIRED and self._repeats.expect(exchange, reply):
@@ -169,15 +176,10 @@ class Chain:
         if not isinstance(error, RpcError):
             _log.error("a request failed", exc_info=error, extra={"server": self._server_name})
 
-    def _reply_for(self, exchange: Exchange, ending: Reply | Exception) -> Reply:
-        if not isinstance(ending, Reply):
-            return self._own_answer(exchange, ending)
-        exchange.record.outcome = outcome = outcome_of_reply(exchange.request.method, ending)
-        if outcome != INPUT_REQUIRED:
-            return ending
+    def _with_questions_rewritten(self, exchange: Exchange, reply: Reply) -> Reply:
         try:
             rewrite = partial(self.rewrite_message, exchange)
-            return Reply(conversions.with_questions_rewritten(ending.result, rewrite))
+            return Reply(conversions.with_questions_rewritten(reply.result, rewrite))
         except Exception as error:
             return self._own_answer(exchange, error)
 

@@ -69,6 +69,10 @@ class Filter:
         """Only a tool that every filter allows is listed to a harness."""
         return "allowed"
 
+    def explain_failure(self, exchange: Exchange, reply: Reply) -> Reply:
+        """Like `rewrite_reply`, but it comes before that, and only if the outcome is not `ok`."""
+        return reply
+
     def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
         """Rewrite the answer: the daemon's if `exchange.own_answer`, and else the server's."""
         return reply

@@ -183,7 +183,7 @@ class Connection:
             self.require_open()
             raise SessionExpired("the session has expired")
         self.usage.note(method, caller is not None)
-        restated: dict[str, object] = dict(params)
+        restated: dict[str, object] = {**params}
         token = sent_headers = None
         if "_meta" in params or era == "modern":
             given = eras.meta_of(params)

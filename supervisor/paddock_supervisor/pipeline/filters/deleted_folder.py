@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.remedies import Remedy
-from paddock_supervisor.pipeline.call_record import OK
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
 from paddock_supervisor.upstream.projects import Project
@@ -22,10 +21,12 @@ class DeletedFolder(Filter):
     def __init__(self, remarks: Callable[["_FolderCheck"], Filter]) -> None:
         self._remarks = remarks
 
-    def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
-        if exchange.record.outcome == OK or exchange.own_answer or not exchange.session.project:
+    def explain_failure(self, exchange: Exchange, reply: Reply) -> Reply:
+        if exchange.own_answer or not exchange.session.project:
             return reply
-        return self._remarks(_FolderCheck(exchange.session.project)).rewrite_reply(exchange, reply)
+        return self._remarks(_FolderCheck(exchange.session.project)).explain_failure(
+            exchange, reply
+        )
 
 
 class _FolderCheck(NamedTuple):

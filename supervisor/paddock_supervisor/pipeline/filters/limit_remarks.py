@@ -9,7 +9,6 @@ from paddock_protocol import rawjson
 from paddock_protocol.errors import remedy_fields
 from paddock_protocol.jsonrpc import Reply
 from paddock_protocol.remedies import Remedy, explain, with_remark
-from paddock_supervisor.pipeline.call_record import OK
 from paddock_supervisor.pipeline.exchange import Exchange
 from paddock_supervisor.pipeline.filter import Filter
 
@@ -22,9 +21,7 @@ class LimitRemarks(Filter):
     def __init__(self, denials: _Denials) -> None:
         self._denials = denials
 
-    def rewrite_reply(self, exchange: Exchange, reply: Reply) -> Reply:
-        if exchange.record.outcome == OK:
-            return reply
+    def explain_failure(self, exchange: Exchange, reply: Reply) -> Reply:
         if reply.error:
             return self._explained_error(exchange, reply)
         result = rawjson.members_or_none(reply.result)
