@@ -3,12 +3,14 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
 from paddock_agent.harnesses.common.launchers import argv_of
 from paddock_agent.harnesses.table import HARNESSES
 from tests.support.daemon import BIN
+from tests.support.users import needs_root
 
 FILES = {
     "claude": ".claude.json",
@@ -210,6 +212,37 @@ def test_files_are_written_with_the_rights_of_the_owner_of_home(daemon, scratch)
     (theirs / ".claude.json").symlink_to(closed / "target")
     assert "Permission denied" in daemon.cli("harness", "claude", env=env).stderr
     assert list(closed.iterdir()) == []
+
+
+WITHOUT_IMPORTS_AS_OWNER = """
+import os, sys
+def refuse(event, details):
+    if event == "import" and os.geteuid() != 0:
+        sys.exit(f"{details[0]} was imported with the owner's rights")
+sys.addaudithook(refuse)
+from paddock_agent.cli.main import main
+main()
+"""
+
+
+@needs_root
+@pytest.mark.parametrize("name", FILES)
+def test_the_owner_of_home_need_not_be_able_to_read_python(daemon, scratch, name):
+    daemon.add_scripted()
+    home = scratch / "theirs"
+    (home / "project/.git").mkdir(parents=True)
+    (home / ".env").write_text("REGION=north\n")
+    (home / ".mcp.json").write_text('{"mcpServers": {"other": {"command": "other"}}}')
+    scratch.chmod(0o755)
+    os.chown(home, 12345, -1)
+    command = [sys.executable, "-c", WITHOUT_IMPORTS_AS_OWNER, "harness", name, "--replace"]
+    env = {"HOME": str(home), "PADDOCK_RUNTIME_DIR": str(daemon.runtime_dir), "PATH": str(BIN)}
+    for _ in "first", "again":
+        done = subprocess.run(
+            command, env=env, cwd=home / "project", capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+    assert "scripted" in entries(home, name)
 
 
 @pytest.mark.parametrize("name", FILES)

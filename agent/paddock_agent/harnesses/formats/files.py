@@ -1,6 +1,7 @@
 """Reading a harness's file, and replacing it in one step."""
 
 import contextlib
+import importlib
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +12,11 @@ BOM: Final = "\ufeff"
 
 # The way to a value in a file: a name for each table, and an index for each list.
 Keys = Sequence[str | int]
+
+_LOADED_AT_FIRST_NEED: Final = (
+    *("dotenv.parser", "tempfile", "tomlkit"),
+    "paddock_supervisor.process.keeper.worktrees",
+)
 
 
 class ConfigError(Exception):
@@ -31,6 +37,9 @@ def acting_as_owner(home: Path) -> Iterator[None]:
     if os.geteuid() != 0 or owner is None or owner.st_uid == 0:
         yield
         return
+    # That user may be unable to read this Python's files.
+    for module in _LOADED_AT_FIRST_NEED:
+        importlib.import_module(module)
     group, groups = os.getegid(), os.getgroups()
     os.setgroups([])
     os.setegid(owner.st_gid)
