@@ -30,13 +30,13 @@ SMALL_BYTES: Final = 64 * 1024
 LARGE_BYTES: Final = 8 * limits.MIB
 STALLED_SECONDS: Final = 30
 ARRIVAL_SECONDS: Final = 300
+TRIM_SECONDS: Final = 5
 
 _RESERVE: Final = 16 * limits.MIB
 _LARGE_RESERVE: Final = _RESERVE + limits.MESSAGE_BYTES * 5 // 4
 
 _OVERDUE_SECONDS: Final = 2.0
 _CALM_SECONDS: Final = 1.0
-_TRIM_SECONDS: Final = 10.0
 
 # By itself, glibc returns only the top of its heap. musl has no such function, and needs none.
 _trim_heap: Final = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
@@ -118,7 +118,7 @@ class Budget:
     async def _trim_until_pressure(self) -> None:
         """Small work leaves gaps in the heap too, which would add up to several MiB."""
         while not self.pressure.is_set():
-            with trio.move_on_after(_TRIM_SECONDS):
+            with trio.move_on_after(TRIM_SECONDS):
                 await self.pressure.wait()
             _trim_heap(0)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from paddock_protocol import limits
+from paddock_supervisor.base.budget import TRIM_SECONDS
 from tests.stress.soak.load import BURST, Load
 from tests.support.harness import LEGACY, BridgeHarness
 from tests.support.stalls import StallWatch, memory_mib
@@ -125,6 +126,8 @@ def _sample_at_rest(load, start):
     _connect_all(load)
     with suppress(AssertionError):
         eventually(lambda: not _sample(load.daemon).counts_above(start))
+    # Otherwise the figure would depend on when the daemon last returned its free memory.
+    time.sleep(TRIM_SECONDS)
     return eventually(lambda: _steady_sample(load.daemon))
 
 
