@@ -38,6 +38,7 @@ _CANDIDATES_PER_STEP: Final = 8
 
 _ESCAPE_START: Final = re.compile(rb"[\\%&\x1b]")
 _WHITESPACE_ESCAPES: Final = {b"\\n": b"\0\n", b"\\r": b"\0\r", b"\\t": b"\0\t"}
+_SURROGATE: Final = re.compile(rb"\xed[\xa0-\xbf]")
 _ENTITY: Final = re.compile(rb"(&\0*+#?\w{2,8}+\0*+;)")
 _COLOUR: Final = re.compile(rb"(\x1b\0*+\[[0-9;\0]{0,40}+[mK])")
 # Undoing an escape may reveal another. This maps the resulting character to the kind revealed.
@@ -178,4 +179,7 @@ def _meaning(escape: bytes) -> bytes:
     else:
         is_hex = escape.startswith((b"%", b"\\x"))
         character = bytes([int(escape[-2:], 16) if is_hex else int(escape[1:], 8)])
-    return character.rjust(len(escape), PADDING) if len(character) <= len(escape) else escape
+    # A finder never seeks half of a surrogate pair, so its escape must stay in the secrets too.
+    if len(character) > len(escape) or _SURROGATE.match(character):
+        return escape
+    return character.rjust(len(escape), PADDING)
