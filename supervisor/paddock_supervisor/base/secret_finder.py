@@ -169,7 +169,8 @@ class _Index:
         self.shortest, self.longest = min(*lengths, FRAGMENT), max(lengths)
         self.stride = max(1, min(_STRIDE, self.shortest // _SHORTEST_ANCHOR))
         self.has_short_needle = min(lengths) < _SAFE_FROM_NEIGHBOURS
-        texts = (each.text.decode(errors="ignore") for each in needles if not each.text.isascii())
+        # A byte that is no character, as from `%BD`, counts too: its escape must then be undone.
+        texts = (each.text.decode(errors="replace") for each in needles if not each.text.isascii())
         self.beyond_ascii = {each for text in texts for each in text if not each.isascii()}
         # For each anchor, the number of its needle, and where in that it begins.
         self._owners, self._offsets = array("I"), array("I")

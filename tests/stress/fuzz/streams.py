@@ -174,6 +174,7 @@ def no_secret_outlives_redaction(data):
     b'Zx7\xc3\xa9"Q\nv9\xffuser%\xff&lt; \\u00',
     b"ab9fQ2xL7pVb31mZ0cT8aK4wEr5YuI6oPs%\xff\x1b[%\xff41",
     b'GZx;\\"x-mcp-hea\\\\ud800\\ufffdG7\xa99v^GGz\xc0',
+    b"b31mZ0cT8aK4wEr5YuI6oPsBF%BD%00%00%:414wEr\nYuI6oPsB",
 )
 def no_credential_outlives_masking(data):
     secret, before, after = texts(data, 3)
