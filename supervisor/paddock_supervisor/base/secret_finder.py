@@ -82,7 +82,8 @@ class Finder:
     """Searches for a set of needles. Its tables are built at the first search."""
 
     def __init__(self, needles: Iterable[Needle] = ()) -> None:
-        distinct = dict.fromkeys(needles)
+        # A text of nothing but quotes, spaces and their escapes folds to nothing.
+        distinct = dict.fromkeys(each for each in needles if each.text)
         long = [each for each in distinct if len(each.text) >= FRAGMENT]
         short = [each for each in distinct if len(each.text) < FRAGMENT]
         self._use([_Index(each) for each in (long, short) if each])
