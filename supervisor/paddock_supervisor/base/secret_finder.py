@@ -318,7 +318,9 @@ def _exact_span(needle: Needle, reading: bytes, start: int, end: int, skipped: i
     Folding makes `pass'word` and `password` the same, so a short secret is checked again.
     """
     if needle.written and len(needle.text) - needle.lead <= _LONGEST_CONFIRMED:
-        around = max(0, start - _LONGEST_ESCAPE), end + _LONGEST_ESCAPE
+        # The secret's own quotes at its ends lie outside the match, and may be escaped.
+        margin = _LONGEST_ESCAPE + 8 * (len(needle.written) - len(needle.written.strip(QUOTING)))
+        around = max(0, start - margin), end + margin
         found = _pattern_of(needle.written).search(reading, *around)
         while found and found.end() < end:
             found = found.re.search(reading, found.start() + 1, around[1])

@@ -175,6 +175,7 @@ def no_secret_outlives_redaction(data):
     b"ab9fQ2xL7pVb31mZ0cT8aK4wEr5YuI6oPs%\xff\x1b[%\xff41",
     b'GZx;\\"x-mcp-hea\\\\ud800\\ufffdG7\xa99v^GGz\xc0',
     b"b31mZ0cT8aK4wEr5YuI6oPsBF%BD%00%00%:414wEr\nYuI6oPsB",
+    b"\0a\xcd\0\0" + b'"' * 90 + b"\xffjaa\xffa",
     b"\0\0&quot;\\u0000\\u0000\\u0000\\\xff\xff\xff\xff0Zx7\\u00eb&quot;*\\u0000\0\0\0$\t\\",
 )
 def no_credential_outlives_masking(data):
