@@ -131,10 +131,7 @@ class Peer(NamedTuple):
 
 
 def meta_of(params: Members) -> Members:
-    try:
-        return rawjson.members(params["_meta"]) if "_meta" in params else {}
-    except BadJson:
-        return {}
+    return rawjson.members_or_none(params["_meta"]) if "_meta" in params else {}
 
 
 def array_in(fields: Members, key: str) -> list[Raw]:

@@ -116,9 +116,9 @@ class HttpFace:
             raise HttpFailure(401, "the harness token is missing or wrong")
 
     def _post(self, http: HttpRequest, server: str) -> Work | None:
-        if not _is_json(http.headers.get("content-type", "")):
+        if not _is_json_type(http.headers.get("content-type", "")):
             failure = HttpFailure(415, "Content-Type must be application/json")
-            return self._refuse(http, self._recorded(failure, server))
+            return self._refuse_message(http, server, failure)
         if http.head.length is None or http.head.length > http.reader.unread_bytes:
             return self._post_when_read(http, server)
         return self._submit(http, server, http.reader.read_buffered())
@@ -127,7 +127,7 @@ class HttpFace:
         try:
             body = await bodies.read_message(http, self._budget)
         except HttpFailure as failure:
-            work: Work | None = self._refuse(http, self._recorded(failure, server))
+            work: Work | None = self._refuse_message(http, server, failure)
         else:
             work = self._submit(http, server, body, had_to_wait=True)
             del body  # It would stay in memory, outside the budget, while the answer is written.
@@ -148,18 +148,22 @@ class HttpFace:
             return self._submit_in_session(http, server, given)
         except HttpFailure as failure:
             message = given if isinstance(given, Request | Notification) else None
-            return self._refuse(http, self._recorded(failure, server, message))
+            return self._refuse_message(http, server, failure, message)
 
-    def _recorded(
-        self, failure: HttpFailure, server: str, message: Request | Notification | None = None
-    ) -> HttpFailure:
-        """Record a refusal and return it. That of a tool call now says that it has not run."""
+    def _refuse_message(
+        self,
+        http: HttpRequest,
+        server: str,
+        failure: HttpFailure,
+        message: Request | Notification | None = None,
+    ) -> Work:
+        """Record the refusal of a POST, and answer it. A tool call is told that it has not run."""
         # An ended session is routine, so the trail must not call the request invalid.
         error = Unavailable(failure.error.message) if failure.status == 404 else failure.error
         self._environment.sessions.record_refusal(server, message, error)
         if message and message.method == "tools/call" and isinstance(failure.error, Refusal):
             failure.error = RpcError(**with_may_have_run(failure.error.as_json(), False))
-        return failure
+        return self._refuse(http, failure)
 
     def _submit_in_session(
         self, http: HttpRequest, server: str, given: Message | list[Raw]
@@ -193,7 +197,8 @@ class HttpFace:
                 headers.verify_version(http.headers, version)
             eras.modern_client(meta)
             headers.verify_standard(http.headers, given.method, given.params)
-            session = self._environment.sessions.open(server, _options(http.head.target, True))
+            options = _options(http.head.target, stateless=True)
+            session = self._environment.sessions.open(server, options)
         except RpcError as error:
             raise _failure_for(error, given) from None
         responder = Responder(http, self._budget, self.quick_timers, True, session.close)
@@ -201,7 +206,8 @@ class HttpFace:
 
     def _initialize(self, http: HttpRequest, server: str, request: Request) -> Work | None:
         try:
-            session = self._environment.sessions.open(server, _options(http.head.target, False))
+            options = _options(http.head.target, stateless=False)
+            session = self._environment.sessions.open(server, options)
         except RpcError as error:
             raise _failure_for(error, request) from None
         session_id = secrets.token_urlsafe(24)
@@ -297,7 +303,7 @@ def _is_modern(http: HttpRequest, given: Message | list[Raw]) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _is_json(content_type: str) -> bool:
+def _is_json_type(content_type: str) -> bool:
     return content_type.partition(";")[0].strip().lower() == "application/json"
 
 
@@ -333,7 +339,7 @@ def _server_of(target: bytes) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _options(target: bytes, stateless: bool) -> SessionOptions:
+def _options(target: bytes, *, stateless: bool) -> SessionOptions:
     try:
         fields = dict(parse_qsl(target.partition(b"?")[2].decode()))
         query = msgspec.convert(fields, _Query, strict=False)

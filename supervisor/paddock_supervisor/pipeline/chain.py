@@ -7,6 +7,7 @@ A request's steps are:
     admit -> before_send -> (the server) -> rewrite_message ... -> rewrite_reply -> ended
 
 A request that is refused or cancelled goes straight to `conclude`, which runs the last two steps.
+Unless the outcome is `ok`, `explain_failure` runs before them.
 What a filter raises there becomes the answer, and the remaining filters still run.
 """
 

@@ -54,7 +54,7 @@ class Quota:
             session.size += size
 
     def release(self, size: int = 0, session: CallCount | None = None) -> None:
-        self.budget.used -= size
+        self.budget.release(size)
         self._all.in_flight -= 1
         self._metrics.calls_in_flight -= 1
         self._own.size -= size

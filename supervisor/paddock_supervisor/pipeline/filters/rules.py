@@ -33,7 +33,7 @@ class Rules(Filter):
         return None
 
     def needs_listing(self, exchange: Exchange, connection: Connection) -> bool:
-        return bool(self._stored.rules) and self.needs_effect(exchange.record.tool or "")
+        return self.needs_effect(exchange.record.tool or "")
 
     def before_send(self, exchange: Exchange, attempt: Attempt) -> Wait | None:
         if exchange.record.tool is not None and (self._enforcer or self._stored.rules):
